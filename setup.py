@@ -1,0 +1,18 @@
+"""The one compiled part: the plain-C launcher and its binding. All else is in pyproject.toml."""
+
+from setuptools import Extension, setup
+
+NATIVE = "src/gemmweave/runtime/native"
+
+setup(
+    ext_modules=[
+        Extension(
+            "gemmweave.runtime._native",
+            sources=[f"{NATIVE}/binding.c", f"{NATIVE}/launcher.c"],
+            depends=[f"{NATIVE}/launcher.h", f"{NATIVE}/driver.h"],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

@@ -1,0 +1,3 @@
+from gemmweave.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What users call: `fuse`, `load`, and the objects that they return."""

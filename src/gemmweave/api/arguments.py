@@ -1,0 +1,92 @@
+"""Reads a call's arguments and its `out`, and says what is wrong with them."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmweave.errors import ArgumentError
+from gemmweave.frontend.trace import Program, Static
+from gemmweave.ir.dtypes import DTYPES
+from gemmweave.ir.graph import Graph
+from gemmweave.ir.spec import Spec
+from gemmweave.runtime.aliasing import check_distinct
+from gemmweave.runtime.arrays import HOST, Array
+from gemmweave.runtime.libraries import library_of
+
+Value = Array | Spec | float | Static
+
+_NUMBERS = (numbers.Real, *(dtype.numpy.type for dtype in DTYPES))
+
+
+def read_arguments(program: Program, arguments: Sequence[Any]) -> list[Value]:
+    return [_read(argument, program.name_of(index)) for index, argument in enumerate(arguments)]
+
+
+def _read(argument: Any, name: str) -> Value:
+    if library := library_of(type(argument)):
+        return library.read(argument, name)
+    if argument is None or isinstance(argument, str | bool | Spec):
+        return argument
+    if isinstance(argument, _NUMBERS):
+        try:
+            return float(argument)
+        except OverflowError:
+            raise ArgumentError(f"{name} is too large for a float") from None
+    if isinstance(argument, np.bool_):
+        return bool(argument)
+    advice = "; to pass several arrays, take them as *args" if isinstance(argument, list | tuple) else ""
+    raise ArgumentError(f"{name} is a {type(argument).__name__}; pass an array or a number{advice}")
+
+
+def lead_array(program: Program, values: Sequence[Value]) -> Array | None:
+    """The first array, whose device and library the others share and the outputs get."""
+    arrays = [
+        (program.name_of(index), value) for index, value in enumerate(values) if isinstance(value, Array)
+    ]
+    for name, array in arrays[1:]:
+        check_together(*arrays[0], name, array)
+    return arrays[0][1] if arrays else None
+
+
+def check_together(lead_name: str, lead: Array, name: str, array: Array) -> None:
+    if array.device != lead.device:
+        raise ArgumentError(
+            f"{name} is on {array.place} and {lead_name} on {lead.place}; move them to one device"
+        )
+    if array.device != HOST and array.library is not lead.library:
+        raise ArgumentError(
+            f"{name} comes from {array.library.name} and {lead_name} from {lead.library.name}, which order their "
+            "work on different streams; convert one with from_dlpack"
+        )
+
+
+def out_names(graph: Graph) -> list[str]:
+    return [f"out[{index}]" for index in range(len(graph.outputs))] if graph.returns_tuple else ["out"]
+
+
+def read_outs(graph: Graph, out: Any, specs: Sequence[Spec], lead: Array) -> list[Array]:
+    several = isinstance(out, tuple | list)
+    given = list(out) if several else [out]
+    if len(given) != len(specs) or (graph.returns_tuple and not several):
+        wanted = f"a tuple of {len(specs)} arrays" if graph.returns_tuple else "one array"
+        raise ArgumentError(
+            f"out holds {len(given)} for the {len(specs)} outputs of {graph.name}; pass {wanted}"
+        )
+    arrays = []
+    for value, spec, name in zip(given, specs, out_names(graph), strict=True):
+        library = library_of(type(value))
+        if library is None:
+            raise ArgumentError(f"{name} is a {type(value).__name__}; pass an array")
+        library.check_writable(value, name)
+        array = library.read(value, name)
+        if array.shape != spec.shape or array.dtype is not spec.dtype:
+            raise ArgumentError(
+                f"{name} is {array.dtype} of shape {array.shape}, but the result is {spec.dtype} of shape "
+                f"{spec.shape}; they must match"
+            )
+        check_together("the inputs", lead, name, array)
+        check_distinct(array, name)
+        arrays.append(array)
+    return arrays

@@ -1,0 +1,228 @@
+"""A fused function: traced once for each kind of arguments, compiled once for each layout."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar, overload
+
+from gemmweave.api.arguments import Value, lead_array, out_names, read_arguments, read_outs
+from gemmweave.api.compiled import Compiled
+from gemmweave.errors import ArgumentError
+from gemmweave.frontend.config import read_config
+from gemmweave.frontend.trace import Program, Static
+from gemmweave.ir.graph import Graph, Output, Port, Scalar
+from gemmweave.ir.meaning import evaluate
+from gemmweave.ir.spec import Spec
+from gemmweave.plan.problem import Options
+from gemmweave.runtime import cuda
+from gemmweave.runtime.aliasing import check_overlap
+from gemmweave.runtime.arrays import HOST, Array
+from gemmweave.runtime.device import Target
+from gemmweave.runtime.executable import Executable
+from gemmweave.runtime.geometry import Geometry, fold, output_specs
+
+T = TypeVar("T")
+
+REMEMBERED_CALLS = 256
+REMEMBERED_GRAPHS = 64
+_NO_GPU = Target()
+
+
+@dataclass(frozen=True)
+class _Call:
+    """What follows from the arguments' types, shapes and devices."""
+
+    graph: Graph
+    outputs: list[Spec]
+
+
+class Fused:
+    """Call it with arrays. `out=` takes the arrays to write into."""
+
+    def __init__(self, function: Callable[..., Any], options: Options) -> None:
+        if not callable(function):
+            raise ArgumentError(
+                f"gw.fuse got a {type(function).__name__}; give it a function, and options by keyword"
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._program = Program(function)
+        self._graphs: dict[Hashable, list[Graph]] = {}
+        self._calls: dict[Hashable, _Call] = {}
+        self._launches: dict[Hashable, tuple[Executable, Geometry]] = {}
+        self._executables: dict[Hashable, Executable] = {}
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"<fused {self._program.name}{self._program.signature}>"
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        values = read_arguments(self._program, self._program.flatten(args, kwargs))
+        lead = lead_array(self._program, values)
+        if lead is None or any(isinstance(value, Spec) for value in values):
+            raise ArgumentError(
+                f"{self._program.name} needs arrays to compute with; a gw.Spec serves only compile()"
+            )
+        call = self._call_for(values)
+        if out is None:
+            results = [lead.library.empty(spec, lead) for spec in call.outputs]
+            outs = [lead.library.read(result, "the output") for result in results]
+        else:
+            outs = read_outs(call.graph, out, call.outputs, lead)
+            results = list(out) if isinstance(out, tuple | list) else [out]
+
+        if lead.device == HOST and self._options.device == "auto":
+            arguments = [value.as_numpy() if isinstance(value, Array) else value for value in values]
+            for array, result in zip(outs, evaluate(call.graph, arguments), strict=True):
+                array.as_numpy()[...] = result
+        else:
+            if out is not None:
+                check_overlap(call.graph, _laid(values), outs, out_names(call.graph))
+            self._launch(call.graph, values, outs, lead)
+        lead.library.written(outs[0])
+        return tuple(results) if call.graph.returns_tuple else results[0]
+
+    def compile(self, *args: Any, **kwargs: Any) -> Compiled:
+        """Plans and compiles for these arrays or Specs. Takes the options of `fuse` too. Needs no GPU."""
+        option_names = {each.name for each in fields(Options)} - set(self._program.signature.parameters)
+        if changes := {name: kwargs.pop(name) for name in option_names & kwargs.keys()}:
+            return self._with_options(**changes).compile(*args, **kwargs)
+        out = kwargs.pop("out", None)
+        values = read_arguments(self._program, self._program.flatten(args, kwargs))
+        lead, call = lead_array(self._program, values), self._call_for(values)
+        outs = call.outputs if out is None or lead is None else read_outs(call.graph, out, call.outputs, lead)
+        executable, geometry = self._prepare(call.graph, values, outs, self._target(lead))
+        return Compiled(self, list(map(_described, values)), executable, geometry)
+
+    def _with_options(self, **changes: Any) -> "Fused":
+        return Fused(self._function, self._options.changed(**changes))
+
+    def _graph(self, *args: Any, **kwargs: Any) -> Graph:
+        """The graph that these arguments select."""
+        return self._call_for(read_arguments(self._program, self._program.flatten(args, kwargs))).graph
+
+    def _launch(self, graph: Graph, values: Sequence[Value], outs: Sequence[Array], lead: Array) -> None:
+        arrays = [each for each in (*values, *outs) if isinstance(each, Array)]
+        key = (graph, lead.device, *((array.shape, array.strides, array.address % 16) for array in arrays))
+        executable, geometry = self._remember(
+            self._launches, key, lambda: self._prepare(graph, values, outs, self._target(lead))
+        )
+        if all(0 in array.shape for array in outs):
+            return
+        stream = 0 if lead.device == HOST else lead.library.stream(lead)
+        bases = [_port_value(graph, port, values, outs) for port in graph.ports]
+        for shifts in geometry.launches:
+            ports = [
+                base + port.offset + shift
+                for base, port, shift in zip(bases, geometry.ports, shifts, strict=True)
+            ]
+            executable.launch(geometry, ports, stream)
+
+    def _prepare(
+        self, graph: Graph, values: Sequence[Value], outs: Sequence[Array | Spec], target: Target
+    ) -> tuple[Executable, Geometry]:
+        geometry = fold(graph, _laid(values), outs)
+        addresses = [
+            0 if isinstance(port, Scalar) else int(_port_value(graph, port, values, outs))
+            for port in graph.ports
+        ]
+        layouts = geometry.layouts(addresses)
+        key = (graph, layouts, target)
+        return self._remember(
+            self._executables, key, lambda: Executable(graph, layouts, self._options, target)
+        ), geometry
+
+    def _target(self, lead: Array | None) -> Target:
+        if lead is not None and lead.device != HOST:
+            if self._options.device == "emulator":
+                raise ArgumentError(f"device='emulator' takes host arrays, and these are on {lead.place}")
+            device = cuda.cuda_device(lead.device)
+        elif self._options.device == "emulator":
+            from gemmweave.emulator import emulator
+
+            return emulator()
+        elif cuda.why_no_gpu():
+            return _NO_GPU
+        else:
+            device = cuda.cuda_device(cuda.current_ordinal())
+            # Without GPU arrays, another architecture is meant for another card.
+            return device if self._options.arch in (None, device.gpu(None).arch) else _NO_GPU
+        return device
+
+    def _call_for(self, values: Sequence[Value]) -> _Call:
+        key = tuple(
+            (value.shape, value.dtype) if isinstance(value, Array | Spec) else _kind(value)
+            for value in values
+        )
+
+        def make() -> _Call:
+            graph = self._graph_for(values)
+            return _Call(graph, output_specs(graph, _laid(values)))
+
+        return self._remember(self._calls, key, make)
+
+    def _graph_for(self, values: Sequence[Value]) -> Graph:
+        laid = _laid(values)
+        graphs = self._remember(self._graphs, tuple(map(_kind, values)), list)
+        for graph in graphs:
+            if graph.accepts({index: array.shape for index, array in laid.items()}):
+                return graph
+        graph = self._program.trace(list(map(_described, values)))
+        graphs[:] = [graph, *graphs[: REMEMBERED_GRAPHS - 1]]
+        return graph
+
+    def _remember(self, memo: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
+        """Bounded, since a server may pass a new M on every call."""
+        found = memo.get(key)
+        if found is None:
+            made = make()
+            with self._lock:
+                if len(memo) >= REMEMBERED_CALLS:
+                    del memo[next(iter(memo))]
+                found = memo.setdefault(key, made)
+        return found
+
+
+def _kind(value: Value) -> Hashable:
+    if isinstance(value, Array | Spec):
+        return value.dtype, len(value.shape)
+    return float if isinstance(value, float) else value
+
+
+def _described(value: Value) -> Spec | float | Static:
+    if not isinstance(value, Array):
+        return value
+    column_major = len(value.shape) > 1 and value.strides[-2] == 1 and value.strides[-1] != 1
+    return Spec(value.shape, value.dtype, "col" if column_major else "row")
+
+
+def _laid(values: Sequence[Value]) -> Mapping[int, Any]:
+    return {index: value for index, value in enumerate(values) if isinstance(value, Array | Spec)}
+
+
+def _port_value(graph: Graph, port: Port, values: Sequence[Any], outs: Sequence[Array | Spec]) -> int | float:
+    """A scalar's number, or an array's address. A Spec stands for an aligned array."""
+    if isinstance(port, Scalar):
+        return float(values[port.index])
+    array = outs[graph.outputs.index(port)] if isinstance(port, Output) else values[port.argument.index]
+    return array.address if isinstance(array, Array) else 0
+
+
+@overload
+def fuse(function: Callable[..., Any], /, **options: Any) -> Fused: ...
+@overload
+def fuse(**options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
+def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Turns a function of matrix algebra into fused kernels. Use it as `@fuse` or `@fuse(options)`.
+
+    The options are `arch`, `copy`, `fast_accum`, `device` and `plan`.
+    """
+    chosen = Options().changed(**options)
+    return functools.partial(Fused, options=chosen) if function is None else Fused(function, chosen)
+
+
+def load(path: str | os.PathLike[str], **options: Any) -> Fused:
+    """The fused function that a JSON config describes. The options are those of `fuse`."""
+    return Fused(read_config(path).function(), Options().changed(**options))

@@ -1,0 +1,157 @@
+"""A config's chain of layers, and the function that it stands for."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gemmweave.errors import ArgumentError
+from gemmweave.frontend.tensor import Tensor
+from gemmweave.ir import ops
+from gemmweave.ir.dtypes import BF16, DType
+from gemmweave.ir.graph import Operand
+from gemmweave.ir.spec import Shape, Spec
+
+
+class Activation(NamedTuple):
+    plain: Callable[..., Any]
+    with_arg: Callable[..., Any] | None = None  # what it becomes when the layer has an epilogue arg
+    gated: bool = False
+
+
+ACTIVATIONS = {
+    "Identity": Activation(lambda x: x),
+    "Relu": Activation(ops.relu, ops.maximum),
+    "LeakyRelu": Activation(lambda x: x, ops.leaky_relu),  # example 44's slope is 1 unless one is given
+    "Gelu": Activation(ops.gelu_erf),
+    "GeluTanh": Activation(ops.gelu_tanh),
+    "Silu": Activation(ops.silu),
+    "Sigmoid": Activation(ops.sigmoid),
+    "Tanh": Activation(ops.tanh),
+    "Swiglu": Activation(ops.silu, gated=True),
+    "Geglu": Activation(ops.gelu_erf, gated=True),
+}
+
+
+class EpilogueArg(NamedTuple):
+    c_type: str
+    name: str
+    default: float
+
+
+@dataclass(frozen=True)
+class Layer:
+    index: int
+    m: int
+    n: int
+    k: int
+    input_type: DType
+    weight_type: DType
+    output_type: DType
+    input_order: str
+    weight_order: str
+    output_order: str
+    activation: str
+    bias: str | None  # "vec" or "mat"
+    args: tuple[EpilogueArg, ...]
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        stems = ("gate", "up") if ACTIVATIONS[self.activation].gated else ("w",)
+        return tuple(f"{stem}{self.index}" for stem in stems)
+
+    @property
+    def biases(self) -> tuple[str, ...]:
+        stems = ("gate_bias", "up_bias") if ACTIVATIONS[self.activation].gated else ("bias",)
+        return tuple(f"{stem}{self.index}" for stem in stems) if self.bias else ()
+
+    @property
+    def keywords(self) -> list[tuple[str, float]]:
+        scale = [(f"scale{self.index}", 1.0)] if self.input_type.is_fp8 else []
+        return [(f"{arg.name}{self.index}", arg.default) for arg in self.args] + scale
+
+    @property
+    def weight_shape(self) -> Shape:
+        return (self.n, self.k) if self.weight_order == "col" else (self.k, self.n)
+
+    @property
+    def bias_type(self) -> DType:
+        return BF16 if self.input_type.is_fp8 or self.output_type.is_fp8 else self.output_type
+
+    def apply(self, x: Tensor, given: dict[str, Any]) -> Tensor:
+        sums = []
+        for branch, name in enumerate(self.weights):
+            weight = _checked(name, given[name], self.weight_type, self.weight_shape)
+            total = x @ (weight.T if self.weight_order == "col" else weight)
+            if self.input_type.is_fp8:
+                total = total * given[f"scale{self.index}"]
+            if self.bias:
+                total = total + self._bias(self.biases[branch], given, total.node.shape)
+            sums.append(total)
+        plain, with_arg, gated = ACTIVATIONS[self.activation]
+        result = with_arg(sums[0], given[self.keywords[0][0]]) if with_arg and self.args else plain(sums[0])
+        rounded: Tensor = (result * sums[1] if gated else result).to(self.output_type)
+        return rounded
+
+    def _bias(self, name: str, given: dict[str, Any], sums: Shape) -> Tensor:
+        bias = _checked(name, given[name], self.bias_type, (self.n,))
+        shape = bias.node.shape
+        if self.bias == "mat" or shape[-2:-1] in ((), (1,)):
+            return bias
+        if len(shape) != 2 or len(sums) != 3:
+            raise ArgumentError(
+                f"{name} has shape {shape}; a vec bias is ({self.n},), or (batch, {self.n}) in a batch"
+            )
+        return bias[:, None]
+
+
+@dataclass(frozen=True)
+class Chain:
+    name: str
+    layers: tuple[Layer, ...]
+
+    def function(self) -> Callable[..., Tensor]:
+        """Takes x, then each layer's weights and biases. Epilogue args are keywords."""
+        names = ["x", *(name for layer in self.layers for name in (*layer.weights, *layer.biases))]
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for layer in self.layers
+            for name, default in layer.keywords
+        ]
+
+        def chain(*arrays: Any, **keywords: Any) -> Tensor:
+            given = dict(zip(names, arrays, strict=True)) | keywords
+            value = _checked("x", given["x"], self.layers[0].input_type, (self.layers[0].k,))
+            for layer in self.layers:
+                value = layer.apply(value, given)
+            return replace(value, order=self.layers[-1].output_order)
+
+        chain.__name__ = self.name
+        vars(chain)["__signature__"] = inspect.Signature(parameters)
+        return chain
+
+    def specs(self, m: int | None = None, batch: int | None = None) -> dict[str, Spec]:
+        """The function's arrays, packed. In a batch each has its own weights and biases, as in example 44."""
+        first = self.layers[0]
+        m = first.m if m is None else m
+        lead = () if batch is None else (batch,)
+        specs = {"x": Spec((*lead, m, first.k), first.input_type, first.input_order)}
+        for layer in self.layers:
+            specs |= dict.fromkeys(layer.weights, Spec((*lead, *layer.weight_shape), layer.weight_type))
+            rows, order = ((m,), layer.output_order) if layer.bias == "mat" else ((), "row")
+            specs |= dict.fromkeys(layer.biases, Spec((*lead, *rows, layer.n), layer.bias_type, order))
+        return specs
+
+
+def _checked(name: str, value: object, dtype: DType, last_axes: Shape) -> Tensor:
+    if not isinstance(value, Tensor) or not isinstance(value.node, Operand):
+        raise ArgumentError(f"{name} is not an array; the config needs one of {dtype}")
+    if value.dtype is not dtype:
+        raise ArgumentError(
+            f"{name} is {value.dtype}, but the config says {dtype}; convert it, or change the config"
+        )
+    if value.node.shape[-len(last_axes) :] != last_axes:
+        wanted = ", ".join(map(str, last_axes))
+        raise ArgumentError(f"{name} has shape {value.node.shape}, but the config needs (..., {wanted})")
+    return value

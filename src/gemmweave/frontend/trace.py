@@ -1,0 +1,100 @@
+"""Runs a Python function on traced values, and freezes what it did into a graph."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gemmweave.errors import ArgumentError, ProgramError
+from gemmweave.frontend.tensor import Recorder, Tensor
+from gemmweave.ir.dtypes import BF16, FP32, DType
+from gemmweave.ir.graph import Argument, Cast, Graph, Matmul, Output, Scalar
+from gemmweave.ir.spec import Spec
+from gemmweave.ir.views import View
+
+Kind = inspect.Parameter
+Static = str | bool | None  # arguments that choose what is traced, and reach no kernel
+
+
+class Program:
+    """A function, with its arguments seen as one flat list: the named ones, then any `*args`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name: str = getattr(function, "__name__", "program")
+        self.signature = inspect.signature(function)
+        parameters = self.signature.parameters.values()
+        if any(each.kind is Kind.VAR_KEYWORD or each.name == "out" for each in parameters):
+            raise ProgramError(
+                f"{self.name}: a fused function cannot take **kwargs or a parameter named `out`"
+            )
+        self._positional = [each.name for each in parameters if each.kind < Kind.VAR_POSITIONAL]
+        self._keywords = [each.name for each in parameters if each.kind is Kind.KEYWORD_ONLY]
+        self._rest = next((each.name for each in parameters if each.kind is Kind.VAR_POSITIONAL), None)
+        self._defaults = [self.signature.parameters[name].default for name in self._keywords]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        if not kwargs and len(args) == len(self._positional) and Kind.empty not in self._defaults:
+            return [*args, *self._defaults]  # the usual call, without the microseconds of `bind`
+        try:
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.name}{self.signature}: {error}") from None
+        bound.apply_defaults()
+        named = [bound.arguments[name] for name in (*self._positional, *self._keywords)]
+        return [*named, *(bound.arguments[self._rest] if self._rest else ())]
+
+    def unflatten(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        first, rest = len(self._positional), len(self._positional) + len(self._keywords)
+        return [*values[:first], *values[rest:]], dict(zip(self._keywords, values[first:rest], strict=True))
+
+    def name_of(self, index: int) -> str:
+        named = self._positional + self._keywords
+        return named[index] if index < len(named) else f"{self._rest}{index - len(named)}"
+
+    def trace(self, arguments: Sequence[Spec | float | Static]) -> Graph:
+        recorder = Recorder()
+        values = [self._traced(recorder, index, argument) for index, argument in enumerate(arguments)]
+        args, kwargs = self.unflatten(values)
+        return self._freeze(recorder, self.function(*args, **kwargs))
+
+    def _traced(self, recorder: Recorder, index: int, argument: Spec | float | Static) -> Any:
+        name = self.name_of(index)
+        if isinstance(argument, Spec):
+            return recorder.load(
+                Argument(index, name, argument.dtype, argument.shape), View.whole(len(argument.shape))
+            )
+        return Tensor(recorder, Scalar((), index, name)) if isinstance(argument, float) else argument
+
+    def _freeze(self, recorder: Recorder, returned: object) -> Graph:
+        several = isinstance(returned, tuple | list)
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if not results or not all(isinstance(each, Tensor) and each.recorder is recorder for each in results):
+            raise ProgramError(
+                f"{self.name} returned {returned!r}; return a value computed from the arguments"
+            )
+        first = next((node for node in recorder.nodes.values() if isinstance(node, Matmul)), None)
+        default = BF16 if first is None or first.left.dtype.is_fp8 else first.left.dtype
+        outputs = tuple(_output(result, default) for result in results)
+        graph = Graph(self.name, outputs, several, frozenset(recorder.inspected))
+        if not graph.matmuls:
+            raise ProgramError(
+                f"{self.name} has no matmul; gemmweave fuses operations around at least one `@`"
+            )
+        try:
+            np.broadcast_shapes(*(output.value.shape[:-1] for output in outputs))
+        except ValueError:
+            shapes = " and ".join(str(output.value.shape) for output in outputs)
+            raise ProgramError(
+                f"{self.name} computes shapes {shapes}; one program has one M and one batch"
+            ) from None
+        return graph
+
+
+def _output(result: Tensor, default: DType) -> Output:
+    if result.reduction:
+        return Output(result.node, FP32, result.reduction)
+    if isinstance(result.node, Cast):
+        return Output(result.node.value, result.node.dtype, None, result.transposed, result.order)
+    return Output(result.node, default, None, result.transposed, result.order)

@@ -1,0 +1,177 @@
+// The ways in which a tile reaches shared memory. Each brings its own wait, and a Slot hands out its tile
+// only through that wait, so one kind's copy can never meet another kind's synchronisation.
+#pragma once
+
+#include <tile.cuh>
+
+namespace gw {
+
+// Where a tile starts in its tensor, and where the tensor ends. Every kind fills what lies beyond with zeros.
+struct Window {
+  int batch, row, col, rows, cols;
+};
+
+// A window in the terms of a tile's inner and outer axes.
+template <class Tile>
+struct Region {
+  const typename Tile::Element* origin;
+  i64 outer_stride, inner_stride;
+  int outer_left, inner_left;
+
+  GW_DEVICE Region(const Tensor<typename Tile::Element>& from, Window at)
+      : origin(from.data + at.batch * from.batch_stride + at.row * from.row_stride +
+               at.col * from.col_stride),
+        outer_stride(Tile::transposed ? from.col_stride : from.row_stride),
+        inner_stride(Tile::transposed ? from.row_stride : from.col_stride),
+        outer_left(Tile::transposed ? at.cols - at.col : at.rows - at.row),
+        inner_left(Tile::transposed ? at.rows - at.row : at.cols - at.col) {}
+
+  // How many of the `count` elements from (o, i) on lie inside the tensor.
+  GW_DEVICE int inside(int o, int i, int count) const {
+    const int left = o < outer_left ? inner_left - i : 0;
+    return left < 0 ? 0 : left < count ? left : count;
+  }
+};
+
+// One thread starts the copy engine, which counts the bytes into a barrier. A box has Box outer rows.
+template <int Box>
+struct Tma {
+  template <class T>
+  using Source = TensorMap;
+
+  template <class Team>
+  static GW_DEVICE void prepare(u32 barrier, const TensorMap& from) {
+    ptx::barrier_init(barrier, 1);
+    ptx::tma_prefetch_map(from);
+  }
+
+  template <class Tile, class Team>
+  static GW_DEVICE void start(u32 to, u32 barrier, const TensorMap& from, Window at) {
+    static_assert(Box <= 256 && Box % 8 == 0 && Tile::outer % Box == 0);
+    if (!Team::leads()) return;
+    const int inner = Tile::transposed ? at.row : at.col, outer = Tile::transposed ? at.col : at.row;
+    ptx::barrier_arrive_expecting(barrier, Tile::bytes);
+#pragma unroll
+    for (int i = 0; i < Tile::inner; i += Tile::panel) {
+#pragma unroll
+      for (int o = 0; o < Tile::outer; o += Box) {
+        ptx::tma_load(to + Tile::unswizzled(o, i), barrier, from, inner + i, outer + o, at.batch);
+      }
+    }
+  }
+
+  static GW_DEVICE void wait(u32 barrier, int phase) { ptx::barrier_wait(barrier, phase); }
+};
+
+// Every thread starts copies of Bytes each, and arrives at a barrier when its own have landed.
+template <int Bytes>
+struct CpAsync {
+  template <class T>
+  using Source = Tensor<T>;
+
+  template <class Team, class T>
+  static GW_DEVICE void prepare(u32 barrier, const Tensor<T>&) {
+    ptx::barrier_init(barrier, Team::size);
+  }
+
+  template <class Tile, class Team, class T>
+  static GW_DEVICE void start(u32 to, u32 barrier, const Tensor<T>& from, Window at) {
+    constexpr int count = Bytes / sizeof(T), across = Tile::inner / count, pieces = Tile::outer * across;
+    const Region<Tile> region(from, at);
+#pragma unroll 8
+    for (int first = 0; first < pieces; first += Team::size) {
+      const u32 piece = first + Team::rank(), o = piece / across, i = piece % across * count;
+      if (pieces % Team::size != 0 && piece >= pieces) break;
+      const int valid = region.inside(o, i, count);
+      const T* source = valid ? region.origin + o * region.outer_stride + i : from.data;
+      ptx::copy_async<Bytes>(to + Tile::offset(o, i), source, valid * sizeof(T));
+    }
+    ptx::copy_async_arrive(barrier);
+  }
+
+  static GW_DEVICE void wait(u32 barrier, int phase) {
+    ptx::barrier_wait(barrier, phase);
+    ptx::fence_async_proxy();  // to wgmma, cp.async's writes are ordinary ones
+  }
+};
+
+// Through registers, at any stride and alignment, or 16 bytes at a time if Aligned. It has no barrier,
+// which Turing lacks: the team meets before `start` returns.
+template <bool Aligned>
+struct Sync {
+  template <class T>
+  using Source = Tensor<T>;
+
+  template <class Team, class T>
+  static GW_DEVICE void prepare(u32, const Tensor<T>&) {}
+
+  template <class Tile, class Team, class T>
+  static GW_DEVICE void start(u32 to, u32, const Tensor<T>& from, Window at) {
+    constexpr int across = Tile::inner / Tile::chunk, chunks = Tile::outer * across;
+    constexpr int rounds = (chunks + Team::size - 1) / Team::size, most = Aligned ? 4 : 2;
+    constexpr int together = rounds < most ? rounds : most;  // loads in flight before the first store
+    const Region<Tile> region(from, at);
+#pragma unroll 1
+    for (u32 first = Team::rank(); first < chunks; first += together * Team::size) {
+      Vector<u32, 4> data[together];
+#pragma unroll
+      for (u32 j = 0, c = first; j < together; ++j, c += Team::size) {
+        if (c < chunks) data[j] = load(region, c / across, c % across * Tile::chunk);
+      }
+#pragma unroll
+      for (u32 j = 0, c = first; j < together; ++j, c += Team::size) {
+        if (c < chunks) ptx::store_shared(to + Tile::offset(c / across, c % across * Tile::chunk), data[j]);
+      }
+    }
+    ptx::fence_async_proxy();
+    Team::sync();
+  }
+
+  static GW_DEVICE void wait(u32, int) {}
+
+ private:
+  template <class Tile>
+  static GW_DEVICE Vector<u32, 4> load(const Region<Tile>& region, int o, int i) {
+    constexpr int a_word = Tile::chunk / 4, bits = 32 / a_word;
+    const int valid = region.inside(o, i, Tile::chunk);
+    const i64 step = Aligned ? 1 : region.inner_stride;
+    const auto* source = region.origin + o * region.outer_stride + i * step;
+    if (Aligned && valid == Tile::chunk)
+      return ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(source));
+    Vector<u32, 4> data = {};
+#pragma unroll
+    for (int e = 0; e < Tile::chunk; ++e) {
+      if (e < valid)
+        data.at[e / a_word] |= u32(ptx::load_global(source + e * step).bits) << e % a_word * bits;
+    }
+    return data;
+  }
+};
+
+// Room for one tile, which Team fills by Copy again and again.
+template <class Tile, class Copy, class Team>
+class Slot {
+ public:
+  using Source = typename Copy::template Source<typename Tile::Element>;
+
+  GW_DEVICE Slot(u32 address, u32 barrier) : address_(address), barrier_(barrier) {}
+
+  // Called by one thread. The block must meet between this and the first `start`.
+  GW_DEVICE void prepare(const Source& from) const { Copy::template prepare<Team>(barrier_, from); }
+
+  // Called by the whole team, once everyone has finished with the previous tile.
+  GW_DEVICE void start(const Source& from, Window at) const {
+    Copy::template start<Tile, Team>(address_, barrier_, from, at);
+  }
+
+  // `phase` is 0 for the slot's first tile, and alternates. `again` skips a wait that this thread has made.
+  GW_DEVICE Ready<Tile> wait(int phase, bool again = false) const {
+    if (!again) Copy::wait(barrier_, phase);
+    return {address_, 0, 0};
+  }
+
+ private:
+  u32 address_, barrier_;
+};
+
+}  // namespace gw

@@ -1,0 +1,170 @@
+// Matrices in a warp's registers. wgmma and mma.sync lay their sums out alike, so all of this serves both.
+#pragma once
+
+#include <math.cuh>
+#include <tile.cuh>
+
+namespace gw {
+
+// The part of a matrix that a warp is working on: Rows x Cols from (row, col), clipped at `rows`.
+template <int Rows, int Cols>
+struct Patch {
+  int batch, row, col, rows;
+
+  // Where this lane's value `i` of a 16-row strip lies. Values come in pairs of neighbours in a row;
+  // two pairs, eight rows apart, make this lane's share of eight columns.
+  GW_DEVICE int row_of(int strip, int i) const { return row + 16 * strip + 8 * (i / 2 % 2) + (lane() >> 2); }
+  GW_DEVICE int col_of(int i) const { return col + 8 * (i / 4) + i % 2 + 2 * (lane() & 3); }
+
+  template <int Width>
+  GW_DEVICE Patch<Rows, Width> columns(int from) const {
+    return {batch, row, col + from, rows};
+  }
+};
+
+// fp32 values, in the layout of the tensor cores' sums.
+template <int Rows, int Cols>
+struct Values {
+  static constexpr int strips = Rows / 16, count = Cols / 2;
+  float at[strips][count];
+
+  template <class F>
+  static GW_DEVICE Values from(F value) {
+    Values made;
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) made.at[strip][i] = value(strip, i);
+    }
+    return made;
+  }
+
+  template <int Width>
+  GW_DEVICE Values<Rows, Width> columns(int first) const {
+    return Values<Rows, Width>::from([&](int strip, int i) { return at[strip][first / 2 + i]; });
+  }
+
+  // As a whole layer that a later epilogue needs unrounded. Padding past Cols is dropped, and read as 0.
+  template <int Width>
+  GW_DEVICE void write(Patch<Rows, Width> patch, const Values<Rows, Width>& values) {
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+#pragma unroll
+      for (int i = 0; i < Width / 2; ++i) {
+        if (patch.col / 2 + i < count) at[strip][patch.col / 2 + i] = values.at[strip][i];
+      }
+    }
+  }
+
+  template <int Width>
+  GW_DEVICE Values<Rows, Width> read(Patch<Rows, Width> patch) const {
+    return Values<Rows, Width>::from(
+        [&](int strip, int i) { return patch.col / 2 + i < count ? at[strip][patch.col / 2 + i] : 0.0f; });
+  }
+};
+
+// One value for each row, the same in every column.
+template <int Rows>
+struct RowValues {
+  float at[Rows / 16][2];
+};
+
+// A left operand of Width columns, padded with zeros to whole steps of 32 bytes. Eight consecutive sums,
+// packed in pairs, are exactly one step's four registers: a layer feeds the next with no shuffle.
+// With Relu, `write` applies one while it rounds, which costs nothing.
+template <class T, int Rows, int Width, bool Relu = false>
+struct Fragment {
+  static constexpr int strips = Rows / 16, step = 32 / sizeof(T),
+                       steps = Width ? (Width + step - 1) / step : 1;
+  u32 at[strips][4 * steps];
+
+  template <class Tile>
+  static GW_DEVICE Fragment load(Ready<Tile> tile) {
+    Fragment loaded;
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+#pragma unroll
+      for (int k = 0; k < steps; ++k) tile.from(16 * strip, k * step).load_matrices(loaded.at[strip] + 4 * k);
+    }
+    return loaded;
+  }
+
+  template <int Cols>
+  GW_DEVICE void write(Patch<Rows, Cols> patch, const Values<Rows, Cols>& values) {
+    write_from(patch.col, patch, Width, values);
+  }
+
+  // Rounds `values` into the columns from `first` on. Past `width` the patch holds epilogue(0), which may
+  // be NaN or infinite, so a weight's zero padding alone would not cancel it.
+  template <int Cols>
+  GW_DEVICE void write_from(int first, Patch<Rows, Cols> patch, int width, const Values<Rows, Cols>& values) {
+    static_assert(sizeof(T) == 2);
+#pragma unroll
+    for (int strip = 0; strip < strips; ++strip) {
+      const auto value = [&](int i) {
+        return patch.col + 8 * (i / 4 + 1) <= width || patch.col_of(i) < width ? values.at[strip][i] : 0.0f;
+      };
+#pragma unroll
+      for (int pair = 0; pair < Cols / 4; ++pair) {
+        if (first / 4 + pair >= 4 * steps) continue;
+        const float low = value(2 * pair), high = value(2 * pair + 1);
+        // Pinned, or the conversion drifts to its use and both floats stay in registers until then.
+        ptx::pin(at[strip][first / 4 + pair] = Relu ? ptx::pack_relu<T>(low, high) : ptx::pack<T>(low, high));
+      }
+    }
+  }
+
+  // As an epilogue's operand, such as a residual.
+  template <int Cols>
+  GW_DEVICE Values<Rows, Cols> read(Patch<Rows, Cols> patch) const {
+    static_assert(sizeof(T) == 2);
+    return Values<Rows, Cols>::from([&](int strip, int i) {
+      const int pair = patch.col / 4 + i / 2;
+      return pair < 4 * steps ? ptx::widen(T{u16(at[strip][pair] >> 16 * (i % 2))}) : 0.0f;
+    });
+  }
+};
+
+// Several results of one epilogue.
+template <class T, int N>
+struct Results {
+  static constexpr int count = N;
+  T at[N];
+  GW_DEVICE const T& operator[](int index) const { return at[index]; }
+};
+
+GW_DEVICE float element(float scalar, int, int) { return scalar; }
+
+template <int Rows>
+GW_DEVICE float element(const RowValues<Rows>& values, int strip, int i) {
+  return values.at[strip][i / 2 % 2];
+}
+
+template <int Rows, int Cols>
+GW_DEVICE float element(const Values<Rows, Cols>& values, int strip, int i) {
+  return values.at[strip][i];
+}
+
+// Applies a function of one element to a whole patch.
+template <auto Epilogue, int Rows, int Cols, class... Operands>
+GW_DEVICE auto map(Patch<Rows, Cols>, const Operands&... operands) {
+  const auto one = [&](int strip, int i) { return Epilogue(element(operands, strip, i)...); };
+  using Result = decltype(one(0, 0));
+  if constexpr (same<Result, float>) {
+    return Values<Rows, Cols>::from(one);
+  } else {
+    Results<Values<Rows, Cols>, Result::count> all;
+#pragma unroll
+    for (int strip = 0; strip < Rows / 16; ++strip) {
+#pragma unroll
+      for (int i = 0; i < Cols / 2; ++i) {
+        const Result results = one(strip, i);
+#pragma unroll
+        for (int r = 0; r < Result::count; ++r) all.at[r].at[strip][i] = results[r];
+      }
+    }
+    return all;
+  }
+}
+
+}  // namespace gw

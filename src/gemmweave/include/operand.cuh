@@ -1,0 +1,56 @@
+// An epilogue's operands, read straight from global memory. Beyond a tensor's edge they are 0.
+#pragma once
+
+#include <fragment.cuh>
+
+namespace gw {
+
+// An operand of one column: a value for each row, or, with a row stride of 0, one for all.
+template <class T, int Rows, int Cols>
+GW_DEVICE RowValues<Rows> load_rows(const Tensor<T>& from, Patch<Rows, Cols> patch) {
+  RowValues<Rows> values;
+#pragma unroll
+  for (int i = 0; i < Rows / 8; ++i) {
+    const int row = patch.row_of(i / 2, 2 * (i % 2));
+    const T* source = from.data + patch.batch * from.batch_stride + row * from.row_stride;
+    values.at[i / 2][i % 2] = row < patch.rows ? ptx::widen(ptx::load_global(source)) : 0.0f;
+  }
+  return values;
+}
+
+// An operand of Width columns. If Paired, its rows are contiguous and aligned to two elements.
+template <int Width, bool Paired, class T, int Rows, int Cols>
+GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols> patch) {
+  static_assert(!Paired || Width % 2 == 0);
+  const i64 step = Paired ? 1 : from.col_stride;
+  Vector<T, 2> pairs[Rows / 16][Cols / 4] = {};
+#pragma unroll
+  for (int strip = 0; strip < Rows / 16; ++strip) {
+#pragma unroll
+    for (int i = 0; i < Cols / 2; i += 2) {
+      const int row = patch.row_of(strip, i), col = patch.col_of(i);
+      const T* source = from.data + patch.batch * from.batch_stride + row * from.row_stride + col * step;
+      Vector<T, 2>& pair = pairs[strip][i / 2];
+      if (row >= patch.rows || col >= Width) continue;
+      if constexpr (Paired) {
+        pair = ptx::load_global(reinterpret_cast<const Vector<T, 2>*>(source));
+      } else {
+        pair.at[0] = ptx::load_global(source);
+        if (col + 1 < Width) pair.at[1] = ptx::load_global(source + step);
+      }
+    }
+  }
+  return Values<Rows, Cols>::from(
+      [&](int strip, int i) { return ptx::widen(pairs[strip][i / 2].at[i % 2]); });
+}
+
+// A left operand that has no room in shared memory.
+template <int Width, bool Paired, class T, int Rows>
+GW_DEVICE Fragment<T, Rows, Width> load_fragment(const Tensor<T>& from, Patch<Rows, 0> rows) {
+  Fragment<T, Rows, Width> fragment;
+  const auto all = rows.template columns<fragment.steps * fragment.step>(0);
+  fragment.write(all, load_matrix<Width, Paired>(from, all));
+  return fragment;
+}
+
+}  // namespace gw

@@ -1,0 +1,37 @@
+// Barriers in shared memory (sm_80 on), and the fences that go with asynchronous hardware.
+#pragma once
+
+namespace gw::ptx {
+
+GW_DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Arrives, and holds the phase open until TMA has also delivered `bytes`.
+GW_DEVICE void barrier_arrive_expecting(u32 barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+// Returns once the phase of this parity has completed.
+GW_DEVICE void barrier_wait(u32 barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again:\n"
+#if GW_ARCH >= 90
+      "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+#else
+      "mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+#endif
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Orders ordinary accesses to shared memory before those of TMA and wgmma.
+GW_DEVICE void fence_async_proxy() {
+#if GW_ARCH >= 90
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+}  // namespace gw::ptx

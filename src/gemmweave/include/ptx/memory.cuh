@@ -1,0 +1,77 @@
+// Loads, stores and cp.async. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+namespace gw::ptx {
+
+GW_DEVICE u32 shared_base() {
+  extern __shared__ __align__(1024) u8 shared[];
+  return __cvta_generic_to_shared(shared);
+}
+
+template <class T>
+GW_DEVICE T load_global(const T* from) {
+  return *from;
+}
+
+template <class T>
+GW_DEVICE void store_global(T* to, T value) {
+  *to = value;
+}
+
+template <class T>
+GW_DEVICE T load_shared(u32 from) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(from));
+}
+
+template <class T>
+GW_DEVICE void store_shared(u32 to, T value) {
+  *static_cast<T*>(__cvta_shared_to_generic(to)) = value;
+}
+
+// Four 8x8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool Transpose>
+GW_DEVICE void load_matrices(u32* r, u32 row) {
+  if constexpr (Transpose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+template <bool Transpose>
+GW_DEVICE void store_matrices(u32 row, const u32* r) {
+  if constexpr (Transpose) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(r[0]),
+                 "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
+  }
+}
+
+// Starts a copy of `valid` bytes, filled up to Bytes with zeros.
+template <int Bytes>
+GW_DEVICE void copy_async(u32 to, const void* from, int valid) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(valid), "n"(Bytes)
+                 : "memory");
+  }
+}
+
+// Arrives at the barrier when this thread's copies so far have landed.
+GW_DEVICE void copy_async_arrive(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+}  // namespace gw::ptx

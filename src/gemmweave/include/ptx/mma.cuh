@@ -1,0 +1,49 @@
+// The tensor cores: mma.sync, and what surrounds wgmma.
+#pragma once
+
+namespace gw::ptx {
+
+#define GW_MMA(shape_and_types)                                              \
+  asm("mma.sync.aligned." shape_and_types                                    \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// d (16 x 8) += a (16 rows) @ b (8 rows).T, over 32 bytes of K.
+template <class A, class B>
+GW_DEVICE void mma(float* d, const u32* a, const u32* b) {
+#if GW_ARCH >= 80
+  if constexpr (same<A, f16>) GW_MMA("m16n8k16.row.col.f32.f16.f16");
+  if constexpr (same<A, bf16>) GW_MMA("m16n8k16.row.col.f32.bf16.bf16");
+#else
+  static_assert(same<A, f16>, "Turing's tensor cores take fp16 only");
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+  }
+#endif
+}
+
+#undef GW_MMA
+
+// d (64 x N) = a @ b.T over 32 bytes of K, plus d if `accumulate`. An instruction names each of its
+// registers, so the shapes that a kernel uses are generated, into ptx/wgmma_shapes.cuh.
+template <int N, class A, class B>
+struct Wgmma;
+
+GW_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GW_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+GW_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// The compiler does not know that wgmma runs on after it is issued. This keeps a register's uses on
+// their own side of a fence or a wait.
+GW_DEVICE void pin_sum(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+GW_DEVICE void pin(u32 value) { asm volatile("" ::"r"(value) : "memory"); }
+
+}  // namespace gw::ptx

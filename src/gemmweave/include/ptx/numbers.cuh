@@ -1,0 +1,110 @@
+// Conversions, and the arithmetic that has an instruction of its own.
+#pragma once
+
+namespace gw::ptx {
+
+// Two floats rounded to T, the first in the low bits. FP8 saturates.
+template <class T>
+GW_DEVICE u32 pack(float low, float high) {
+  if constexpr (sizeof(T) == 1) {
+    u16 pair;
+    if constexpr (same<T, e4m3>)
+      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    if constexpr (same<T, e5m2>)
+      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    return pair;
+  } else {
+    u32 pair;
+#if GW_ARCH >= 80
+    if constexpr (same<T, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    if constexpr (same<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+    static_assert(same<T, f16>, "Turing converts to fp16 only");
+    asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+#endif
+    return pair;
+  }
+}
+
+GW_DEVICE u32 float_bits(float value) { return __float_as_uint(value); }
+GW_DEVICE float bits_float(u32 bits) { return __uint_as_float(bits); }
+
+GW_DEVICE float widen(float value) { return value; }
+GW_DEVICE float widen(bf16 value) { return bits_float(u32(value.bits) << 16); }
+
+GW_DEVICE float widen(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+GW_DEVICE float widen(e5m2 value) { return widen(f16{u16(value.bits << 8)}); }
+
+GW_DEVICE float widen(e4m3 value) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(u16(value.bits)));
+  return widen(f16{u16(pair)});
+}
+
+// Unlike fmaxf and fminf, these two give NaN if either operand is NaN.
+GW_DEVICE float maximum(float a, float b) {
+#if GW_ARCH >= 80
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+#else
+  return a < b || b != b ? b : a;
+#endif
+}
+
+GW_DEVICE float minimum(float a, float b) {
+#if GW_ARCH >= 80
+  float smaller;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+  return smaller;
+#else
+  return a > b || b != b ? b : a;
+#endif
+}
+
+// ReLU and `pack` in one instruction, which ptxas does not find by itself after a wgmma. NaN stays NaN.
+template <class T>
+GW_DEVICE u32 pack_relu(float low, float high) {
+#if GW_ARCH >= 80
+  static_assert(sizeof(T) == 2);
+  u32 pair;
+  if constexpr (same<T, f16>) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  if constexpr (same<T, bf16>) asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  return pack<T>(maximum(low, 0.0f), maximum(high, 0.0f));
+#endif
+}
+
+// Two instructions. Written as a choice, it often compiles to three.
+GW_DEVICE float scale_if_negative(float x, float scale) {
+  asm("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p mul.f32 %0, %0, %1; }" : "+f"(x) : "f"(scale));
+  return x;
+}
+
+GW_DEVICE float magnitude(float x) { return fabsf(x); }
+
+// Within two ulps. The exact quotient calls a subroutine, and a call serialises every wgmma in the kernel.
+GW_DEVICE float divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+GW_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+GW_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace gw::ptx

@@ -1,0 +1,42 @@
+// Where a thread is, and how threads meet.
+#pragma once
+
+namespace gw::ptx {
+
+GW_DEVICE int thread_index() { return threadIdx.x; }
+GW_DEVICE int block_index() { return blockIdx.x; }
+GW_DEVICE int block_count() { return gridDim.x; }
+
+GW_DEVICE void sync_warp() { __syncwarp(); }
+GW_DEVICE void sync_block() { __syncthreads(); }
+
+GW_DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+// Lane 0's value. The compiler then knows that the warp agrees, and can use its uniform registers.
+GW_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// True in one lane of a converged warp, and always in the same one.
+GW_DEVICE bool elect() {
+#if GW_ARCH >= 90
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
+}
+
+// With dependent launch a kernel may start early. It must touch no global memory before this returns.
+GW_DEVICE void wait_for_earlier_kernels() {
+#if GW_ARCH >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+GW_DEVICE void let_next_kernel_start() {
+#if GW_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace gw::ptx

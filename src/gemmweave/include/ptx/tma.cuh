@@ -1,0 +1,34 @@
+// The tensor memory accelerator (sm_90 on). Every map has three axes: inner, outer and batch.
+#pragma once
+
+namespace gw::ptx {
+
+GW_DEVICE void tma_prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Starts loading a box. What lies outside the tensor arrives as zeros, and counts toward the barrier too.
+GW_DEVICE void tma_load(u32 to, u32 barrier, const TensorMap& map, int inner, int outer, int batch) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5}], "
+      "[%1];" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(inner), "r"(outer), "r"(batch)
+      : "memory");
+}
+
+// Starts storing a box, clipped to the tensor.
+GW_DEVICE void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(from),
+               "l"(&map), "r"(inner), "r"(outer), "r"(batch)
+               : "memory");
+}
+
+GW_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once all but the last Pending of this thread's groups have read their shared memory.
+template <int Pending>
+GW_DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace gw::ptx

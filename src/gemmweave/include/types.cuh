@@ -1,0 +1,54 @@
+// Plain types that the kernels, the launcher and the emulator agree on.
+#pragma once
+
+namespace gw {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// Element types only hold bits. All arithmetic is on floats.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+struct e4m3 {
+  u8 bits;
+};
+struct e5m2 {
+  u8 bits;
+};
+
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
+
+// N values that one instruction loads or stores.
+template <class T, int N>
+struct alignas(N * sizeof(T)) Vector {
+  T at[N];
+};
+
+// A batch of matrices in global memory. Strides count elements, and are 0 along an axis that broadcasts.
+template <class T>
+struct Tensor {
+  T* data;
+  i64 batch_stride, row_stride, col_stride;
+};
+
+// The same, as the driver encodes it for TMA.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// The run-time sizes of a call.
+struct Size {
+  int rows, batches;
+};
+
+}  // namespace gw

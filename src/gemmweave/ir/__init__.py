@@ -1,0 +1,1 @@
+"""What a program is and what it means: types, operations, the graph and its NumPy evaluation."""

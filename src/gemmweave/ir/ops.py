@@ -1,0 +1,100 @@
+"""The table of elementwise operations. A row gives an operation's meaning, its CUDA and its cost."""
+
+import inspect
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gemmweave.errors import ProgramError
+from gemmweave.ir.dtypes import Numbers
+
+
+class Symbolic(ABC):
+    """A value that records the operations applied to it."""
+
+    @abstractmethod
+    def _apply(self, op: "Op", operands: Sequence[object]) -> Any: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Calling a row on traced values records it. Its parameters are those of `numpy`."""
+
+    name: str  # a function's name, or an operator's symbol
+    numpy: Callable[..., Any]
+    cuda: str  # an expression on floats, with {0}, {1}, ... for the operands
+    cost: int = 1  # instructions an element, for the planner
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        try:
+            bound = inspect.signature(self.numpy).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ProgramError(f"gw.{self.name}{inspect.signature(self.numpy)}: {error}") from None
+        bound.apply_defaults()
+        for operand in bound.args:
+            if isinstance(operand, Symbolic):
+                return operand._apply(self, bound.args)
+        raise ProgramError(
+            f"gw.{self.name} got no traced value; use it inside a gw.fuse function, on the function's arguments"
+        )
+
+
+@cache
+def _tail_series() -> Any:
+    """log(erfc(z) / t) + z^2 is smooth in t = 2 / (2 + z): a short series gives 13 digits."""
+
+    def smooth(t: float) -> float:
+        z = 2 / t - 2
+        return math.log(math.erfc(z) / t) + z * z
+
+    return np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), 20, domain=(2 / 28, 1))
+
+
+def _normal_cdf(x: Numbers) -> Numbers:
+    """NumPy has no erf, and math.erf on each element is a hundred times slower than this."""
+    z = np.minimum(np.abs(x, dtype=np.float64) / math.sqrt(2), 26)
+    t = 2 / (2 + z)
+    tail = 0.5 * t * np.exp(_tail_series()(t) - z * z)
+    return np.where(x < 0, tail, 1 - tail).astype(x.dtype)
+
+
+def _sigmoid(x: Numbers) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu_tanh(x: Numbers) -> Any:
+    return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))  # (1 + tanh u) / 2 = sigmoid 2u
+
+
+add = Op("+", lambda a, b: a + b, "({0} + {1})")
+subtract = Op("-", lambda a, b: a - b, "({0} - {1})")
+multiply = Op("*", lambda a, b: a * b, "({0} * {1})")
+divide = Op("/", lambda a, b: a / b, "gw::divide({0}, {1})", 6)
+negative = Op("-", lambda x: -x, "(-{0})", 0)
+less = Op("<", lambda a, b: a < b, "float({0} < {1})")
+less_equal = Op("<=", lambda a, b: a <= b, "float({0} <= {1})")
+greater = Op(">", lambda a, b: a > b, "float({0} > {1})")
+greater_equal = Op(">=", lambda a, b: a >= b, "float({0} >= {1})")
+equal = Op("==", lambda a, b: a == b, "float({0} == {1})")
+not_equal = Op("!=", lambda a, b: a != b, "float({0} != {1})")
+where = Op("where", lambda condition, a, b: np.where(condition != 0, a, b), "({0} != 0.0f ? {1} : {2})")
+maximum = Op("maximum", lambda a, b: np.maximum(a, b), "gw::maximum({0}, {1})")
+minimum = Op("minimum", lambda a, b: np.minimum(a, b), "gw::minimum({0}, {1})")
+clamp = Op(
+    "clamp", lambda x, low=-math.inf, high=math.inf: np.clip(x, low, high), "gw::clamp({0}, {1}, {2})", 2
+)
+relu = Op("relu", lambda x: np.maximum(x, 0), "gw::relu({0})")
+leaky_relu = Op(
+    "leaky_relu", lambda x, slope=0.01: np.where(x < 0, slope * x, x), "gw::leaky_relu({0}, {1})", 2
+)
+exp = Op("exp", lambda x: np.exp(x), "gw::exp({0})", 4)
+sigmoid = Op("sigmoid", _sigmoid, "gw::sigmoid({0})", 8)
+silu = Op("silu", lambda x: x * _sigmoid(x), "gw::silu({0})", 8)
+tanh = Op("tanh", lambda x: np.tanh(x), "gw::tanh({0})", 12)
+gelu_erf = Op("gelu", lambda x: x * _normal_cdf(x), "gw::gelu({0})", 12)
+gelu_tanh = Op("gelu_tanh", _gelu_tanh, "gw::gelu_tanh({0})", 9)

@@ -1,0 +1,47 @@
+"""A description of an array, for compiling without one."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gemmweave.errors import ArgumentError
+from gemmweave.ir.dtypes import DType, as_dtype
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """Stands for a packed array. With `order="col"` its last two axes are column-major."""
+
+    shape: Shape
+    dtype: DType
+    order: str
+
+    def __init__(self, shape: Iterable[int], dtype: object, order: str = "row") -> None:
+        try:
+            sizes = tuple(operator.index(size) for size in shape)
+        except TypeError:
+            raise ArgumentError(f"Spec: shape is {shape!r}; give a tuple of integers") from None
+        if any(size < 0 for size in sizes):
+            raise ArgumentError(f"Spec: shape is {sizes}; sizes cannot be negative")
+        if order not in ("row", "col"):
+            raise ArgumentError(f"Spec: order is {order!r}; use 'row' or 'col'")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", as_dtype(dtype, "Spec"))
+        object.__setattr__(self, "order", order if len(sizes) > 1 else "row")
+
+    @property
+    def strides(self) -> Shape:
+        """In elements."""
+        strides = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        return strides if self.order == "row" else (*strides[:-2], 1, self.shape[-2])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+
+def swap_last(shape: Shape) -> Shape:
+    return shape if len(shape) < 2 else (*shape[:-2], shape[-1], shape[-2])

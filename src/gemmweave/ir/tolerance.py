@@ -1,0 +1,127 @@
+"""Judges every element of a result against float64.
+
+One fixed tolerance is too tight where terms cancel and too loose everywhere else. So each node carries a
+slack beside its float64 value: how far a correct kernel can be from it, given fp32 arithmetic and the
+roundings that may fall the other way. The slack goes through the same operations as the value.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmweave.ir.dtypes import DType, Numbers
+from gemmweave.ir.graph import Apply, Cast, Graph, Matmul, Node, Norm, Output
+from gemmweave.ir.meaning import compute, finish
+
+ARITHMETIC = 2.0**-22  # an fp32 operation, the GPU's two-ulp division included
+FUNCTION = 2.0**-15  # an activation built on the GPU's approximate exp2
+UNDERFLOW = 2.0**-24  # activations may flush or clamp what fp16 could not hold
+SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once every 16 terms
+
+
+class Estimate(NamedTuple):
+    value: Numbers
+    slack: Numbers
+
+
+@dataclass(frozen=True)
+class Verdict:
+    elements: int = 0
+    mismatches: int = 0
+    max_error: float = 0.0
+    max_value: float = 0.0
+
+    def __add__(self, other: "Verdict") -> "Verdict":
+        return Verdict(
+            self.elements + other.elements,
+            self.mismatches + other.mismatches,
+            max(self.max_error, other.max_error),
+            max(self.max_value, other.max_value),
+        )
+
+
+def judge(graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers]) -> Verdict:
+    known: dict[Node, Estimate] = {}
+    verdict = Verdict()
+    with np.errstate(all="ignore"):
+        for node in graph.nodes:
+            inputs = [known[child] for child in node.inputs]
+            value = compute(node, [each.value for each in inputs], arguments, np.float64)
+            known[node] = Estimate(value, _slack(node, value, inputs))
+        for output, result in zip(graph.outputs, results, strict=True):
+            verdict += _compare(result, _finish(output, known[output.value]), output.dtype)
+    return verdict
+
+
+def _slack(node: Node, value: Numbers, inputs: list[Estimate]) -> Any:
+    match node:
+        case Apply():
+            own = ARITHMETIC * np.abs(value) if node.op.cost <= 2 else FUNCTION * np.abs(value) + UNDERFLOW
+            return own + sum(_sensitivity(node, value, inputs, moved) for moved in range(len(inputs)))
+        case Cast():
+            before = inputs[0]
+            return np.where(before.slack > 0, before.slack + _spacing(value, node.dtype), 0)
+        case Matmul():
+            left, weight = inputs[0], inputs[1].value.mT
+            depth = weight.shape[-2]
+            own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * np.abs(left.value) @ np.abs(weight))
+            # The terms' errors are independent. Adding them outright would grow tenfold with each layer.
+            return own + np.sqrt(left.slack**2 @ weight**2) if left.slack.any() else own
+        case Norm():
+            rows, eps = inputs
+            spread = rows.value.var(-1, keepdims=True) if node.centered else _mean_square(rows.value)
+            moved = rows.slack + 4 * ARITHMETIC * np.abs(rows.value)
+            return (moved + np.sqrt(_mean_square(moved)) * (1 + np.abs(value))) / np.sqrt(spread + eps.value)
+    return np.zeros(())
+
+
+def _mean_square(rows: Numbers) -> Any:
+    return np.mean(rows * rows, -1, keepdims=True)
+
+
+def _sensitivity(node: Apply, value: Numbers, inputs: list[Estimate], moved: int) -> Any:
+    """How far the result moves when one operand moves by its slack."""
+    if not inputs[moved].slack.any():
+        return 0
+    changes = []
+    for sign in (-1, 1):
+        operands = [
+            each.value + sign * each.slack if at == moved else each.value for at, each in enumerate(inputs)
+        ]
+        changes.append(np.abs(node.op.numpy(*operands) - value))
+    return np.fmax(np.fmax(*changes), 0)
+
+
+def _spacing(value: Numbers, dtype: DType) -> Any:
+    """At least the gap between `value` and its neighbours in `dtype`."""
+    return np.maximum(float(dtype.limits.eps) * np.abs(value), float(dtype.limits.smallest_subnormal))
+
+
+def _finish(output: Output, estimate: Estimate) -> Estimate:
+    slack = np.broadcast_to(estimate.slack, estimate.value.shape)
+    if output.reduction:
+        slack = slack + 4 * ARITHMETIC * np.abs(estimate.value)
+    return Estimate(finish(output, estimate.value), finish(output, slack))
+
+
+def _compare(result: Numbers, expected: Estimate, dtype: DType) -> Verdict:
+    if result.shape != expected.value.shape:
+        return Verdict(expected.value.size, expected.value.size, np.inf)
+    got = result.astype(np.float64)
+    # Rounding keeps order, so a right result lies between the rounded ends of the interval.
+    low, nearest, high = (
+        dtype.round(expected.value + sign * np.nan_to_num(expected.slack)).astype(np.float64)
+        for sign in (-1, 0, 1)
+    )
+    right = ((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(nearest))
+    finite = np.isfinite(nearest)
+    exact = np.clip(expected.value, -float(dtype.limits.max), float(dtype.limits.max))
+    error = np.nan_to_num(np.abs(got - exact), nan=np.inf, posinf=np.inf)
+    return Verdict(
+        got.size,
+        int(np.count_nonzero(~right)),
+        float(np.max(error, initial=0, where=finite)),
+        float(np.max(np.abs(nearest), initial=0, where=finite)),
+    )

@@ -1,0 +1,146 @@
+"""Tiles in shared memory: their layout, their place, and the copy that fills them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmweave.errors import UnsupportedError
+from gemmweave.ir.dtypes import DType
+from gemmweave.ir.graph import Load, Output
+from gemmweave.plan.problem import Problem
+
+BARRIER_BYTES = 8
+MAX_BOX = 256  # elements along one axis of a TMA box
+
+
+def ceil_div(size: int, unit: int) -> int:
+    return -(-size // unit)
+
+
+def padded(size: int, unit: int) -> int:
+    """At least one unit: an empty axis is computed as zeros."""
+    return max(1, ceil_div(size, unit)) * unit
+
+
+@dataclass(frozen=True)
+class Tile:
+    """See include/tile.cuh."""
+
+    dtype: DType
+    rows: int
+    cols: int
+    transposed: bool = False
+    cut: int = 0  # the tile is used in parts of this many inner elements, which must be whole panels
+
+    @property
+    def inner(self) -> int:
+        return self.rows if self.transposed else self.cols
+
+    @property
+    def outer(self) -> int:
+        return self.cols if self.transposed else self.rows
+
+    @property
+    def swizzle(self) -> int:
+        return math.gcd(128, self.inner * self.dtype.size, self.cut * self.dtype.size)
+
+    @property
+    def panel(self) -> int:
+        return self.swizzle // self.dtype.size
+
+    @property
+    def box(self) -> int:
+        """The outer extent of one TMA box."""
+        return next(size for size in range(min(self.outer, MAX_BOX), 0, -8) if self.outer % size == 0)
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.cols * self.dtype.size
+
+    @property
+    def alignment(self) -> int:
+        return 8 * self.swizzle
+
+
+@dataclass(frozen=True)
+class Copy:
+    """See include/copy.cuh."""
+
+    kind: str
+    bytes: int  # moved at a time
+    transposed: bool  # whether the tile keeps a column-major operand's order
+    reason: str = ""  # why "auto" took no faster kind
+
+
+def choose_copy(problem: Problem, load: Load) -> Copy:
+    gpu, wanted, (order, alignment) = problem.gpu, problem.options.copy, problem.layouts[load]
+    transposed = order == "col" and not load.dtype.is_fp8
+    scattered = None
+    if order == "any":
+        scattered, alignment = "it is contiguous along neither of its last two axes", 1
+    elif order == "col" and not transposed:
+        scattered, alignment = "FP8 tensor cores need it contiguous along K", 1
+
+    def obstacle(available: bool, since: str, needed: int) -> str | None:
+        if not available:
+            return f"{gpu.arch} has none (it came with {since})"
+        misaligned = (
+            f"its address and strides are not all multiples of {needed} bytes" if alignment < needed else None
+        )
+        return scattered or misaligned
+
+    obstacles = {
+        "tma": obstacle(gpu.has_tma, "sm_90", 16),
+        "cp_async": obstacle(gpu.has_cp_async, "sm_80", 4),
+        "sync": None,
+    }
+    legal = [kind for kind, problem_with_it in obstacles.items() if not problem_with_it]
+    kind = legal[0] if wanted == "auto" else wanted
+    if kind not in legal:
+        choices = " or ".join(map(repr, (*legal, "auto")))
+        raise UnsupportedError(f"copy={kind!r} cannot load {load.label}: {obstacles[kind]}; use {choices}")
+    reason = ""
+    if wanted == "auto" and gpu.has_cp_async:
+        reason = obstacles["cp_async"] or (obstacles["tma"] if gpu.has_tma else None) or ""
+    size = 16 if alignment == 16 else 4 if kind == "cp_async" else load.dtype.size
+    return Copy(kind, size, transposed, reason)
+
+
+@dataclass(frozen=True)
+class Store:
+    """See include/store.cuh."""
+
+    output: Output
+    aligned: bool  # rows are contiguous whole multiples of 16 bytes
+    tile: Tile | None = None  # one warp's staging box, for a TMA store
+    stages: int = 0
+
+
+def can_tma_store(problem: Problem, output: Output) -> bool:
+    order, alignment = problem.layouts[output]
+    transposable = order == "row" or not output.dtype.is_fp8  # 16 rows of FP8 are narrower than any swizzle
+    return (
+        problem.gpu.has_tma and not output.reduction and order != "any" and alignment == 16 and transposable
+    )
+
+
+def choose_store(problem: Problem, output: Output, rows: int, piece: int, staging: int) -> Store:
+    """By TMA, if a box fits the `staging` bytes that each warp may have. Epilogues come `piece` columns wide."""
+    order, alignment = problem.layouts[output]
+    aligned = order == "row" and alignment == 16
+    if can_tma_store(problem, output):
+        for cols in (64, 32, 16):
+            tile = Tile(output.dtype, rows, cols, transposed=order == "col")
+            if piece % cols == 0 and tile.bytes <= staging and 32 <= tile.inner * output.dtype.size <= 128:
+                return Store(output, aligned, tile, min(staging // tile.bytes, 4))
+    return Store(output, aligned)
+
+
+def place(regions: Sequence[tuple[int, int]]) -> tuple[list[int], int]:
+    """The offsets of regions given as (bytes, alignment), and the total. Strictest first leaves no gaps."""
+    offsets, end = [0] * len(regions), 0
+    for index in sorted(range(len(regions)), key=lambda index: -regions[index][1]):
+        size, alignment = regions[index]
+        offsets[index] = ceil_div(end, alignment) * alignment
+        end = offsets[index] + size
+    return offsets, end

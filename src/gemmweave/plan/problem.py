@@ -1,0 +1,64 @@
+"""Everything that a plan depends on."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, NamedTuple, Self
+
+from gemmweave.errors import ArgumentError, suggest
+from gemmweave.ir.graph import Graph, Port
+from gemmweave.plan.gpus import GPUS, Gpu
+
+COPIES = ("auto", "tma", "cp_async", "sync")
+DEVICES = ("auto", "emulator")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `fuse`, `load` and `compile`."""
+
+    arch: str | None = None
+    copy: str = "auto"
+    fast_accum: bool = False
+    device: str = "auto"
+    plan: Mapping[str, Any] = field(default_factory=dict)
+
+    def changed(self, **options: Any) -> Self:
+        names = [each.name for each in fields(self)]
+        for name in options:
+            if name not in names:
+                raise ArgumentError(f"unknown option {name!r}; {suggest(name, names)}")
+        pins = options.pop("plan", self.plan) or {}
+        if not isinstance(pins, Mapping):
+            raise ArgumentError(
+                f"plan is {pins!r}; give a dict of the fields to pin, such as {{'stages': 2}}"
+            )
+        changed = replace(self, **options, plan=dict(pins))
+        _check("arch", changed.arch or "sm_90", list(GPUS))
+        _check("copy", changed.copy, COPIES)
+        _check("device", changed.device, DEVICES)
+        if not isinstance(changed.fast_accum, bool):
+            raise ArgumentError(f"fast_accum is {changed.fast_accum!r}; use True or False")
+        return changed
+
+
+def _check(name: str, value: object, known: Sequence[str]) -> None:
+    if value not in known:
+        raise ArgumentError(f"{name} is {value!r}; {suggest(value, known)}")
+
+
+class Layout(NamedTuple):
+    """What a kernel may assume about a port's memory. The strides themselves are run-time values."""
+
+    order: Literal["row", "col", "any"] = "any"  # which of the last two axes is contiguous, if either
+    alignment: int = 1  # bytes: of the address and the other strides, and of an output's contiguous extent
+
+
+@dataclass(frozen=True)
+class Problem:
+    graph: Graph
+    layouts: Mapping[Port, Layout]
+    gpu: Gpu
+    options: Options
+    # The plan is chosen for these sizes, and is right for any.
+    rows: int
+    batches: int

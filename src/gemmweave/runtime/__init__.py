@@ -1,0 +1,1 @@
+"""Compiles kernels, reads arrays and launches."""

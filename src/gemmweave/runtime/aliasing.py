@@ -1,0 +1,64 @@
+"""Refuses an `out` whose writes could change what the same call still has to read or write."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gemmweave.errors import ArgumentError
+from gemmweave.ir.graph import Graph, Load, Operand, Output
+from gemmweave.plan.stages import may_overwrite
+from gemmweave.runtime.arrays import Array
+
+EFFORT = 100_000  # of NumPy's exact search, beyond which an overlap is assumed
+
+
+def check_distinct(out: Array, name: str) -> None:
+    reach = 0
+    for stride, size in sorted(
+        (abs(stride), size) for stride, size in zip(out.strides, out.shape, strict=True) if size > 1
+    ):
+        if stride <= reach and 0 not in out.shape:
+            raise ArgumentError(
+                f"{name} has strides {out.strides}, so its elements overlap; pass an array of its own"
+            )
+        reach += stride * (size - 1)
+
+
+def check_overlap(
+    graph: Graph, arguments: Mapping[int, Array], outs: Sequence[Array], names: Sequence[str]
+) -> None:
+    for index, (output, out, name) in enumerate(zip(graph.outputs, outs, names, strict=True)):
+        for other, other_name in zip(outs[:index], names, strict=False):
+            if _overlap(out, other):
+                raise ArgumentError(f"{name} overlaps {other_name}; give each output memory of its own")
+        for load in graph.loads:
+            read = _viewed(load, arguments[load.argument.index])
+            if _overlap(out, read) and not _in_place(graph, output, out, load, read):
+                raise ArgumentError(
+                    f"{name} overlaps {load.argument.name}, which is still needed while it is written; "
+                    "out may only lie exactly on an operand that is added or scaled, such as a residual"
+                )
+
+
+def _viewed(load: Load, array: Array) -> Array:
+    offset, shape, strides = load.view.locate(array.shape, array.strides)
+    return array._replace(address=array.address + offset * array.dtype.size, shape=shape, strides=strides)
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    (a_low, a_high), (b_low, b_high) = a.span(), b.span()
+    if a_high <= b_low or b_high <= a_low:
+        return False
+    try:  # views of one buffer can interleave without touching
+        return bool(np.shares_memory(a.as_numpy(), b.as_numpy(), max_work=EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _in_place(graph: Graph, output: Output, out: Array, load: Load, read: Array) -> bool:
+    def elements(array: Array) -> object:
+        steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+        return array.address, array.shape, steps, array.dtype.size
+
+    exact = elements(out) == elements(read) and not output.transposed
+    return exact and isinstance(load, Operand) and may_overwrite(graph, output, load)

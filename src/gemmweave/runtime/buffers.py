@@ -1,0 +1,81 @@
+"""GPU arrays of gemmweave's own, so that the command line needs no framework."""
+
+import weakref
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from gemmweave.ir.dtypes import DType, Numbers, as_dtype
+from gemmweave.ir.spec import Shape, Spec
+from gemmweave.runtime.arrays import HOST, Array, Library
+from gemmweave.runtime.cuda import CudaDevice, call
+
+
+class Allocation:
+    def __init__(self, device: CudaDevice, size: int) -> None:
+        self.device, self.size = device, size
+        with device.current():
+            self.address = int(call("cuMemAlloc", max(size, 1)))
+        weakref.finalize(self, _free, device, self.address).atexit = False
+
+
+def _free(device: CudaDevice, address: int) -> None:
+    with device.current():
+        call("cuMemFree", address)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A strided view of an allocation. Calls on it go to `stream`."""
+
+    memory: Allocation
+    offset: int  # bytes
+    shape: Shape
+    strides: Shape  # elements
+    dtype: DType
+    stream: int = 0
+
+    @classmethod
+    def empty(cls, device: CudaDevice, spec: Spec, stream: int = 0) -> Self:
+        return cls(Allocation(device, spec.nbytes), 0, spec.shape, spec.strides, spec.dtype, stream)
+
+    @classmethod
+    def upload(cls, device: CudaDevice, array: Numbers, stream: int = 0) -> Self:
+        """With the same strides, and whatever lies between the elements."""
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        host = Array(array.ctypes.data, array.shape, strides, as_dtype(array.dtype), HOST, Buffers(), array)
+        low, high = host.span()
+        memory = Allocation(device, high - low)
+        with device.current():
+            call("cuMemcpyHtoD", memory.address, low, memory.size)
+            call("cuCtxSynchronize")  # from pageable memory, the copy may still be under way
+        return cls(memory, host.address - low, array.shape, strides, host.dtype, stream)
+
+    def clone(self) -> Self:
+        memory = Allocation(self.memory.device, self.memory.size)
+        with memory.device.current():
+            call("cuMemcpyDtoDAsync", memory.address, self.memory.address, memory.size, self.stream)
+        return replace(self, memory=memory)
+
+    def download(self) -> Numbers:
+        host = np.empty(self.memory.size, np.uint8)
+        with self.memory.device.current():
+            call("cuStreamSynchronize", self.stream)
+            call("cuMemcpyDtoH", host.ctypes.data, self.memory.address, host.size)
+        strides = tuple(stride * self.dtype.size for stride in self.strides)
+        return np.ndarray(self.shape, self.dtype.numpy, host, self.offset, strides)
+
+
+class Buffers(Library):
+    name = "gemmweave"
+
+    def read(self, value: Buffer, name: str) -> Array:
+        address, ordinal = value.memory.address + value.offset, value.memory.device.ordinal
+        return Array(address, value.shape, value.strides, value.dtype, ordinal, self, value)
+
+    def empty(self, spec: Spec, like: Array) -> Any:
+        return Buffer.empty(like.owner.memory.device, spec, like.owner.stream)
+
+    def stream(self, array: Array) -> int:
+        return int(array.owner.stream)

@@ -1,0 +1,144 @@
+"""Real GPUs, through the driver."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from gemmweave.codegen.recipe import Kernel
+from gemmweave.errors import CompileError, DeviceError
+from gemmweave.plan.gpus import Card, Gpu
+from gemmweave.runtime.device import Device
+from gemmweave.runtime.launcher import Driver
+from gemmweave.runtime.nvrtc import Binary, compile_kernel, nvrtc_version
+
+_ENTRY_POINTS = (
+    "cuLaunchKernelEx",
+    "cuTensorMapEncodeTiled",
+    "cuCtxGetCurrent",
+    "cuCtxPushCurrent",
+    "cuCtxPopCurrent",
+)
+_ABI_VERSION = 12000  # the signatures in native/driver.h
+
+
+def bindings() -> Any:
+    from cuda.bindings import driver
+
+    return driver
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Calls the driver, and returns its first result."""
+    status, *results = getattr(bindings(), name)(*arguments)
+    if status:
+        raise DeviceError(f"{name} failed: {_describe(status)}")
+    return results[0] if results else None
+
+
+def _describe(status: int) -> str:
+    code = bindings().CUresult(status)
+    return f"{bindings().cuGetErrorString(code)[1].decode()} ({code.name})"
+
+
+@cache
+def why_no_gpu() -> str | None:
+    """None if there is a GPU."""
+    try:
+        call("cuInit", 0)
+    except DeviceError as error:
+        return str(error)
+    except Exception:  # without a driver the bindings raise, with a type that depends on their version
+        return "no NVIDIA driver was found"
+    return None if call("cuDeviceGetCount") else "the driver reports no GPU"
+
+
+def device_count() -> int:
+    return 0 if why_no_gpu() else int(call("cuDeviceGetCount"))
+
+
+def driver_version() -> tuple[int, int]:
+    version = call("cuDriverGetVersion")
+    return version // 1000, version % 1000 // 10
+
+
+def current_ordinal() -> int:
+    """The device of this thread's context, or the first."""
+    return int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+
+
+@cache
+def card(ordinal: int) -> Card:
+    if reason := why_no_gpu():
+        raise DeviceError(f"there is no GPU: {reason}")
+    handle = call("cuDeviceGet", ordinal)
+
+    def attribute(name: str) -> int:  # one by one: asking for all properties takes milliseconds
+        return int(
+            call(
+                "cuDeviceGetAttribute",
+                getattr(bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"),
+                handle,
+            )
+        )
+
+    return Card(
+        name=call("cuDeviceGetName", 128, handle).partition(b"\0")[0].decode(),
+        version=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        sms=attribute("MULTIPROCESSOR_COUNT"),
+        shared_a_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        shared_an_sm=attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+    )
+
+
+class CudaDevice(Device):
+    """Uses the device's primary context, as every framework does."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal, self.card = ordinal, card(ordinal)
+        self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
+        entry_points = (
+            int(call("cuGetProcAddress", name.encode(), _ABI_VERSION, 0)) for name in _ENTRY_POINTS
+        )
+        super().__init__(Driver(*entry_points, int(self._context)))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def gpu(self, arch: str | None) -> Gpu:
+        return self.card.gpu(arch)
+
+    def compile(self, kernel: Kernel) -> Binary:
+        compiler, driver = nvrtc_version()[0], driver_version()[0]
+        if compiler > driver:
+            raise CompileError(
+                f"NVRTC {compiler} makes code that this CUDA {driver} driver cannot load; "
+                f"install gemmweave with the extra cu{driver}, or update the driver"
+            )
+        return compile_kernel(kernel, self.card.version)
+
+    def synchronize(self, stream: int) -> None:
+        with self.current():
+            call("cuStreamSynchronize", stream)
+
+    def _load(self, kernel: Kernel, binary: Binary) -> int:
+        with self.current():
+            function = call(
+                "cuModuleGetFunction", call("cuModuleLoadData", binary.image), kernel.name.encode()
+            )
+            shared = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call("cuFuncSetAttribute", function, shared, kernel.shared_bytes)
+        return int(function)
+
+    def describe_failure(self, status: int) -> str:
+        return f"the launch failed on {self.card.name}: {_describe(status)}"
+
+
+@cache
+def cuda_device(ordinal: int) -> CudaDevice:
+    return CudaDevice(ordinal)

@@ -1,0 +1,54 @@
+"""Where kernels are compiled for, and where they run."""
+
+import ctypes
+import warnings
+from abc import ABC, abstractmethod
+
+from gemmweave.codegen.recipe import Kernel
+from gemmweave.errors import CompileError
+from gemmweave.plan.gpus import DEFAULT_ARCH, GPUS, Gpu
+from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.launcher import Driver, Recipe, native
+from gemmweave.runtime.nvrtc import Binary, compile_kernel, nvrtc_version
+
+
+class Target:
+    """A typical card of the architecture that is asked for, which need not be present."""
+
+    def gpu(self, arch: str | None) -> Gpu:
+        return GPUS[arch or DEFAULT_ARCH]
+
+    def compile(self, kernel: Kernel) -> Binary:
+        """Nothing will run here, so without NVRTC the plan and the source are still worth having."""
+        try:
+            nvrtc_version()
+        except CompileError as error:
+            warnings.warn(f"the kernel was generated but not compiled: {error}", stacklevel=1)
+            return Binary(b"")
+        return compile_kernel(kernel, GPUS[kernel.arch].version)
+
+
+class Device(Target, ABC):
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._launch = native().launch
+        self._functions: dict[str, int] = {}
+
+    def function(self, kernel: Kernel, binary: Binary) -> int:
+        """Code stays loaded for the life of the process: a captured graph may still refer to it."""
+        if kernel.source not in self._functions:
+            self._functions[kernel.source] = self._load(kernel, binary)
+        return self._functions[kernel.source]
+
+    def launch(self, recipe: Recipe, geometry: Geometry, values: list[int | float], stream: int) -> int:
+        """Returns the launcher's status. `values` has an address or a number for each port."""
+        driver, address = ctypes.addressof(self._driver), ctypes.addressof(recipe)
+        return int(
+            self._launch(driver, address, geometry.rows, geometry.batches, geometry.packed, values, stream)
+        )
+
+    @abstractmethod
+    def _load(self, kernel: Kernel, binary: Binary) -> int: ...
+
+    @abstractmethod
+    def describe_failure(self, status: int) -> str: ...

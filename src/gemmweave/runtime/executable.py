@@ -1,0 +1,91 @@
+"""A graph with fixed layouts, and the few compiled variants that serve all of its sizes."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmweave.codegen.generate import generate
+from gemmweave.codegen.recipe import Kernel
+from gemmweave.errors import ArgumentError, DeviceError
+from gemmweave.ir.graph import Graph
+from gemmweave.plan.planner import Plan, ranked_plans
+from gemmweave.plan.problem import Layout, Options, Problem
+from gemmweave.runtime.device import Device, Target
+from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.launcher import NO_VARIANT, TOO_LARGE, Recipe, Sizes
+from gemmweave.runtime.nvrtc import Binary
+
+ATTEMPTS = 6
+UNBOUNDED = 1 << 62
+# Each range of sizes is planned once, for its upper end. Ranges with equal plans share one compiled kernel.
+ROW_RANGES = (*(1 << power for power in range(4, 17)), 1 << 20)
+BATCH_RANGES = (1, 4, 16, 64, 256, 4096)
+
+
+@dataclass(frozen=True)
+class Variant:
+    plan: Plan
+    kernels: tuple[Kernel, ...]
+    binaries: tuple[Binary, ...]
+
+
+class Executable:
+    def __init__(self, graph: Graph, layouts: Sequence[Layout], options: Options, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self._layouts, self._options = dict(zip(graph.ports, layouts, strict=True)), options
+        self._variants: dict[Sizes, Variant] = {}
+        self._recipe = Recipe()
+        self._lock = threading.RLock()
+
+    def problem(self, geometry: Geometry) -> Problem:
+        sizes = _sizes(geometry)
+        rows, batches = min(sizes.max_rows, ROW_RANGES[-1]), min(sizes.max_batches, BATCH_RANGES[-1])
+        return Problem(
+            self.graph, self._layouts, self.target.gpu(self._options.arch), self._options, rows, batches
+        )
+
+    def variant(self, geometry: Geometry) -> Variant:
+        with self._lock:
+            sizes = _sizes(geometry)
+            if sizes not in self._variants:
+                self._variants[sizes] = self._build(ranked_plans(self.problem(geometry)))
+            return self._variants[sizes]
+
+    def launch(self, geometry: Geometry, values: list[int | float], stream: int) -> None:
+        device = self.target
+        assert isinstance(device, Device)
+        status = device.launch(self._recipe, geometry, values, stream)
+        if status == NO_VARIANT:
+            with self._lock:
+                variant = self.variant(geometry)
+                functions = list(map(device.function, variant.kernels, variant.binaries))
+                self._recipe = self._recipe.with_variant(_sizes(geometry), variant.kernels, functions)
+            status = device.launch(self._recipe, geometry, values, stream)
+        if status == TOO_LARGE:
+            raise ArgumentError(
+                f"{self.graph.name}: {geometry.batches} batches of {geometry.rows} rows are too many for one call; "
+                "M must stay under 2^31 - 1024, and the tiles of all batches under 2^30"
+            )
+        if status:
+            raise DeviceError(f"{self.graph.name}: {device.describe_failure(status)}")
+
+    def _build(self, plans: list[Plan]) -> Variant:
+        """The best plan that compiles cleanly. Registers are only estimated, so the first may spill."""
+        flawed: list[Variant] = []
+        while plans and len(flawed) < ATTEMPTS:
+            kernels = generate(plans[0])
+            variant = Variant(plans[0], kernels, tuple(map(self.target.compile, kernels)))
+            if not any(binary.flaw for binary in variant.binaries):
+                return variant
+            flawed.append(variant)
+            plans = [plan for plan in plans if plan.spare_registers > variant.plan.spare_registers]
+        return flawed[-1]  # the one with the most registers to spare; `explain` names its flaw
+
+
+def _sizes(geometry: Geometry) -> Sizes:
+    return Sizes(*_range(geometry.rows, ROW_RANGES), *_range(geometry.batches, BATCH_RANGES))
+
+
+def _range(size: int, ends: Sequence[int]) -> tuple[int, int]:
+    low = max((end + 1 for end in ends[:-1] if end < size), default=0)
+    return low, min((end for end in ends[:-1] if end >= size), default=UNBOUNDED)

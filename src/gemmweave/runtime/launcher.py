@@ -1,0 +1,93 @@
+"""Recipes in the memory layout of native/launcher.h."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import POINTER, c_int32, c_int64, c_void_p
+from types import ModuleType
+from typing import NamedTuple
+
+from gemmweave.codegen.recipe import Field, Kernel
+from gemmweave.errors import Error, UnsupportedError
+
+NO_VARIANT, TOO_LARGE = -1, -2
+MAX_PARAMETER_BYTES = 32764
+MAX_PORTS = 1024
+
+
+def native() -> ModuleType:
+    """Imported on first use, since planning and the NumPy path work without it."""
+    try:
+        from gemmweave.runtime import _native
+    except ImportError as error:
+        raise Error("gemmweave's launcher is not built; install the package with `pip install .`") from error
+    return _native
+
+
+class Driver(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_void_p)
+        for name in (
+            "launch_kernel",
+            "encode_tensor_map",
+            "get_context",
+            "push_context",
+            "pop_context",
+            "context",
+        )
+    )
+
+
+class _Field(ctypes.Structure):
+    _fields_ = tuple((name, c_int32) for name in Field._fields)
+
+
+_LAUNCH_NUMBERS = ("threads", "shared_bytes", "dependent", "tile_rows", "max_blocks")
+
+
+class _Kernel(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("fields", POINTER(_Field)),
+        *((name, c_int32) for name in ("field_count", *_LAUNCH_NUMBERS)),
+    )
+
+
+class Sizes(NamedTuple):
+    """The calls that one variant serves."""
+
+    min_rows: int
+    max_rows: int
+    min_batches: int
+    max_batches: int
+
+
+class _Variant(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in Sizes._fields),
+        ("kernels", POINTER(_Kernel)),
+        ("kernel_count", c_int32),
+    )
+
+
+class Recipe(ctypes.Structure):
+    """Never changed once made, so a thread can launch from one while another adds a variant."""
+
+    _fields_ = (("variants", POINTER(_Variant)), ("variant_count", c_int32))
+
+    def with_variant(self, sizes: Sizes, kernels: Sequence[Kernel], functions: Sequence[int]) -> "Recipe":
+        packed = (_Kernel * len(kernels))(*map(_pack, kernels, functions))
+        variants = [*self.variants[: self.variant_count], _Variant(*sizes, packed, len(kernels))]
+        recipe = Recipe((_Variant * len(variants))(*variants), len(variants))
+        vars(recipe)["keeps_alive"] = self, packed  # the copied variants point into these
+        return recipe
+
+
+def _pack(kernel: Kernel, function: int) -> _Kernel:
+    if kernel.parameter_bytes > MAX_PARAMETER_BYTES or any(
+        field.port >= MAX_PORTS for field in kernel.fields
+    ):
+        raise UnsupportedError(
+            f"{kernel.name} has too many operands: a launch takes {MAX_PARAMETER_BYTES} bytes"
+        )
+    fields = (_Field * len(kernel.fields))(*(_Field(*field) for field in kernel.fields))
+    return _Kernel(function, fields, len(fields), *(getattr(kernel, name) for name in _LAUNCH_NUMBERS))

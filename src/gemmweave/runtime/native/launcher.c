@@ -1,0 +1,99 @@
+#include "launcher.h"
+
+#include <stddef.h>
+#include <string.h>
+
+/* Kernels count rows and tiles in 32 bits, and look a few tiles ahead. */
+#define MAX_ROWS (INT32_MAX - 1023)
+#define MAX_TILES (INT32_MAX / 2)
+
+static int encode_map(const gw_driver* driver, const gw_field* field, const gw_call* call, void* map) {
+  enum { UINT8 = 0, UINT16 = 1, UINT32 = 2, PROMOTE_256_BYTES = 3 };
+  const gw_tensor* tensor = &call->ports[field->port].tensor;
+  const int bytes = field->element_bytes, line = field->box_inner * bytes;
+  const uint64_t rows = field->rows == GW_RUN_TIME_ROWS ? call->rows : field->rows, cols = field->cols;
+  const int64_t pitch = field->transposed ? tensor->col_stride : tensor->row_stride;
+  const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows,
+                             (uint64_t)call->batches};
+  const uint64_t strides[2] = {(uint64_t)pitch * bytes, (uint64_t)tensor->batch_stride * bytes};
+  const uint32_t box[3] = {(uint32_t)field->box_inner, (uint32_t)field->box_outer, 1}, steps[3] = {1, 1, 1};
+  const int type = bytes == 1 ? UINT8 : bytes == 2 ? UINT16 : UINT32;
+  const int swizzle = line == 32 ? 1 : line == 64 ? 2 : 3;
+  return driver->encode_tensor_map(map, type, 3, tensor->data, sizes, strides, box, steps, 0, swizzle,
+                                   PROMOTE_256_BYTES, 0);
+}
+
+static int fill_field(const gw_driver* driver, const gw_field* field, const gw_call* call, char* to) {
+  const int32_t size[2] = {(int32_t)call->rows, (int32_t)call->batches};
+  switch (field->kind) {
+    case GW_FIELD_TENSOR_MAP:
+      return encode_map(driver, field, call, to);
+    case GW_FIELD_TENSOR:
+      memcpy(to, &call->ports[field->port].tensor, sizeof(gw_tensor));
+      break;
+    case GW_FIELD_SIZE:
+      memcpy(to, size, sizeof size);
+      break;
+    case GW_FIELD_SCALAR:
+      memcpy(to, &call->ports[field->port].scalar, sizeof(float));
+      break;
+  }
+  return GW_SUCCESS;
+}
+
+static int launch_kernel(const gw_driver* driver, const gw_kernel* kernel, const gw_call* call) {
+  const int64_t tiles = (call->rows + kernel->tile_rows - 1) / kernel->tile_rows * call->batches;
+  if (tiles > MAX_TILES) return GW_TOO_LARGE;
+
+  char storage[GW_MAX_PARAMETER_BYTES + 128];
+  char* const parameters = storage + (-(uintptr_t)storage & 127); /* the driver wants tensor maps aligned */
+  for (int i = 0; i < kernel->field_count; ++i) {
+    const int status = fill_field(driver, &kernel->fields[i], call, parameters + kernel->fields[i].offset);
+    if (status != GW_SUCCESS) return status;
+  }
+
+  gw_launch_attribute attributes[1];
+  const uint32_t blocks = (uint32_t)(tiles < kernel->max_blocks ? tiles : kernel->max_blocks);
+  gw_launch_config config = {{blocks, 1, 1},
+                             {(uint32_t)kernel->threads, 1, 1},
+                             (uint32_t)kernel->shared_bytes,
+                             call->stream,
+                             attributes,
+                             0};
+  if (kernel->dependent) {
+    const gw_launch_attribute dependent = {GW_ATTRIBUTE_DEPENDENT_LAUNCH, 0, {{1}}};
+    attributes[config.attribute_count++] = dependent;
+  }
+  void* arguments[1] = {parameters};
+  return driver->launch_kernel(&config, kernel->function, arguments, NULL);
+}
+
+static const gw_variant* find_variant(const gw_recipe* recipe, const gw_call* call) {
+  for (int i = 0; i < recipe->variant_count; ++i) {
+    const gw_variant* variant = &recipe->variants[i];
+    if (variant->min_rows <= call->rows && call->rows <= variant->max_rows &&
+        variant->min_batches <= call->batches && call->batches <= variant->max_batches) {
+      return variant;
+    }
+  }
+  return NULL;
+}
+
+int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* call) {
+  if (call->rows == 0 || call->batches == 0) return GW_SUCCESS;
+  if (call->rows > MAX_ROWS || call->batches > MAX_TILES) return GW_TOO_LARGE;
+  const gw_variant* variant = find_variant(recipe, call);
+  if (!variant) return GW_NO_VARIANT;
+
+  /* A new thread has no context, and the caller's may be another device's. Either is put back. */
+  void* current = NULL;
+  int status = driver->get_context(&current);
+  const int foreign = current != driver->context;
+  if (status == GW_SUCCESS && foreign) status = driver->push_context(driver->context);
+  if (status != GW_SUCCESS) return status;
+  for (int i = 0; i < variant->kernel_count && status == GW_SUCCESS; ++i) {
+    status = launch_kernel(driver, &variant->kernels[i], call);
+  }
+  if (foreign) driver->pop_context(&current);
+  return status;
+}

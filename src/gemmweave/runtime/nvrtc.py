@@ -1,0 +1,90 @@
+"""Compiles a kernel to a cubin. Needs no GPU."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gemmweave.codegen.recipe import Kernel
+from gemmweave.errors import CompileError
+from gemmweave.runtime.cache import cached
+
+INCLUDE = Path(__file__).parents[1] / "include"
+
+
+@dataclass(frozen=True)
+class Binary:
+    image: bytes
+    report: str = ""  # ptxas's
+
+    @property
+    def registers(self) -> int | None:
+        used = re.search(r"Used (\d+) registers", self.report)
+        return int(used[1]) if used else None
+
+    @property
+    def flaw(self) -> str | None:
+        """What makes this kernel right but slow. ptxas mentions these only in passing."""
+        if "instructions are serialized" in self.report:
+            return "its wgmma instructions are serialised"
+        stack = re.search(r"([1-9]\d*) bytes stack frame", self.report)
+        return f"it spills {stack[1]} bytes a thread" if stack else None
+
+
+@cache
+def library_headers() -> Mapping[str, str]:
+    return {path.relative_to(INCLUDE).as_posix(): path.read_text() for path in sorted(INCLUDE.rglob("*.cuh"))}
+
+
+@cache
+def nvrtc_version() -> tuple[int, int]:
+    try:
+        _, major, minor = _nvrtc().nvrtcVersion()
+    except Exception as error:  # the bindings raise types of their own when the library is missing
+        raise CompileError(
+            "NVRTC was not found; install gemmweave with the extra that matches your driver, as in "
+            "`pip install '.[cu13]'` or `pip install '.[cu12]'`"
+        ) from error
+    return major, minor
+
+
+def compile_kernel(kernel: Kernel, version: int) -> Binary:
+    """For cards of this compute capability, which may be later than the one that the kernel was planned for."""
+    arch = "sm_90a" if kernel.arch == "sm_90" else f"sm_{version}"
+    options = [f"-arch={arch}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
+    if nvrtc_version() >= (12, 9):
+        options.append("--no-cache")  # a hit in NVRTC's own cache comes without the report
+    headers = {**library_headers(), **kernel.headers}
+    key = [str(nvrtc_version()), *options, kernel.source, *headers, *headers.values()]
+    report, _, image = cached(key, lambda: _compile(kernel, headers, options)).partition(b"\0")
+    return Binary(image, report.decode())
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _compile(kernel: Kernel, headers: Mapping[str, str], options: list[str]) -> bytes:
+    nvrtc = _nvrtc()
+    texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
+    _, program = nvrtc.nvrtcCreateProgram(
+        kernel.source.encode(), f"{kernel.name}.cu".encode(), len(names), texts, names
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = bytes(log).rstrip(b"\0")
+        if status:
+            raise CompileError(
+                f"NVRTC refused {kernel.name} ({options[0]}):\n{report.decode(errors='replace')}"
+            )
+        image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return report + b"\0" + image
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
