@@ -1,0 +1,84 @@
+"""The emulator as a device: the same launcher, on an emulated driver."""
+
+import ctypes
+import threading
+from dataclasses import replace
+from functools import cache
+from typing import Literal
+
+from gemmweave.codegen.recipe import Kernel
+from gemmweave.emulator.compiler import ENTRY, build_kernel, build_machine, open_library
+from gemmweave.ir.graph import Output, Scalar
+from gemmweave.plan.gpus import Gpu
+from gemmweave.runtime.device import Device
+from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.launcher import Driver, Recipe
+from gemmweave.runtime.nvrtc import Binary
+
+
+class Emulator(Device):
+    # When asynchronous work takes effect: as late as is legal, or as early. Each finds faults that the
+    # other hides. They also run warps and blocks in opposite orders.
+    completion: Literal["late", "early"] = "late"
+
+    def __init__(self) -> None:
+        self._machine = open_library(build_machine(), ctypes.RTLD_GLOBAL)  # kernels link against it
+        self._machine.gw_emulator_fault.restype = ctypes.c_char_p
+        self._kernels: list[ctypes.CDLL] = []
+        self._lock = threading.Lock()  # the machine's state is global
+        self._last = threading.local()
+        driver = Driver()
+        self._machine.gw_emulator_driver(ctypes.byref(driver))
+        super().__init__(driver)
+
+    @property
+    def launches(self) -> int:
+        """How many kernels have been launched so far."""
+        return int(self._machine.gw_emulator_launches())
+
+    def gpu(self, arch: str | None) -> Gpu:
+        """So few SMs that small cases wrap every ring."""
+        gpu = super().gpu(arch)
+        sms = 4 if gpu.has_tma else 3 if gpu.has_cp_async else 2
+        return replace(gpu, sms=sms, bytes_a_clock=gpu.bytes_a_clock * sms // gpu.sms)
+
+    def compile(self, kernel: Kernel) -> Binary:
+        return Binary(build_kernel(kernel))
+
+    def launch(self, recipe: Recipe, geometry: Geometry, values: list[int | float], stream: int) -> int:
+        with self._lock:
+            self._machine.gw_emulator_reset(self.completion == "late")
+            for port, matrices, address in zip(geometry.graph.ports, geometry.ports, values, strict=True):
+                if not isinstance(port, Scalar):
+                    sizes = (geometry.batches, *geometry.extent(port))
+                    reach = [
+                        (size - 1) * stride * port.dtype.size
+                        for size, stride in zip(sizes, matrices[1:], strict=True)
+                    ]
+                    low = int(address) + sum(min(each, 0) for each in reach)
+                    high = int(address) + sum(max(each, 0) for each in reach) + port.dtype.size
+                    if 0 not in sizes:
+                        self._machine.gw_emulator_allow(
+                            ctypes.c_void_p(low), ctypes.c_void_p(high), isinstance(port, Output)
+                        )
+            status = super().launch(recipe, geometry, values, stream)
+            self._last.fault = self._machine.gw_emulator_fault().decode()
+        return status
+
+    def _load(self, kernel: Kernel, binary: Binary) -> int:
+        self._kernels.append(open_library(binary.image))
+        return int(ctypes.cast(self._kernels[-1][ENTRY], ctypes.c_void_p).value or 0)
+
+    def describe_failure(self, status: int) -> str:
+        return f"the emulator found a fault: {self._last.fault}"
+
+
+_creating = threading.Lock()
+
+
+def emulator() -> Emulator:
+    with _creating:  # a second machine in the process would share the first one's symbols, but not its lock
+        return _emulator()
+
+
+_emulator = cache(Emulator)

@@ -1,0 +1,151 @@
+// The emulator's stand-in for the device library's ptx/ folder, which documents each of these functions.
+#pragma once
+
+#include <instructions.hpp>
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define GW_DEVICE inline
+#define GW_SITE emulated::Site site = emulated::Site::here()
+
+namespace gw::ptx {
+
+using emulated::block_count;
+using emulated::block_index;
+using emulated::format_of;
+using emulated::shared_base;
+using emulated::thread_index;
+using emulated::wait_for_earlier_kernels;
+
+inline void sync_warp(GW_SITE) { emulated::sync_warp(site); }
+inline void sync_block(GW_SITE) { emulated::sync_block(site); }
+inline u32 shuffle_xor(u32 value, int mask, GW_SITE) { return emulated::shuffle_xor(value, mask, site); }
+inline int uniform(int value, GW_SITE) { return emulated::uniform(value, site); }
+inline bool elect() { return thread_index() % 32 == 0; }
+inline void let_next_kernel_start() {}
+
+inline void barrier_init(u32 barrier, int arrivals, GW_SITE) {
+  emulated::barrier_init(barrier, arrivals, site);
+}
+inline void barrier_arrive_expecting(u32 barrier, int bytes, GW_SITE) {
+  emulated::barrier_arrive(barrier, bytes, site);
+}
+inline void barrier_wait(u32 barrier, int parity, GW_SITE) { emulated::barrier_wait(barrier, parity, site); }
+using emulated::fence_async_proxy;
+
+template <class T>
+T load_global(const T* from, GW_SITE) {
+  emulated::access_global(from, sizeof(T), false, site);
+  return *from;
+}
+
+template <class T>
+void store_global(T* to, T value, GW_SITE) {
+  emulated::access_global(to, sizeof(T), true, site);
+  *to = value;
+}
+
+template <class T>
+T load_shared(u32 from, GW_SITE) {
+  T value;
+  emulated::load_shared(&value, from, sizeof(T), site);
+  return value;
+}
+
+template <class T>
+void store_shared(u32 to, T value, GW_SITE) {
+  emulated::store_shared(to, &value, sizeof(T), site);
+}
+
+template <bool Transpose>
+void load_matrices(u32* r, u32 row, GW_SITE) {
+  emulated::load_matrices(r, row, Transpose, site);
+}
+
+template <bool Transpose>
+void store_matrices(u32 row, const u32* r, GW_SITE) {
+  emulated::store_matrices(row, r, Transpose, site);
+}
+
+template <int Bytes>
+void copy_async(u32 to, const void* from, int valid, GW_SITE) {
+  emulated::copy_async(to, from, Bytes, valid, site);
+}
+
+inline void copy_async_arrive(u32 barrier, GW_SITE) { emulated::copy_async_arrive(barrier, site); }
+
+inline void tma_prefetch_map(const TensorMap&) {}
+
+inline void tma_load(u32 to, u32 barrier, const TensorMap& map, int inner, int outer, int batch, GW_SITE) {
+  emulated::tma_load(to, barrier, map, inner, outer, batch, site);
+}
+
+inline void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch, GW_SITE) {
+  emulated::tma_store(from, map, inner, outer, batch, site);
+}
+
+using emulated::tma_store_commit;
+
+template <int Pending>
+void tma_store_wait() {
+  emulated::tma_store_wait(Pending);
+}
+
+template <class A, class B>
+void mma(float* d, const u32* a, const u32* b, GW_SITE) {
+  emulated::mma(d, a, b, format_of<A>, format_of<B>, site);
+}
+
+template <int N, class A, class B>
+struct Wgmma {
+  static_assert(N % 8 == 0 && N >= 8 && N <= 256);
+
+  template <bool TransposedB>
+  static void issue(float (&d)[N / 2], const u32* a, u64 b, bool accumulate, GW_SITE) {
+    emulated::wgmma({N, format_of<A>, format_of<B>, TransposedB}, d, a, b, accumulate, site);
+  }
+};
+
+inline void wgmma_fence(GW_SITE) { emulated::wgmma_fence(site); }
+inline void wgmma_commit(GW_SITE) { emulated::wgmma_commit(site); }
+
+template <int Pending>
+void wgmma_wait(GW_SITE) {
+  emulated::wgmma_wait(Pending, site);
+}
+
+inline void pin_sum(float& value, GW_SITE) { emulated::check_settled(&value, site); }
+inline void pin(u32) {}
+
+template <class T>
+u32 pack(float low, float high) {
+  return emulated::encode(format_of<T>, low) | emulated::encode(format_of<T>, high) << 8 * sizeof(T);
+}
+
+inline u32 float_bits(float value) { return __builtin_bit_cast(u32, value); }
+inline float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline float widen(float value) { return value; }
+
+template <class T>
+float widen(T value) {
+  return emulated::decode(format_of<T>, value.bits);
+}
+
+inline float maximum(float a, float b) { return a < b || b != b ? b : a; }
+inline float minimum(float a, float b) { return a > b || b != b ? b : a; }
+
+template <class T>
+u32 pack_relu(float low, float high) {
+  return pack<T>(maximum(low, 0), maximum(high, 0));
+}
+
+inline float scale_if_negative(float x, float scale) { return x < 0 ? x * scale : x; }
+inline float magnitude(float x) { return __builtin_fabsf(x); }
+inline float divide(float a, float b) { return a / b; }
+inline float reciprocal(float x) { return 1 / x; }
+inline float exp2(float x) { return __builtin_exp2f(x); }
+
+}  // namespace gw::ptx
+
+#undef GW_SITE

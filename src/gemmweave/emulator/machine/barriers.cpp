@@ -1,0 +1,37 @@
+// mbarrier: a phase completes when every arrival has come and every expected byte has landed.
+#include "machine.hpp"
+
+namespace gw::emulated {
+
+Barrier& barrier_at(Block& block, u32 address, Site site) {
+  const auto found = block.barriers.find(address);
+  if (found == block.barriers.end()) fail(site, "a barrier is used that was never initialised");
+  return found->second;
+}
+
+void update(Barrier& barrier, int arrivals, int bytes, Site site) {
+  barrier.missing -= arrivals;
+  barrier.bytes += bytes;
+  if (barrier.missing < 0) fail(site, "a barrier gets more arrivals than it was initialised for");
+  if (barrier.missing == 0 && barrier.bytes == 0) {
+    barrier.missing = barrier.arrivals;
+    barrier.phase ^= 1;
+  }
+}
+
+void barrier_init(u32 barrier, int arrivals, Site site) {
+  shared(*self().block, barrier, 8, Access::write, site);
+  self().block->barriers[barrier] = {arrivals, arrivals};
+}
+
+void barrier_arrive(u32 barrier, int expected_bytes, Site site) {
+  update(barrier_at(*self().block, barrier, site), 1, expected_bytes, site);
+}
+
+void barrier_wait(u32 address, int parity, Site site) {
+  Barrier* barrier = self().barrier = &barrier_at(*self().block, address, site);
+  wait_until([barrier, parity] { return barrier->phase != parity; }, "a barrier", site);
+  self().barrier = nullptr;
+}
+
+}  // namespace gw::emulated

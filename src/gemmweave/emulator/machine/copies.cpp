@@ -1,0 +1,93 @@
+// cp.async and TMA.
+#include <algorithm>
+
+#include "machine.hpp"
+
+namespace gw::emulated {
+namespace {
+
+// Sixteen bytes of a box: their place in shared memory, and as much of them as lies inside the tensor.
+struct Chunk {
+  u32 address;
+  u8 *in_shared, *in_global;
+  int valid;
+};
+
+std::vector<Chunk> open_box(Block& block, u32 address, const TensorMap& opaque, i64 inner, i64 outer,
+                            i64 batch, Access access, Site site) {
+  const auto& map = reinterpret_cast<const EncodedMap&>(opaque);
+  const int line = map.box[0] * map.element_bytes;
+  if (address % 128 != 0) fail(site, "a TMA box in shared memory is not aligned to 128 bytes");
+  if (inner * map.element_bytes % 16 != 0)
+    fail(site, "a TMA box starts at an address that is no multiple of 16");
+  std::vector<Chunk> chunks;
+  for (u32 row = 0; row < map.box[1]; ++row) {
+    for (int byte = 0; byte < line; byte += 16) {
+      const i64 first = inner * map.element_bytes + byte,
+                left = i64(map.sizes[0]) * map.element_bytes - first;
+      const bool inside = first >= 0 && u64(outer + row) < map.sizes[1] && u64(batch) < map.sizes[2];
+      Chunk chunk = {swizzled(address + row * line + byte, map.swizzle)};
+      chunk.valid = inside ? std::clamp<i64>(left, 0, 16) : 0;
+      chunk.in_shared = shared(block, chunk.address, 16, access, site);
+      if (chunk.valid) {
+        chunk.in_global = map.data + batch * map.strides[1] + (outer + row) * map.strides[0] + first;
+        access_global(chunk.in_global, chunk.valid, access == Access::async_read, site);
+      }
+      chunks.push_back(chunk);
+    }
+  }
+  return chunks;
+}
+
+void land(Block& block, const Chunk& chunk, int bytes) {
+  std::memset(chunk.in_shared, 0, bytes);
+  if (chunk.valid) std::memcpy(chunk.in_shared, chunk.in_global, chunk.valid);
+  release(block, chunk.address, bytes, Access::async_write);
+}
+
+}  // namespace
+
+void copy_async(u32 to, const void* from, int bytes, int valid, Site site) {
+  if (valid < 0 || valid > bytes) fail(site, "cp.async is told to read more than it copies");
+  if (valid && reinterpret_cast<u64>(from) % bytes != 0) fail(site, "cp.async's source is misaligned");
+  if (valid) access_global(from, valid, false, site);
+  Block& block = *self().block;
+  const Chunk chunk = {to, shared(block, to, bytes, Access::async_write, site), (u8*)from, valid};
+  schedule(self().copies, [&block, chunk, bytes, site] {
+    land(block, chunk, bytes);
+    shared(block, chunk.address, bytes, Access::write, site);  // to wgmma this is an ordinary write
+  });
+}
+
+void copy_async_arrive(u32 address, Site site) {
+  Barrier& barrier = barrier_at(*self().block, address, site);
+  for (Deferred& copy : self().copies) barrier.in_flight.push_back(std::move(copy));
+  self().copies.clear();
+  schedule(barrier.in_flight, [&barrier, site] { update(barrier, 1, 0, site); });
+}
+
+void tma_load(u32 to, u32 address, const TensorMap& map, int inner, int outer, int batch, Site site) {
+  Block& block = *self().block;
+  Barrier& barrier = barrier_at(block, address, site);
+  auto chunks = open_box(block, to, map, inner, outer, batch, Access::async_write, site);
+  schedule(barrier.in_flight, [&block, &barrier, chunks = std::move(chunks), site] {
+    for (const Chunk& chunk : chunks) land(block, chunk, 16);
+    update(barrier, 0, -16 * int(chunks.size()), site);
+  });
+}
+
+void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch, Site site) {
+  Block& block = *self().block;
+  auto chunks = open_box(block, from, map, inner, outer, batch, Access::async_read, site);
+  schedule(self().stores.open, [&block, chunks = std::move(chunks)] {
+    for (const Chunk& chunk : chunks) {
+      if (chunk.valid) std::memcpy(chunk.in_global, chunk.in_shared, chunk.valid);
+      release(block, chunk.address, 16, Access::async_read);
+    }
+  });
+}
+
+void tma_store_commit() { self().stores.commit(); }
+void tma_store_wait(int pending) { self().stores.wait(pending); }
+
+}  // namespace gw::emulated

@@ -1,0 +1,94 @@
+// The driver's entry points that the launcher calls, with the limits that the real ones enforce, and the
+// few calls by which Python sets the machine up.
+#include "driver.h"
+
+#include "machine.hpp"
+
+namespace gw::emulated {
+namespace {
+
+enum Result { success = 0, invalid_value = 1, launch_failed = 719 };
+int launches = 0;
+thread_local std::vector<void*> contexts;
+
+int refuse(const char* problem) {
+  machine.fault = problem;
+  return invalid_value;
+}
+
+int launch_kernel(const gw_launch_config* config, void* function, void** parameters, void**) {
+  Launch launch = {reinterpret_cast<void (*)(const void*)>(function), parameters[0], int(config->grid[0]),
+                   int(config->block[0]), int(config->shared_bytes)};
+  for (u32 i = 0; i < config->attribute_count; ++i) {
+    launch.dependent |= config->attributes[i].id == GW_ATTRIBUTE_DEPENDENT_LAUNCH;
+  }
+  if (contexts.empty() || contexts.back() != &machine) return refuse("a launch without the kernel's context");
+  if (launch.blocks < 1 || launch.threads > 1024 || launch.threads % 32 != 0)
+    return refuse("a launch of an illegal size");
+  ++launches;
+  return run(launch) ? success : launch_failed;
+}
+
+int encode_tensor_map(void* map, int type, u32 rank, void* data, const uint64_t* sizes,
+                      const uint64_t* strides, const u32* box, const u32*, int, int swizzle, int, int) {
+  static_assert(sizeof(EncodedMap) <= sizeof(TensorMap));
+  const EncodedMap encoded = {static_cast<u8*>(data),
+                              {sizes[0], sizes[1], sizes[2]},
+                              {strides[0], strides[1]},
+                              {box[0], box[1]},
+                              1 << type,
+                              16 << swizzle};
+  if (rank != 3 || box[2] != 1)
+    return refuse("the emulator's tensor maps have three axes, and boxes of one batch");
+  if (reinterpret_cast<u64>(map) % 64 || reinterpret_cast<u64>(data) % 16)
+    return refuse("a misaligned tensor map");
+  for (int axis = 0; axis < 3; ++axis) {
+    if (sizes[axis] == 0 || sizes[axis] > 1ull << 32) return refuse("a tensor map's size is out of range");
+    if (box[axis] == 0 || box[axis] > 256) return refuse("a tensor map's box is out of range");
+    if (axis < 2 && (strides[axis] % 16 || strides[axis] >> 40))
+      return refuse("a tensor map's stride is illegal");
+  }
+  if (box[0] * encoded.element_bytes != encoded.swizzle)
+    return refuse("a tensor map's box is not as wide as its swizzle");
+  std::memcpy(map, &encoded, sizeof encoded);
+  return success;
+}
+
+int get_context(void** context) {
+  *context = contexts.empty() ? nullptr : contexts.back();
+  return success;
+}
+
+int push_context(void* context) {
+  contexts.push_back(context);
+  return success;
+}
+
+int pop_context(void** context) {
+  get_context(context);
+  contexts.pop_back();
+  return success;
+}
+
+}  // namespace
+
+extern "C" {
+
+void gw_emulator_driver(gw_driver* driver) {
+  *driver = {launch_kernel, encode_tensor_map, get_context, push_context, pop_context, &machine};
+}
+
+void gw_emulator_reset(int late) {
+  machine.late = late;
+  machine.ranges.clear();
+  machine.fault.clear();
+}
+
+void gw_emulator_allow(const u8* low, const u8* high, int writable) {
+  machine.ranges.push_back({low, high, writable != 0});
+}
+const char* gw_emulator_fault() { return machine.fault.c_str(); }
+int gw_emulator_launches() { return launches; }
+}
+
+}  // namespace gw::emulated

@@ -1,0 +1,150 @@
+// The emulated machine's state. One block runs at a time, and each of its threads is a fiber.
+#pragma once
+
+#include <csetjmp>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <instructions.hpp>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace gw::emulated {
+
+constexpr u32 shared_start = 1024;  // as on Hopper, so that a kernel cannot assume 0
+
+// Work that has been issued, and takes effect when it is run.
+using Deferred = std::function<void()>;
+
+// Work that is committed in groups, and waited for by how many groups may remain.
+struct Groups {
+  std::vector<Deferred> open;
+  std::deque<std::vector<Deferred>> committed;
+
+  void commit();
+  void wait(size_t pending);
+  bool idle() const;
+};
+
+struct Barrier {
+  int arrivals, missing, bytes = 0, phase = 0;
+  std::vector<Deferred> in_flight;  // copies that will complete on it
+};
+
+// What is known about four bytes of shared memory.
+struct Word {
+  u16 writers = 0, readers = 0;  // asynchronous ones in flight
+  bool written = false;
+  u32 fences_before = 0;  // for an ordinary write, 1 + the block's fence count at the time
+};
+
+struct Thread;
+
+// A point that a group of threads must all reach.
+struct Meeting {
+  int arrived = 0;
+  u64 generation = 0;
+  Site site = {};
+};
+
+struct Warp {
+  Meeting meeting;
+  const void* operands[32];  // each lane's part of the collective instruction under way
+  Groups wgmmas;
+  std::deque<std::pair<std::vector<float*>, int>> unsettled;  // each lane's sums, and their count
+  bool fenced = false;
+  u64 wgmma_count = 0;
+};
+
+struct Block {
+  int index;
+  std::vector<u8> shared;
+  std::vector<Word> words;
+  u32 fences = 0;
+  std::map<u32, Barrier> barriers;
+  std::vector<Warp> warps;
+  Meeting meeting;
+};
+
+struct Thread {
+  Block* block;
+  int index;
+  jmp_buf context;
+  bool started = false, done = false, may_touch_global = false;
+  // While blocked: what it waits for, and where.
+  std::function<bool()> ready;
+  Site site = {};
+  const char* waits_for = "";
+  Barrier* barrier = nullptr;
+
+  std::vector<Deferred> copies;  // cp.async that no barrier tracks yet
+  Groups stores;
+
+  int lane() const { return index % 32; }
+  Warp& warp() const { return block->warps[index / 32]; }
+};
+
+struct Range {
+  const u8 *low, *high;
+  bool writable;
+};
+
+struct Launch {
+  void (*entry)(const void*);
+  const void* parameters;
+  int blocks, threads, shared_bytes;
+  bool dependent;
+};
+
+struct Machine {
+  bool late = true;
+  std::vector<Range> ranges;  // the global memory that the call may touch
+  std::string fault;
+  Launch launch;
+  Thread* current = nullptr;
+};
+
+inline Machine machine;
+inline Thread& self() { return *machine.current; }
+
+// scheduler.cpp
+bool run(const Launch&);
+[[noreturn]] void fail(Site, const std::string& problem);
+void wait_until(std::function<bool()> ready, const char* what, Site);
+void meet(Meeting&, int size, const char* what, Site, const std::function<void()>& once = {});
+
+// Runs `work` now, or leaves it in `queue` for the latest moment.
+inline void schedule(std::vector<Deferred>& queue, Deferred work) {
+  if (machine.late) return queue.push_back(std::move(work));
+  work();
+}
+
+// One instruction for a whole warp: when all lanes have come, `execute` gets every lane's operands.
+template <class Operands, class Execute>
+void collective(Operands mine, const char* what, Site site, Execute execute) {
+  Warp& warp = self().warp();
+  warp.operands[self().lane()] = &mine;
+  meet(warp.meeting, 32, what, site,
+       [&] { execute(reinterpret_cast<const Operands* const*>(warp.operands)); });
+}
+
+// memory.cpp
+enum class Access { read, write, async_read, async_write };
+u8* shared(Block&, u32 address, int bytes, Access, Site);
+void release(Block&, u32 address, int bytes, Access);
+inline u32 swizzled(u32 address, int span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
+
+// barriers.cpp
+Barrier& barrier_at(Block&, u32 address, Site);
+void update(Barrier&, int arrivals, int bytes, Site);
+
+// copies.cpp
+struct EncodedMap {
+  u8* data;
+  u64 sizes[3], strides[2];
+  u32 box[2];
+  int element_bytes, swizzle;
+};
+
+}  // namespace gw::emulated

@@ -1,0 +1,96 @@
+// Global and shared memory, with every access checked.
+#include "machine.hpp"
+
+namespace gw::emulated {
+namespace {
+
+std::string describe(bool write, int bytes) {
+  return std::string(write ? "a write" : "a read") + " of " + std::to_string(bytes) + " bytes";
+}
+
+// Calls move(lane's register half, element in memory) for the four 8x8 matrices of ldmatrix or stmatrix.
+template <class Register, class Move>
+void move_matrices(Register* registers, u32 row, bool transpose, Access access, Site site, Move move) {
+  struct Operands {
+    Register* registers;
+    u32 row;
+  };
+  collective(Operands{registers, row}, "ldmatrix or stmatrix", site, [&](auto lanes) {
+    for (int line = 0; line < 32; ++line) {
+      u8* memory = shared(*self().block, lanes[line]->row, 16, access, site);
+      for (int element = 0; element < 8; ++element) {
+        const int r = transpose ? element : line % 8, c = transpose ? line % 8 : element;
+        move((u8*)(lanes[4 * r + c / 2]->registers + line / 8) + 2 * (c % 2), memory + 2 * element);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void access_global(const void* address, int bytes, bool write, Site site) {
+  const u8* first = static_cast<const u8*>(address);
+  if (!self().may_touch_global) fail(site, "global memory is used before the wait for earlier kernels");
+  if ((bytes & (bytes - 1)) == 0 && reinterpret_cast<u64>(first) % (bytes < 16 ? bytes : 16) != 0) {
+    fail(site, describe(write, bytes) + " of global memory is misaligned");
+  }
+  for (const Range& range : machine.ranges) {
+    if (range.low <= first && first + bytes <= range.high && (range.writable || !write)) return;
+  }
+  fail(site, describe(write, bytes) + " of global memory is out of bounds");
+}
+
+u32 shared_base() { return shared_start; }
+
+// An asynchronous access stays in flight until `release`.
+u8* shared(Block& block, u32 address, int bytes, Access access, Site site) {
+  const bool write = access == Access::write || access == Access::async_write;
+  const u32 offset = address - shared_start;
+  const auto refuse = [&](const char* problem) {
+    fail(site, describe(write, bytes) + " of shared memory at offset " + std::to_string(int(offset)) + " " +
+                   problem);
+  };
+  if (u64(offset) + bytes > block.shared.size()) refuse("is out of bounds");
+  if (offset % bytes != 0) refuse("is misaligned");
+  for (u32 index = offset / 4; index <= (offset + bytes - 1) / 4; ++index) {
+    Word& word = block.words[index];
+    if (word.writers) refuse("races with a copy that has not been waited for");
+    if (write && word.readers) refuse("races with a wgmma or a store that is still reading");
+    if (!write && !word.written) refuse("finds nothing written there");
+    if (access == Access::async_read && word.fences_before > block.fences)
+      refuse("needs a proxy fence after the write");
+    word.written |= write;
+    word.writers += access == Access::async_write;
+    word.readers += access == Access::async_read;
+    if (write) word.fences_before = access == Access::write ? block.fences + 1 : 0;
+  }
+  return &block.shared[offset];
+}
+
+void release(Block& block, u32 address, int bytes, Access access) {
+  for (u32 index = (address - shared_start) / 4; bytes > 0; ++index, bytes -= 4) {
+    --(access == Access::async_write ? block.words[index].writers : block.words[index].readers);
+  }
+}
+
+void fence_async_proxy() { ++self().block->fences; }
+
+void load_shared(void* to, u32 from, int bytes, Site site) {
+  std::memcpy(to, shared(*self().block, from, bytes, Access::read, site), bytes);
+}
+
+void store_shared(u32 to, const void* from, int bytes, Site site) {
+  std::memcpy(shared(*self().block, to, bytes, Access::write, site), from, bytes);
+}
+
+void load_matrices(u32* registers, u32 row, bool transpose, Site site) {
+  move_matrices(registers, row, transpose, Access::read, site,
+                [](u8* half, u8* memory) { std::memcpy(half, memory, 2); });
+}
+
+void store_matrices(u32 row, const u32* registers, bool transpose, Site site) {
+  move_matrices(registers, row, transpose, Access::write, site,
+                [](u8* half, u8* memory) { std::memcpy(memory, half, 2); });
+}
+
+}  // namespace gw::emulated

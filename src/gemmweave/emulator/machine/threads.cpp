@@ -1,0 +1,34 @@
+// Where a thread is, and how threads meet.
+#include "machine.hpp"
+
+namespace gw::emulated {
+
+int thread_index() { return self().index; }
+int block_index() { return self().block->index; }
+int block_count() { return machine.launch.blocks; }
+void wait_for_earlier_kernels() { self().may_touch_global = true; }
+
+void sync_warp(Site site) { meet(self().warp().meeting, 32, "their warp", site); }
+void sync_block(Site site) { meet(self().block->meeting, machine.launch.threads, "their block", site); }
+
+u32 shuffle_xor(u32 value, int mask, Site site) {
+  struct Operands {
+    u32 value, *result;
+  };
+  u32 result;
+  collective(Operands{value, &result}, "a shuffle", site, [&](auto lanes) {
+    for (int lane = 0; lane < 32; ++lane) *lanes[lane]->result = lanes[lane ^ mask]->value;
+  });
+  return result;
+}
+
+int uniform(int value, Site site) {
+  collective(value, "a shuffle", site, [&](auto lanes) {
+    for (int lane = 0; lane < 32; ++lane) {
+      if (*lanes[lane] != value) fail(site, "a value that is said to be uniform differs within the warp");
+    }
+  });
+  return value;
+}
+
+}  // namespace gw::emulated
