@@ -1,0 +1,90 @@
+"""Checks and times the workloads beside PyTorch and the floor, and writes JSON, a table and a chart."""
+
+import argparse
+import json
+import statistics
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import gemmweave as gw
+from benchmarks import report
+from benchmarks.measure import Captured, Case, Ceilings, measure_ceilings
+from benchmarks.workloads import Workload, select
+from gemmweave.runtime.nvrtc import nvrtc_version
+
+ROUNDS = 3  # contenders take turns, since a card's speed drifts with its power state
+
+
+def measure(workload: Workload, ceilings: Ceilings, compile_mode: str) -> dict[str, Any]:
+    case, fused = Case(workload), gw.fuse(workload.program, **workload.options)
+    peers = dict(workload.peers)
+    if compile_mode != "off":
+        peers["torch.compile"] = torch.compile(next(iter(peers.values())), mode=compile_mode, dynamic=False)
+    contenders = {
+        name: Captured(function, case.copies) for name, function in {"gemmweave": fused, **peers}.items()
+    }
+    rounds = [{name: each.microseconds() for name, each in contenders.items()} for _ in range(ROUNDS)]
+    times = {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+    ours = contenders["gemmweave"].results
+    # PyTorch also rounds between a matmul and its epilogue.
+    wrong_peers = [
+        name for name in peers if case.mismatches(contenders[name].results, workload.roundings + 1)
+    ]
+    if wrong_peers:
+        print(f"{workload.name}: left out for a wrong result: {', '.join(wrong_peers)}", file=sys.stderr)
+    return {
+        "name": workload.name,
+        "description": workload.description,
+        "gemmweave": times["gemmweave"],
+        "mismatches": case.mismatches(ours),
+        "plan": repr(fused.compile(*case.inputs).plan),
+        "floor": ceilings.floor(workload, case.input_bytes + sum(each.nbytes for each in ours)),
+        "peers": {name: times[name] for name in peers if name not in wrong_peers},
+        "recorded": dict(workload.recorded),
+        "required": workload.required,
+        "target": workload.target,
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help="by default, all")
+    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"), help="a folder")
+    modes = ("default", "max-autotune-no-cudagraphs", "off")
+    parser.add_argument(
+        "--compile", choices=modes, default="default", help="the mode of the torch.compile peer"
+    )
+    options = parser.parse_args()
+    workloads = select(options.workloads)
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    ceilings = measure_ceilings()
+    versions = {
+        "gemmweave": gw.__version__,
+        "NVRTC": "{}.{}".format(*nvrtc_version()),
+        "PyTorch": torch.__version__,
+    }
+    run: report.Run = {"version": 1, "card": torch.cuda.get_device_name(), "versions": versions}
+    run |= {"ceilings": asdict(ceilings), "rows": []}
+    for workload in workloads:
+        torch.compiler.reset()
+        torch.cuda.empty_cache()
+        run["rows"].append(measure(workload, ceilings, options.compile))
+        (options.output / "results.json").write_text(json.dumps(run, indent=1) + "\n")
+
+    text = f"{run['card']}, microseconds. Recorded peers, Required and Target are an H100's.\n\n{report.table(run)}\n"
+    (options.output / "results.md").write_text(text)
+    report.chart(run, options.output / "results.png")
+    print(text, ceilings, sep="\n")
+    return int(any(row["mismatches"] for row in run["rows"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,112 @@
+"""The method: CUDA graphs over rotating inputs, and a check of every result that is timed."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from benchmarks.workloads import Tensors, Workload, normal
+from gemmweave.runtime.timing import MIN_CALLS, REPLAYS, copies_for_cold_cache
+
+PAUSE = 0.2  # seconds, for the card's power state to settle
+
+
+def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+class Captured:
+    """Calls of a function in a CUDA graph, each on the next copy of the inputs."""
+
+    def __init__(self, function: Callable[..., Any], copies: Sequence[Tensors]) -> None:
+        function(*copies[0])
+        torch.cuda.synchronize()
+        self._graph, self._calls = torch.cuda.CUDAGraph(), len(copies) * -(-MIN_CALLS // len(copies))
+        # torch.cuda.graph would also collect garbage and empty the allocator, which takes longer than the rest.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self._graph.capture_begin()
+            try:
+                for call in range(self._calls):
+                    self.results = as_tuple(function(*copies[call % len(copies)]))
+            finally:
+                self._graph.capture_end()
+
+    def microseconds(self, pause: float = PAUSE) -> float:
+        for result in self.results:
+            result.view(torch.uint8).fill_(0xFF)  # NaN in every type
+        torch.cuda.synchronize()
+        time.sleep(pause)
+        times = []
+        for _ in range(REPLAYS):
+            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            self._graph.replay()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+        return statistics.median(times) * 1000 / self._calls
+
+
+class Case:
+    """A workload's data, and what its results must be."""
+
+    def __init__(self, workload: Workload) -> None:
+        torch.manual_seed(0)
+        self.workload, self.inputs = workload, workload.inputs()
+        self.input_bytes = sum(each.nbytes for each in self.inputs)
+        count = copies_for_cold_cache(self.input_bytes)
+        self.copies = [self.inputs, *([each.clone() for each in self.inputs] for _ in range(count - 1))]
+        self._expected = as_tuple(workload.reference(*self.inputs))
+
+    def mismatches(self, results: Sequence[torch.Tensor], roundings: int = 0) -> int:
+        """An element may be off by its own rounding, and by two units of its row's size for each one before."""
+        wrong = 0
+        for result, expected in zip(results, self._expected, strict=True):
+            own = torch.finfo(result.dtype).eps
+            size = expected.square().mean(-1, keepdim=True).clamp(min=expected.square().mean()).sqrt()
+            earlier = min(own, torch.finfo(torch.bfloat16).eps) * 2 * (self.workload.roundings + roundings)
+            wrong += int(
+                (~((result.float() - expected).abs() <= own * expected.abs() + earlier * size)).sum()
+            )
+        return wrong
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The rates that cuBLAS, an elementwise pass and a tiny kernel reach on this card, in this run."""
+
+    tflops: float
+    fp8_tflops: float
+    terabytes_a_second: float
+    launch_microseconds: float
+
+    def floor(self, workload: Workload, nbytes: int) -> float:
+        rate = self.fp8_tflops if workload.fp8 else self.tflops
+        return max(
+            workload.flops / rate / 1e6, nbytes / self.terabytes_a_second / 1e6, self.launch_microseconds
+        )
+
+
+def measure_ceilings() -> Ceilings:
+    def best(function: Callable[..., Any], *inputs: torch.Tensor) -> float:
+        captured = Captured(function, [list(inputs), [each.clone() for each in inputs]])
+        return min(captured.microseconds() for _ in range(2))
+
+    m, n, k, one = 4096, 8192, 4096, torch.ones((), device="cuda")
+    a, b = normal(m, k, dtype=torch.bfloat16), normal(n, k, dtype=torch.bfloat16)
+    tflops = 2 * m * n * k / best(lambda a, b: a @ b.T, a, b) / 1e6
+    fp8_tflops = tflops
+    if torch.cuda.get_device_capability() >= (8, 9):
+        narrow = (each.to(torch.float8_e4m3fn) for each in (a, b))
+        taken = best(
+            lambda a, b: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True),
+            *narrow,
+        )
+        fp8_tflops = 2 * m * n * k / taken / 1e6
+    large = normal(1 << 28, dtype=torch.half)
+    return Ceilings(
+        tflops, fp8_tflops, 2 * large.nbytes / best(torch.relu, large) / 1e6, best(torch.relu, large[:32])
+    )

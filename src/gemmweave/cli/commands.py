@@ -1,0 +1,126 @@
+"""The commands and their options."""
+
+import sys
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import gemmweave
+from gemmweave.cli import info as machine
+from gemmweave.cli.job import load_job
+from gemmweave.cli.run import run_job
+from gemmweave.errors import Error
+from gemmweave.plan.gpus import GPUS
+from gemmweave.plan.problem import COPIES, Options
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cuda = "cuda"
+    emulator = "emulator"
+    cpu = "cpu"
+
+
+Program = Annotated[
+    str, typer.Argument(help="A JSON config, or file.py:name where name is the result of compile().")
+]
+Rows = Annotated[int | None, typer.Option("--m", min=0, help="Rows of x, in place of the program's own M.")]
+Batch = Annotated[
+    int | None, typer.Option(min=1, help="For a config: this many problems, each with its own weights.")
+]
+Arch = Annotated[str | None, typer.Option(help=f"{', '.join(GPUS)}. By default the GPU's, or else sm_90.")]
+Copy = Annotated[str | None, typer.Option(help=f"How operands reach shared memory: {', '.join(COPIES)}.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(gemmweave.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compiles fused GEMMs into tensor-core kernels.
+
+    Example: gemmweave run config.json
+    """
+
+
+@app.command()
+def run(
+    program: Program,
+    m: Rows = None,
+    batch: Batch = None,
+    device: Annotated[
+        Device, typer.Option(help="auto: a GPU, or else the emulator, or else NumPy.")
+    ] = Device.auto,
+    arch: Arch = None,
+    copy: Copy = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="An .npz file with x, w0, bias0, ... in place of random data.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Where to save the result, as .npy (.npz for several).")
+    ] = None,
+) -> None:
+    """Compile a program, run it, check it against float64 and time it.
+
+    Example: gemmweave run config.json --m 4096 --batch 2
+    """
+    job = load_job(program, m, batch, _options(arch=arch, copy=copy))
+    if not run_job(job, device.value, inputs, output, sized=m is not None or batch is not None):
+        raise typer.Exit(1)
+
+
+@app.command()
+def explain(
+    program: Program,
+    m: Rows = None,
+    batch: Batch = None,
+    arch: Arch = None,
+    copy: Copy = None,
+    source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA C++ instead.")] = False,
+) -> None:
+    """Show what is fused, and how. Needs no GPU.
+
+    Example: gemmweave explain config.json --arch sm_80 --source
+    """
+    compiled = load_job(program, m, batch, _options(arch=arch, copy=copy)).compile()
+    print(compiled.source.rstrip() if source else compiled.explain())
+
+
+@app.command()
+def info() -> None:
+    """Show the GPUs, the compilers and the cache that gemmweave finds.
+
+    Example: gemmweave info
+    """
+    for label, text in machine.facts():
+        print(f"{label:10}{text}")
+
+
+def _options(**given: str | None) -> dict[str, str]:
+    options = {name: value for name, value in given.items() if value is not None}
+    Options().changed(**options)  # a bad option is reported before the program is read
+    return options
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    try:
+        app(prog_name="gemmweave")
+    except (Error, MemoryError) as error:
+        cause = f"out of host memory; try a smaller --m. {error}" if isinstance(error, MemoryError) else error
+        print(f"error: {cause}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,135 @@
+"""A program named on the command line, with the arguments to call it on."""
+
+import runpy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from gemmweave.api.compiled import Compiled
+from gemmweave.api.fused import Fused
+from gemmweave.errors import ArgumentError, Error, suggest
+from gemmweave.frontend.config import read_config
+from gemmweave.ir.graph import Graph
+from gemmweave.ir.spec import Spec
+from gemmweave.plan.problem import Options
+from gemmweave.runtime.geometry import Geometry, fold, output_specs
+
+
+@dataclass(frozen=True)
+class Job:
+    function: Fused
+    arguments: Mapping[str, Any]  # every one, in order: Specs or arrays, and numbers
+
+    def __call__(self, **keywords: Any) -> tuple[Any, ...]:
+        args, kwargs = self._call_arguments
+        results = self.function(*args, **kwargs, **keywords)
+        return results if isinstance(results, tuple) else (results,)
+
+    def compile(self) -> Compiled:
+        args, kwargs = self._call_arguments
+        return self.function.compile(*args, **kwargs)
+
+    def on(self, device: str) -> Self:
+        return replace(self, function=self.function._with_options(device=device))
+
+    def given(self, arguments: Mapping[str, Any]) -> Self:
+        return replace(self, arguments={**self.arguments, **arguments})
+
+    @cached_property
+    def _call_arguments(self) -> tuple[list[Any], dict[str, Any]]:
+        return self.function._program.unflatten(list(self.arguments.values()))
+
+    @cached_property
+    def graph(self) -> Graph:
+        args, kwargs = self._call_arguments
+        return self.function._graph(*args, **kwargs)
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        return {name: value for name, value in self.arguments.items() if hasattr(value, "shape")}
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        """Good for sizes only: it takes every array to be packed."""
+        arrays = enumerate(self.arguments.values())
+        specs = {index: Spec(value.shape, value.dtype) for index, value in arrays if hasattr(value, "shape")}
+        return fold(self.graph, specs, output_specs(self.graph, specs))
+
+    @property
+    def total_rows(self) -> int:
+        return self.geometry.rows * self.geometry.batches * len(self.geometry.launches)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.total_rows * sum(matmul.width * matmul.weight.width for matmul in self.graph.matmuls)
+
+    @cached_property
+    def row_axes(self) -> dict[str, int]:
+        """The axis that is M, in each argument that has one. Empty if the program fixes M."""
+        loads = [load for load in self.graph.loads if self.graph.by_row(load)]
+        axes = {load.argument: load.view.axes[-2].source or 0 for load in loads}
+        free = all(self.graph.patterns[argument][axis] is None for argument, axis in axes.items())
+        return {argument.name: axis for argument, axis in axes.items()} if free else {}
+
+    @property
+    def m(self) -> int:
+        return max((int(self.arguments[name].shape[axis]) for name, axis in self.row_axes.items()), default=1)
+
+    def rows(self, start: int, stop: int) -> Self:
+        """The same job on some of its rows. Specs can also grow this way."""
+        cut = {}
+        for name, axis in self.row_axes.items():
+            value = self.arguments[name]
+            if isinstance(value, Spec):
+                cut[name] = Spec(
+                    (*value.shape[:axis], stop - start, *value.shape[axis + 1 :]), value.dtype, value.order
+                )
+            elif value.shape[axis] > 1:
+                cut[name] = value[(*[slice(None)] * axis, slice(start, stop))]
+        return self.given(cut)
+
+
+def load_job(program: str, m: int | None, batch: int | None, options: Mapping[str, str]) -> Job:
+    file, _, name = program.rpartition(":")
+    if program.endswith(".py"):
+        raise ArgumentError(
+            f"{program} names no program; write {program}:name, where name is the result of compile()"
+        )
+    if not file.endswith(".py"):
+        chain = read_config(program)
+        keywords = {name: default for layer in chain.layers for name, default in layer.keywords}
+        return Job(
+            Fused(chain.function(), Options().changed(**options)), {**chain.specs(m, batch), **keywords}
+        )
+
+    if batch is not None:
+        raise ArgumentError(f"--batch applies to configs; give {name}'s arguments their batch axis in {file}")
+    compiled = _compiled_in(file, name)
+    function = compiled._function._with_options(**options)
+    job = Job(
+        function, {function._program.name_of(index): value for index, value in enumerate(compiled._arguments)}
+    )
+    if m is not None and not job.row_axes:
+        raise ArgumentError(f"--m cannot change {name}, which slices its rows or reads their number")
+    return job if m is None else job.rows(0, m)
+
+
+def _compiled_in(file: str, name: str) -> Compiled:
+    if not Path(file).is_file():
+        raise ArgumentError(f"{file}: there is no such file")
+    try:
+        found = {key: value for key, value in runpy.run_path(file).items() if isinstance(value, Compiled)}
+    except Error:
+        raise
+    except Exception as error:
+        raise ArgumentError(f"{file} raised {type(error).__name__}: {error}") from error
+    if name not in found:
+        advice = (
+            suggest(name, found)
+            if found
+            else f"add a line such as `{name} = function.compile(gw.Spec(...), ...)`"
+        )
+        raise ArgumentError(f"{file} has no result of compile() named {name!r}; {advice}")
+    return found[name]

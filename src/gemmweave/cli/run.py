@@ -1,0 +1,143 @@
+"""`gemmweave run`: compile, run, check, time."""
+
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from gemmweave.cli import data
+from gemmweave.cli.job import Job
+from gemmweave.emulator import find_compiler
+from gemmweave.errors import ArgumentError, DeviceError, UnsupportedError
+from gemmweave.ir.dtypes import Numbers
+from gemmweave.ir.tolerance import Verdict, judge
+from gemmweave.runtime import cuda, timing
+from gemmweave.runtime.buffers import Buffer
+
+EMULATED_ROWS, EMULATED_FLOPS = 2048, 2 * 10**9  # a few seconds
+CHECKED_AT_ONCE = 4096  # rows: the float64 reference of a large M would not fit in memory
+
+Results = Sequence[Numbers]
+
+
+def run_job(job: Job, asked: str, inputs: Path | None, output: Path | None, sized: bool) -> bool:
+    """Returns whether the result is right. `sized` says that the user chose M or the batch."""
+    if inputs and sized:
+        raise ArgumentError("--m and --batch cannot go with --inputs, whose arrays have their own sizes")
+    if output:
+        data.check_destination(output, inputs)
+    device, note = _choose_device(asked)
+    job = data.with_arrays_from(job.on("auto"), inputs) if inputs else job.on("auto")
+    batch = f", batch {job.geometry.batches}" if job.geometry.batches > 1 else ""
+    _say(
+        "program",
+        f"{job.graph.name}, M={job.geometry.rows}{batch}, {'data from ' + str(inputs) if inputs else 'random data'}",
+    )
+    _compile(job, required=asked != "cpu")
+
+    whole = job
+    if device == "emulator" and not (asked == "emulator" and (sized or inputs)):
+        job = _capped(job)
+        note += f"; M is capped at {job.m}" if job is not whole else ""
+    job = job if inputs else data.with_random_arrays(job)
+    _say("device", note)
+    results, seconds = (
+        _on_gpu(job) if device == "cuda" else _on_host(job.on("emulator" if device == "emulator" else "auto"))
+    )
+
+    verdict = _judge(job, results)
+    outcome = (
+        f"FAILED: {verdict.mismatches} of {verdict.elements}"
+        if verdict.mismatches
+        else f"passed: all {verdict.elements}"
+    )
+    within = "outside" if verdict.mismatches else "within"
+    _say("check", f"{outcome} elements are {within} rounding of float64")
+    _say("error", f"at most {verdict.max_error:.3g}, on values up to {verdict.max_value:.3g}")
+    aside = "" if device == "cuda" else " (on the CPU, which says nothing of a GPU's speed)"
+    _say("time", f"{seconds * 1e6:.2f} us, {job.flops / max(seconds, 1e-12) / 1e12:.3g} TFLOP/s{aside}")
+    if output and not verdict.mismatches:
+        completed = inputs is not None and job.m < whole.m
+        data.save(output, whole() if completed else results)
+        _say("saved", f"{output}" + (f", with all {whole.m} rows computed by NumPy" if completed else ""))
+    return not verdict.mismatches
+
+
+def _say(label: str, text: str) -> None:
+    print(f"{label:9}{text}", flush=True)
+
+
+def _choose_device(asked: str) -> tuple[str, str]:
+    missing = cuda.why_no_gpu() if asked in ("auto", "cuda") else None
+    if asked == "cuda" and missing:
+        raise DeviceError(f"--device cuda needs a GPU, but {missing}; use --device emulator or cpu")
+    if asked in ("auto", "cuda") and not missing:
+        return "cuda", cuda.card(0).name
+    why = f"no GPU ({missing}), so " if missing else ""
+    if asked == "emulator" or (asked == "auto" and find_compiler()):
+        return "emulator", f"{why}the generated kernel runs on the emulator"
+    return "cpu", f"{why}NumPy computes the result, and the kernel is not run"
+
+
+def _compile(job: Job, required: bool) -> None:
+    started = time.perf_counter()
+    try:
+        plan = job.compile().plan
+    except UnsupportedError as error:
+        if required:
+            raise
+        _say("kernel", f"none: {error}")
+        return
+    count, family = len(plan.kernels), "wgmma" if plan.arch == "sm_90" else "mma.sync"
+    _say(
+        "kernel",
+        f"{count} {family} kernel{'s' * (count > 1)} for {plan.arch}, ready in {time.perf_counter() - started:.1f} s",
+    )
+
+
+def _capped(job: Job) -> Job:
+    share = min(EMULATED_ROWS / max(job.total_rows, 1), EMULATED_FLOPS / max(job.flops, 1))
+    return job.rows(0, max(1, round(job.m * share))) if share < 1 and job.row_axes else job
+
+
+def _on_host(job: Job) -> tuple[Results, float]:
+    if job.function._options.device == "emulator":
+        job.compile()
+    started = time.perf_counter()
+    return job(), time.perf_counter() - started
+
+
+def _on_gpu(job: Job) -> tuple[Results, float]:
+    device = cuda.cuda_device(0)
+    with timing.new_stream(device) as stream:
+        first = job.given({name: Buffer.upload(device, array, stream) for name, array in job.arrays.items()})
+        outs = first()
+        copies = timing.copies_for_cold_cache(sum(array.nbytes for array in job.arrays.values()))
+        jobs = [
+            first,
+            *(
+                first.given({name: each.clone() for name, each in first.arrays.items()})
+                for _ in range(copies - 1)
+            ),
+        ]
+        microseconds = timing.microseconds(stream, [partial(each, out=outs) for each in jobs])
+        return [out.download() for out in outs], microseconds / 1e6
+
+
+def _judge(job: Job, results: Results) -> Verdict:
+    outputs = job.graph.outputs
+    if job.m <= CHECKED_AT_ONCE or any(each.reduction or len(each.value.shape) < 2 for each in outputs):
+        return judge(job.graph, list(job.arguments.values()), results)
+
+    def some_rows(start: int) -> Verdict:
+        rows = slice(start, start + CHECKED_AT_ONCE)
+        parts = [
+            result[..., rows] if each.transposed else result[..., rows, :]
+            for each, result in zip(outputs, results, strict=True)
+        ]
+        return judge(job.graph, list(job.rows(rows.start, rows.stop).arguments.values()), parts)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return sum(pool.map(some_rows, range(0, job.m, CHECKED_AT_ONCE)), Verdict())

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from harness import Bench
+
+from gemmweave.runtime import cuda
+
+# Many workers share few cores. Set before NumPy's BLAS starts its threads in a subprocess.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := cuda.why_no_gpu()):
+        pytest.skip(f"needs a GPU: {reason}")
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def bench(request):
+    """Runs kernels: every test that takes this runs on the emulator and on the GPU."""
+    return Bench(request.param)

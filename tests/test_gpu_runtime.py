@@ -1,0 +1,152 @@
+"""Real libraries' arrays, streams, graphs and threads."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import Data
+from programs import biased_chain, biased_integers
+
+import gemmweave as gw
+
+pytestmark = pytest.mark.gpu
+WIDTHS = [32, 64, 16]
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return torch
+
+
+def case(m=500, seed=0, dtype="fp16"):
+    arrays = biased_integers(Data(seed, dtype), m, WIDTHS)
+    return arrays, gw.fuse(biased_chain)(*arrays)
+
+
+def to_gpu(torch, arrays):
+    return [torch.from_numpy(each).cuda() for each in arrays]
+
+
+def test_pytorch_allocates_nothing_but_the_output(torch):
+    arrays, expected = case(4096)
+    fused, tensors = gw.fuse(biased_chain), to_gpu(torch, arrays)
+    fused(*tensors)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    y = fused(*tensors)
+    assert torch.cuda.max_memory_allocated() - before == y.nbytes
+    assert np.array_equal(y.cpu().numpy(), expected)
+
+
+def test_a_call_is_one_kernel(torch):
+    fused, tensors = gw.fuse(biased_chain), to_gpu(torch, case()[0])
+    fused(*tensors)
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph):
+        fused(*tensors)
+    from cuda.bindings import driver
+
+    assert driver.cuGraphGetNodes(graph.raw_cuda_graph())[2] == 1
+
+
+def test_cupy_on_its_current_stream():
+    cupy = pytest.importorskip("cupy")
+    arrays, expected = case()
+    with cupy.cuda.Stream(non_blocking=True):
+        y = gw.fuse(biased_chain)(*map(cupy.asarray, arrays))
+        assert isinstance(y, cupy.ndarray)
+        assert np.array_equal(y.get(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_jax(dtype):
+    jax = pytest.importorskip("jax")
+    arrays, expected = case(dtype=dtype)
+    fused, (x, *parameters) = gw.fuse(biased_chain), map(jax.numpy.asarray, arrays)
+    y = fused(x + 1 - 1, *parameters)
+    assert isinstance(y, jax.Array)
+    assert np.array_equal(np.asarray(y * 1), expected)
+    with pytest.raises(gw.ArgumentError, match="cannot change"):
+        fused(x, *parameters, out=y)
+    with pytest.raises(gw.ArgumentError, match="outside jit"):
+        jax.jit(lambda x: fused(x, *parameters))(x)
+
+
+def test_mixed_devices_are_refused(torch):
+    x, *parameters = case()[0]
+    with pytest.raises(gw.ArgumentError, match="is on cuda:0 and x on the host"):
+        gw.fuse(biased_chain)(x, *to_gpu(torch, parameters))
+
+
+def test_the_first_call_may_be_captured_and_a_replay_sees_new_values(torch):
+    def unseen(x, *parameters):
+        return biased_chain(x, *parameters)
+
+    fused, tensors = gw.fuse(unseen), to_gpu(torch, case()[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = fused(*tensors)
+    arrays, expected = case(seed=1)
+    for tensor, array in zip(tensors, arrays, strict=True):
+        tensor.copy_(torch.from_numpy(array))
+    graph.replay()
+    assert np.array_equal(y.cpu().numpy(), expected)
+
+
+def test_new_threads_with_streams_of_their_own(torch):
+    fused, cases = gw.fuse(biased_chain), [case(m, seed=m) for m in (30, 300, 3000, 3001)]
+    tensors = [to_gpu(torch, arrays) for arrays, _ in cases]
+    torch.cuda.synchronize()
+
+    def work(arguments):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [fused(*arguments) for _ in range(50)][-1].cpu().numpy()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(
+            np.array_equal(y, expected)
+            for y, (_, expected) in zip(pool.map(work, tensors), cases, strict=True)
+        )
+
+
+def test_operands_written_by_the_kernel_just_before(torch):
+    """A dependent launch starts early, so it must wait before it reads anything."""
+    fused, identity = gw.fuse(biased_chain), torch.eye(16, device="cuda", dtype=torch.half)
+    zero, one = identity.new_zeros(16), identity.new_ones(16)
+    x, bias = identity.new_zeros(2000, 16), identity.new_zeros(1, 16)
+    graph, y = torch.cuda.CUDAGraph(), torch.empty_like(x)
+    fused(x, identity, bias[0], identity, zero), fused(bias, identity, zero, identity, one)
+    with torch.cuda.graph(graph):
+        for _ in range(20):
+            fused(bias, identity, zero, identity, one, out=bias)
+            fused(x, identity, bias[0], identity, zero, out=y)
+            fused(y, identity, zero, identity, zero, out=x)
+    for _ in range(100):
+        x.zero_(), bias.zero_()
+        graph.replay()
+        assert bool((x == sum(range(21))).all())
+
+
+@pytest.mark.parametrize(("batch", "m"), [(1, 12_582_912), (70_000, 3)])
+def test_sizes_beyond_a_grids_limits(torch, batch, m):
+    def integers(*shape):
+        return torch.randint(-2, 3, shape, device="cuda").half()
+
+    x, w1, w2 = integers(batch, m, 16), integers(batch, 16, 16), integers(batch, 8, 16)
+    y = gw.fuse(lambda x, w1, w2: gw.relu(x @ w1.mT) @ w2.mT)(x, w1, w2)
+    assert torch.equal(y, (torch.relu(x.float() @ w1.float().mT) @ w2.float().mT).half())
+
+
+def test_the_command_line_needs_no_framework():
+    script = "import sys; sys.modules.update(torch=None, cupy=None, jax=None); from gemmweave.cli import main; main()"
+    arguments = ["run", "examples/mlp.json", "--m", "5000", "--batch", "2", "--device", "cuda"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert "passed: all 160000 elements" in done.stdout
