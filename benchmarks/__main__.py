@@ -24,17 +24,13 @@ def measure(workload: Workload, ceilings: Ceilings, compile_mode: str) -> dict[s
     peers = dict(workload.peers)
     if compile_mode != "off":
         peers["torch.compile"] = torch.compile(next(iter(peers.values())), mode=compile_mode, dynamic=False)
-    contenders = {
-        name: Captured(function, case.copies) for name, function in {"gemmweave": fused, **peers}.items()
-    }
+    contenders = {name: Captured(function, case.copies) for name, function in {"gemmweave": fused, **peers}.items()}
     rounds = [{name: each.microseconds() for name, each in contenders.items()} for _ in range(ROUNDS)]
     times = {name: statistics.median(each[name] for each in rounds) for name in contenders}
 
     ours = contenders["gemmweave"].results
     # PyTorch also rounds between a matmul and its epilogue.
-    wrong_peers = [
-        name for name in peers if case.mismatches(contenders[name].results, workload.roundings + 1)
-    ]
+    wrong_peers = [name for name in peers if case.mismatches(contenders[name].results, workload.roundings + 1)]
     if wrong_peers:
         print(f"{workload.name}: left out for a wrong result: {', '.join(wrong_peers)}", file=sys.stderr)
     return {
@@ -56,9 +52,7 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help="by default, all")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results"), help="a folder")
     modes = ("default", "max-autotune-no-cudagraphs", "off")
-    parser.add_argument(
-        "--compile", choices=modes, default="default", help="the mode of the torch.compile peer"
-    )
+    parser.add_argument("--compile", choices=modes, default="default", help="the mode of the torch.compile peer")
     options = parser.parse_args()
     workloads = select(options.workloads)
     if not torch.cuda.is_available():

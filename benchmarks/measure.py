@@ -68,9 +68,7 @@ class Case:
             own = torch.finfo(result.dtype).eps
             size = expected.square().mean(-1, keepdim=True).clamp(min=expected.square().mean()).sqrt()
             earlier = min(own, torch.finfo(torch.bfloat16).eps) * 2 * (self.workload.roundings + roundings)
-            wrong += int(
-                (~((result.float() - expected).abs() <= own * expected.abs() + earlier * size)).sum()
-            )
+            wrong += int((~((result.float() - expected).abs() <= own * expected.abs() + earlier * size)).sum())
         return wrong
 
 
@@ -85,14 +83,13 @@ class Ceilings:
 
     def floor(self, workload: Workload, nbytes: int) -> float:
         rate = self.fp8_tflops if workload.fp8 else self.tflops
-        return max(
-            workload.flops / rate / 1e6, nbytes / self.terabytes_a_second / 1e6, self.launch_microseconds
-        )
+        return max(workload.flops / rate / 1e6, nbytes / self.terabytes_a_second / 1e6, self.launch_microseconds)
 
 
 def measure_ceilings() -> Ceilings:
     def best(function: Callable[..., Any], *inputs: torch.Tensor) -> float:
-        captured = Captured(function, [list(inputs), [each.clone() for each in inputs]])
+        count = copies_for_cold_cache(sum(each.nbytes for each in inputs))
+        captured = Captured(function, [[each.clone() for each in inputs] for _ in range(count)])
         return min(captured.microseconds() for _ in range(2))
 
     m, n, k, one = 4096, 8192, 4096, torch.ones((), device="cuda")
@@ -107,6 +104,4 @@ def measure_ceilings() -> Ceilings:
         )
         fp8_tflops = 2 * m * n * k / taken / 1e6
     large = normal(1 << 28, dtype=torch.half)
-    return Ceilings(
-        tflops, fp8_tflops, 2 * large.nbytes / best(torch.relu, large) / 1e6, best(torch.relu, large[:32])
-    )
+    return Ceilings(tflops, fp8_tflops, 2 * large.nbytes / best(torch.relu, large) / 1e6, best(torch.relu, large[:32]))

@@ -58,14 +58,10 @@ def chart(run: Run, path: Path) -> None:
     axes = figure.subplots()
     for index, (label, (colour, time)) in enumerate(series.items()):
         places = [at + 0.27 * (1 - index) for at in range(len(rows))]
-        bars = axes.barh(
-            places, [100 * row["floor"] / time(row) for row in rows], 0.27, label=label, color=colour
-        )
+        bars = axes.barh(places, [100 * row["floor"] / time(row) for row in rows], 0.27, label=label, color=colour)
         axes.bar_label(bars, [f"{_time(time(row))} us" for row in rows], padding=2, fontsize=7)
     axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
-    axes.set(
-        xlabel="speed, as % of the floor (longer is better)", title=run["card"], ylim=(-0.6, len(rows) - 0.4)
-    )
+    axes.set(xlabel="speed, as % of the floor (longer is better)", title=run["card"], ylim=(-0.6, len(rows) - 0.4))
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(series), frameon=False)

@@ -18,27 +18,21 @@ from gemmweave.runtime.cuda import card
 from gemmweave.runtime.nvrtc import compile_kernel
 
 
-def best_plans(
-    workload: Workload, inputs: Sequence[Any], count: int, pins: Mapping[str, Any]
-) -> list[gw.Plan]:
+def best_plans(workload: Workload, inputs: Sequence[Any], count: int, pins: Mapping[str, Any]) -> list[gw.Plan]:
     compiled = gw.fuse(workload.program, **workload.options, plan=pins).compile(*inputs)
     return ranked_plans(compiled.plan.kernels[0].problem)[:count]
 
 
 def time_plans(case: Case, plans: Sequence[gw.Plan], pause: float = 0.05) -> Iterator[dict[str, Any]]:
     with multiprocessing.get_context("fork").Pool() as pool:  # fills the disk cache
-        binaries = pool.starmap(
-            compile_kernel, [(generate(plan)[0], card(0).version) for plan in plans], chunksize=1
-        )
+        binaries = pool.starmap(compile_kernel, [(generate(plan)[0], card(0).version) for plan in plans], chunksize=1)
     for rank, (plan, binary) in enumerate(zip(plans, binaries, strict=True)):
         choices = choices_of(plan.kernels[0])
         row = {"name": case.workload.name, "rank": rank, "plan": choices, "registers": binary.registers}
         if binary.flaw:
             yield row | {"flaw": binary.flaw}
             continue
-        captured = Captured(
-            gw.fuse(case.workload.program, **case.workload.options, plan=choices), case.copies
-        )
+        captured = Captured(gw.fuse(case.workload.program, **case.workload.options, plan=choices), case.copies)
         yield row | {
             "microseconds": captured.microseconds(pause),
             "mismatches": case.mismatches(captured.results),

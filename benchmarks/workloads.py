@@ -50,18 +50,10 @@ def chain(name: str, m: int, widths: list[int], slope: float | None = None, **fi
     def layers(multiply: Callable[..., Any], ops: Any, x: Any, weights: Any, slope: Any) -> Any:
         for index, w in enumerate(weights):
             x = multiply(x, w)
-            x = (
-                ops.leaky_relu(x, slope)
-                if slope is not None
-                else ops.relu(x)
-                if index + 1 < len(weights)
-                else x
-            )
+            x = ops.leaky_relu(x, slope) if slope is not None else ops.relu(x) if index + 1 < len(weights) else x
         return x
 
-    def program(
-        x: Any, *weights: Any, slope: float | None = slope
-    ) -> Any:  # a run-time slope, as a config's is
+    def program(x: Any, *weights: Any, slope: float | None = slope) -> Any:  # a run-time slope, as a config's is
         return layers(lambda x, w: x @ w.T, gw, x, weights, slope)
 
     def eager(x: Any, *weights: Any) -> Any:
@@ -99,9 +91,7 @@ EX44, NGP = [32, 256, 128, 64], [32, 64, 64, 16]
 AMPERE = {"arch": "sm_80"}
 
 WORKLOADS = [
-    chain(
-        "ex44-1k", 1024, EX44, 1.3, recorded={"PyTorch": 11.3, "Example 44": 18.2, "Triton": 4.1}, target=3.5
-    ),
+    chain("ex44-1k", 1024, EX44, 1.3, recorded={"PyTorch": 11.3, "Example 44": 18.2, "Triton": 4.1}, target=3.5),
     chain(
         "ex44-15k",
         15000,
@@ -110,16 +100,10 @@ WORKLOADS = [
         recorded={"PyTorch": 24.5, "Example 44": 21.0, "Triton": 6.8},
         target=5.5,
     ),
-    chain(
-        "ex44-1m", 1 << 20, EX44, 1.3, recorded={"PyTorch": 612, "Example 44": 649, "Triton": 183}, target=145
-    ),
+    chain("ex44-1m", 1 << 20, EX44, 1.3, recorded={"PyTorch": 612, "Example 44": 649, "Triton": 183}, target=145),
     chain("ngp", 1 << 22, NGP, recorded={"PyTorch": 846, "tiny-cuda-nn": 194, "Triton": 151}, target=142),
-    chain(
-        "w64", 1 << 21, [64] * 6, recorded={"PyTorch": 950, "tiny-cuda-nn": 301, "Triton": 191}, target=185
-    ),
-    chain(
-        "w128", 1 << 20, [128] * 6, recorded={"PyTorch": 1051, "tiny-cuda-nn": 688, "Triton": 327}, target=230
-    ),
+    chain("w64", 1 << 21, [64] * 6, recorded={"PyTorch": 950, "tiny-cuda-nn": 301, "Triton": 191}, target=185),
+    chain("w128", 1 << 20, [128] * 6, recorded={"PyTorch": 1051, "tiny-cuda-nn": 688, "Triton": 327}, target=230),
     # The mma.sync kernels, beside the peers that use mma.sync too.
     chain(
         "ex44-1m/sm_80",

@@ -132,9 +132,7 @@ class Bench:
                 return array
             root = _root(array)
             if id(root) not in mirrors:
-                mirrors[id(root)] = Buffer.upload(
-                    cuda.cuda_device(0), _bytes(root).view(as_dtype("e4m3").numpy)
-                )
+                mirrors[id(root)] = Buffer.upload(cuda.cuda_device(0), _bytes(root).view(as_dtype("e4m3").numpy))
             strides = tuple(stride // array.itemsize for stride in array.strides)
             offset = array.ctypes.data - root.ctypes.data
             return replace(

@@ -108,10 +108,7 @@ def test_new_threads_with_streams_of_their_own(torch):
             return [fused(*arguments) for _ in range(50)][-1].cpu().numpy()
 
     with ThreadPoolExecutor(4) as pool:
-        assert all(
-            np.array_equal(y, expected)
-            for y, (_, expected) in zip(pool.map(work, tensors), cases, strict=True)
-        )
+        assert all(np.array_equal(y, expected) for y, (_, expected) in zip(pool.map(work, tensors), cases, strict=True))
 
 
 def test_operands_written_by_the_kernel_just_before(torch):
@@ -145,8 +142,6 @@ def test_sizes_beyond_a_grids_limits(torch, batch, m):
 def test_the_command_line_needs_no_framework():
     script = "import sys; sys.modules.update(torch=None, cupy=None, jax=None); from gemmweave.cli import main; main()"
     arguments = ["run", "examples/mlp.json", "--m", "5000", "--batch", "2", "--device", "cuda"]
-    done = subprocess.run(
-        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False
-    )
+    done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "passed: all 160000 elements" in done.stdout

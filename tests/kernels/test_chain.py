@@ -12,9 +12,7 @@ SMALL = {"warpgroups": 2, "stages": 2}  # the emulator's few SMs then go round e
 
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_is_exact(bench, path):
-    bench.check(
-        biased_chain, *biased_integers(Data(), 2100, [32, 96, 64, 24]), exact=True, plan=SMALL, **path
-    )
+    bench.check(biased_chain, *biased_integers(Data(), 2100, [32, 96, 64, 24]), exact=True, plan=SMALL, **path)
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_89", "sm_100", "sm_120"])
@@ -23,9 +21,7 @@ def test_other_architectures(bench, arch):
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize(
-    "widths", [[1, 1, 1], [13, 37, 3], [7, 250, 9, 5], [100, 20, 100], [40, 8, 136]], ids=str
-)
+@pytest.mark.parametrize("widths", [[1, 1, 1], [13, 37, 3], [7, 250, 9, 5], [100, 20, 100], [40, 8, 136]], ids=str)
 def test_widths_that_are_no_multiple_of_anything(bench, arch, widths):
     bench.check(biased_chain, *biased_integers(Data(), 150, widths), exact=True, arch=arch)
 
@@ -51,15 +47,14 @@ def test_any_number_of_rows(bench, m):
         {"slice": 64, "paired": [1], "warp_rows": 32},
         {"warpgroups": 1, "stages": 1, "staging": 0},
         {"stages": 0},
+        {"warpgroups": 1, "share": 2},
         {"warpgroups": 3, "stages": 3, "staging": 512},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
 def test_pinned_plans(bench, arch, plan):
-    bench.check(
-        biased_chain, *biased_integers(Data(), 1100, [24, 136, 72, 48]), exact=True, arch=arch, plan=plan
-    )
+    bench.check(biased_chain, *biased_integers(Data(), 1100, [24, 136, 72, 48]), exact=True, arch=arch, plan=plan)
 
 
 @pytest.mark.parametrize(
@@ -105,9 +100,7 @@ ELEMENTWISE = {
     "exp": gw.exp,
     "clamp": lambda h: gw.clamp(h, -1, 2) + gw.clamp(h, high=0.5),
     "extrema": lambda h: gw.maximum(h, -h) - gw.minimum(h, 1),
-    "comparisons": lambda h: (
-        (h < 0) + 2 * (h <= 1) + 4 * (h > 2) + 8 * (h >= -1) + 16 * (h == 0) + 32 * (h != 1)
-    ),
+    "comparisons": lambda h: (h < 0) + 2 * (h <= 1) + 4 * (h > 2) + 8 * (h >= -1) + 16 * (h == 0) + 32 * (h != 1),
     "where": lambda h: gw.where(h > 1, h, float("-inf")),
     "rounding": lambda h: h.to("fp16") * 3,
 }
@@ -147,9 +140,7 @@ def test_gating_skips_and_hidden_outputs(bench, arch):
         return deeper @ down.T + x @ skip.T, h
 
     data = Data()
-    weights = (
-        data.integers(n, k, density=0.1) for n, k in [(48, 32), (48, 32), (48, 48), (24, 48), (24, 32)]
-    )
+    weights = (data.integers(n, k, density=0.1) for n, k in [(48, 32), (48, 32), (48, 48), (24, 48), (24, 32)])
     bench.check(program, data.integers(200, 32), *weights, exact=True, arch=arch)
 
 
@@ -173,17 +164,13 @@ def test_slices_of_one_weight(bench):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("batch", "m"), [(3, 330), (21, 9)])
 def test_per_batch_weights_and_biases(bench, path, batch, m):
-    bench.check(
-        biased_chain, *biased_integers(Data(), m, [32, 48, 16], (batch,)), exact=True, plan=SMALL, **path
-    )
+    bench.check(biased_chain, *biased_integers(Data(), m, [32, 48, 16], (batch,)), exact=True, plan=SMALL, **path)
 
 
 @pytest.mark.parametrize("shared", [[0], [1, 3], [1, 2, 4], [1, 2, 3, 4]], ids=str)
 def test_some_operands_shared_over_the_batch(bench, shared):
     arrays = biased_integers(Data(), 70, [32, 48, 16], (5,))
-    bench.check(
-        biased_chain, *(each[0] if at in shared else each for at, each in enumerate(arrays)), exact=True
-    )
+    bench.check(biased_chain, *(each[0] if at in shared else each for at, each in enumerate(arrays)), exact=True)
 
 
 def test_leading_axes_of_any_strides(bench):

@@ -18,9 +18,7 @@ def column(*values):
 def test_activations_at_known_points(bench, arch):
     def program(x, w):
         h = x @ w @ w
-        return tuple(
-            each.to("fp32") for each in (gw.leaky_relu(h, 1.3), gw.gelu(h), gw.gelu(h, approximate="tanh"))
-        )
+        return tuple(each.to("fp32") for each in (gw.leaky_relu(h, 1.3), gw.gelu(h), gw.gelu(h, approximate="tanh")))
 
     leaky, erf, tanh = bench.check(program, column(2, -2, -3), ONE, arch=arch)
     assert leaky[:2, 0] == pytest.approx([2, -2.6])
@@ -70,9 +68,7 @@ def test_out_as_the_residual(bench, arch):
     data = Data()
     x, w1, w2 = chain_arrays(data, 900, [32, 64, 32])
     residual = data.normal(900, 32)
-    bench.check(
-        lambda x, w1, w2, r: gw.relu(x @ w1.T) @ w2.T + r, x, w1, w2, residual, out=residual, arch=arch
-    )
+    bench.check(lambda x, w1, w2, r: gw.relu(x @ w1.T) @ w2.T + r, x, w1, w2, residual, out=residual, arch=arch)
     bench.check(block, x, w1, data.normal(64), w2, data.normal(32), out=x, arch=arch)
 
 

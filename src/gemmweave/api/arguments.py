@@ -17,7 +17,7 @@ from gemmweave.runtime.libraries import library_of
 
 Value = Array | Spec | float | Static
 
-_NUMBERS = (numbers.Real, *(dtype.numpy.type for dtype in DTYPES))
+_NUMBERS: tuple[type, ...] = (numbers.Real, *(dtype.numpy.type for dtype in DTYPES))
 
 
 def read_arguments(program: Program, arguments: Sequence[Any]) -> list[Value]:
@@ -25,7 +25,7 @@ def read_arguments(program: Program, arguments: Sequence[Any]) -> list[Value]:
 
 
 def _read(argument: Any, name: str) -> Value:
-    if library := library_of(type(argument)):
+    if library := library_of(argument):
         return library.read(argument, name)
     if argument is None or isinstance(argument, str | bool | Spec):
         return argument
@@ -42,9 +42,7 @@ def _read(argument: Any, name: str) -> Value:
 
 def lead_array(program: Program, values: Sequence[Value]) -> Array | None:
     """The first array, whose device and library the others share and the outputs get."""
-    arrays = [
-        (program.name_of(index), value) for index, value in enumerate(values) if isinstance(value, Array)
-    ]
+    arrays = [(program.name_of(index), value) for index, value in enumerate(values) if isinstance(value, Array)]
     for name, array in arrays[1:]:
         check_together(*arrays[0], name, array)
     return arrays[0][1] if arrays else None
@@ -52,9 +50,7 @@ def lead_array(program: Program, values: Sequence[Value]) -> Array | None:
 
 def check_together(lead_name: str, lead: Array, name: str, array: Array) -> None:
     if array.device != lead.device:
-        raise ArgumentError(
-            f"{name} is on {array.place} and {lead_name} on {lead.place}; move them to one device"
-        )
+        raise ArgumentError(f"{name} is on {array.place} and {lead_name} on {lead.place}; move them to one device")
     if array.device != HOST and array.library is not lead.library:
         raise ArgumentError(
             f"{name} comes from {array.library.name} and {lead_name} from {lead.library.name}, which order their "
@@ -71,12 +67,10 @@ def read_outs(graph: Graph, out: Any, specs: Sequence[Spec], lead: Array) -> lis
     given = list(out) if several else [out]
     if len(given) != len(specs) or (graph.returns_tuple and not several):
         wanted = f"a tuple of {len(specs)} arrays" if graph.returns_tuple else "one array"
-        raise ArgumentError(
-            f"out holds {len(given)} for the {len(specs)} outputs of {graph.name}; pass {wanted}"
-        )
+        raise ArgumentError(f"out holds {len(given)} for the {len(specs)} outputs of {graph.name}; pass {wanted}")
     arrays = []
     for value, spec, name in zip(given, specs, out_names(graph), strict=True):
-        library = library_of(type(value))
+        library = library_of(value)
         if library is None:
             raise ArgumentError(f"{name} is a {type(value).__name__}; pass an array")
         library.check_writable(value, name)

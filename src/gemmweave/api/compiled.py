@@ -12,9 +12,7 @@ from gemmweave.runtime.geometry import Geometry
 class Compiled:
     """A fused function, with the kernels that it has for one set of arguments. Call it as you would the function."""
 
-    def __init__(
-        self, function: Any, arguments: Sequence[Any], executable: Executable, geometry: Geometry
-    ) -> None:
+    def __init__(self, function: Any, arguments: Sequence[Any], executable: Executable, geometry: Geometry) -> None:
         self._function, self._arguments = function, arguments
         self._executable, self._geometry = executable, geometry
         self._variant = executable.variant(geometry)

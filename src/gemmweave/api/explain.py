@@ -21,9 +21,7 @@ def explain(variant: Variant, geometry: Geometry) -> str:
         *(f"  {line}" for line in outline.formulas()),
     ]
     if len(geometry.launches) > 1:
-        lines.append(
-            f"Launched {len(geometry.launches)} times a call: the leading axes' strides fold no further."
-        )
+        lines.append(f"Launched {len(geometry.launches)} times a call: the leading axes' strides fold no further.")
     for plan, kernel, binary in zip(variant.plan.kernels, variant.kernels, variant.binaries, strict=True):
         rows = [*_chain(plan, outline), *_resources(plan, binary)]
         width = max(len(label) for label, _ in rows)
@@ -33,20 +31,17 @@ def explain(variant: Variant, geometry: Geometry) -> str:
 
 
 def _chain(plan: ChainPlan, outline: Outline) -> Rows:
+    life = f"each for {plan.share} tiles or more" if plan.share else "persistent"
     rows = [
         (
             "blocks",
-            f"up to {plan.max_blocks}, persistent; {plan.warpgroups} x {plan.tile_rows} rows at a time",
+            f"up to {plan.max_blocks} at once, {life}; {plan.warpgroups} x {plan.tile_rows} rows at a time",
         )
     ]
-    rows += [
-        (f"layer {index}", _layer(layer, index in plan.paired)) for index, layer in enumerate(plan.layers)
-    ]
+    rows += [(f"layer {index}", _layer(layer, index in plan.paired)) for index, layer in enumerate(plan.layers)]
     rows += [_copied(each.operand, each.copy, f"{plan.stages} tiles ahead") for each in plan.streams.values()]
     for weight in dict.fromkeys(plan.weights.values()):
-        rows.append(
-            _copied(weight.weight, weight.copy, "resident" + (", for each batch" if weight.per_batch else ""))
-        )
+        rows.append(_copied(weight.weight, weight.copy, "resident" + (", for each batch" if weight.per_batch else "")))
     for load in plan.problem.graph.loads:
         if load in plan.tables:
             rows.append((load.label, "widened into a table in shared memory"))
@@ -66,9 +61,7 @@ def _layer(layer: Layer, paired: bool) -> str:
 def _copied(load: Load, copy: Copy, use: str) -> tuple[str, str]:
     unit = "" if copy.kind == "tma" else f" of {copy.bytes} bytes"
     order = ", column-major" if copy.transposed else ""
-    return load.argument.name, f"copy {copy.kind}{unit}{order}, {use}" + (
-        f" ({copy.reason})" if copy.reason else ""
-    )
+    return load.argument.name, f"copy {copy.kind}{unit}{order}, {use}" + (f" ({copy.reason})" if copy.reason else "")
 
 
 def _stored(store: Store, outline: Outline) -> tuple[str, str]:

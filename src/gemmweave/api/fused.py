@@ -43,9 +43,7 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         if not callable(function):
-            raise ArgumentError(
-                f"gw.fuse got a {type(function).__name__}; give it a function, and options by keyword"
-            )
+            raise ArgumentError(f"gw.fuse got a {type(function).__name__}; give it a function, and options by keyword")
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._program = Program(function)
@@ -62,9 +60,7 @@ class Fused:
         values = read_arguments(self._program, self._program.flatten(args, kwargs))
         lead = lead_array(self._program, values)
         if lead is None or any(isinstance(value, Spec) for value in values):
-            raise ArgumentError(
-                f"{self._program.name} needs arrays to compute with; a gw.Spec serves only compile()"
-            )
+            raise ArgumentError(f"{self._program.name} needs arrays to compute with; a gw.Spec serves only compile()")
         call = self._call_for(values)
         if out is None:
             results = [lead.library.empty(spec, lead) for spec in call.outputs]
@@ -115,8 +111,7 @@ class Fused:
         bases = [_port_value(graph, port, values, outs) for port in graph.ports]
         for shifts in geometry.launches:
             ports = [
-                base + port.offset + shift
-                for base, port, shift in zip(bases, geometry.ports, shifts, strict=True)
+                base + port.offset + shift for base, port, shift in zip(bases, geometry.ports, shifts, strict=True)
             ]
             executable.launch(geometry, ports, stream)
 
@@ -125,8 +120,7 @@ class Fused:
     ) -> tuple[Executable, Geometry]:
         geometry = fold(graph, _laid(values), outs)
         addresses = [
-            0 if isinstance(port, Scalar) else int(_port_value(graph, port, values, outs))
-            for port in graph.ports
+            0 if isinstance(port, Scalar) else int(_port_value(graph, port, values, outs)) for port in graph.ports
         ]
         layouts = geometry.layouts(addresses)
         key = (graph, layouts, target)
@@ -152,10 +146,7 @@ class Fused:
         return device
 
     def _call_for(self, values: Sequence[Value]) -> _Call:
-        key = tuple(
-            (value.shape, value.dtype) if isinstance(value, Array | Spec) else _kind(value)
-            for value in values
-        )
+        key = tuple((value.shape, value.dtype) if isinstance(value, Array | Spec) else _kind(value) for value in values)
 
         def make() -> _Call:
             graph = self._graph_for(values)

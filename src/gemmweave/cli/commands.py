@@ -16,9 +16,7 @@ from gemmweave.errors import Error
 from gemmweave.plan.gpus import GPUS
 from gemmweave.plan.problem import COPIES, Options
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 class Device(StrEnum):
@@ -28,13 +26,9 @@ class Device(StrEnum):
     cpu = "cpu"
 
 
-Program = Annotated[
-    str, typer.Argument(help="A JSON config, or file.py:name where name is the result of compile().")
-]
+Program = Annotated[str, typer.Argument(help="A JSON config, or file.py:name where name is the result of compile().")]
 Rows = Annotated[int | None, typer.Option("--m", min=0, help="Rows of x, in place of the program's own M.")]
-Batch = Annotated[
-    int | None, typer.Option(min=1, help="For a config: this many problems, each with its own weights.")
-]
+Batch = Annotated[int | None, typer.Option(min=1, help="For a config: this many problems, each with its own weights.")]
 Arch = Annotated[str | None, typer.Option(help=f"{', '.join(GPUS)}. By default the GPU's, or else sm_90.")]
 Copy = Annotated[str | None, typer.Option(help=f"How operands reach shared memory: {', '.join(COPIES)}.")]
 
@@ -47,9 +41,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     """Compiles fused GEMMs into tensor-core kernels.
 
@@ -62,17 +54,13 @@ def run(
     program: Program,
     m: Rows = None,
     batch: Batch = None,
-    device: Annotated[
-        Device, typer.Option(help="auto: a GPU, or else the emulator, or else NumPy.")
-    ] = Device.auto,
+    device: Annotated[Device, typer.Option(help="auto: a GPU, or else the emulator, or else NumPy.")] = Device.auto,
     arch: Arch = None,
     copy: Copy = None,
     inputs: Annotated[
         Path | None, typer.Option(help="An .npz file with x, w0, bias0, ... in place of random data.")
     ] = None,
-    output: Annotated[
-        Path | None, typer.Option(help="Where to save the result, as .npy (.npz for several).")
-    ] = None,
+    output: Annotated[Path | None, typer.Option(help="Where to save the result, as .npy (.npz for several).")] = None,
 ) -> None:
     """Compile a program, run it, check it against float64 and time it.
 

@@ -34,12 +34,8 @@ def with_arrays_from(job: Job, path: Path) -> Job:
                 f"{path} holds {name!r}, which the program does not take; {suggest(name, job.arguments)}"
             )
     if missing := [name for name in job.arrays if name not in stored]:
-        raise ArgumentError(
-            f"{path} lacks {', '.join(missing)}; the program takes {', '.join(job.arguments)}"
-        )
-    return job.given(
-        {name: _convert(array, job.arguments[name], f"{path}: {name}") for name, array in stored.items()}
-    )
+        raise ArgumentError(f"{path} lacks {', '.join(missing)}; the program takes {', '.join(job.arguments)}")
+    return job.given({name: _convert(array, job.arguments[name], f"{path}: {name}") for name, array in stored.items()})
 
 
 def _read_archive(path: Path) -> dict[str, Numbers]:
@@ -60,11 +56,8 @@ def _read_archive(path: Path) -> dict[str, Numbers]:
 
 
 def _convert(array: Numbers, wanted: Any, name: str) -> Any:
-    if isinstance(wanted, Spec) and array.dtype.kind == "V" and array.itemsize == wanted.dtype.size:
-        if array.dtype.names is None and wanted.dtype is not FP16:
-            array = array.view(wanted.dtype.numpy).astype(
-                np.float32
-            )  # .npz drops the names of ml_dtypes' types
+    if isinstance(wanted, Spec) and wanted.dtype is not FP16 and array.dtype == f"V{wanted.dtype.size}":
+        array = array.view(wanted.dtype.numpy).astype(np.float32)  # .npz drops the names of ml_dtypes' types
     if array.dtype.kind not in "fiub":
         raise ArgumentError(f"{name} has the type {array.dtype}; save it as float32")
     if not isinstance(wanted, Spec):
@@ -73,9 +66,7 @@ def _convert(array: Numbers, wanted: Any, name: str) -> Any:
         return float(array.item())
     converted = _as_specified(array.astype(np.float64 if array.itemsize > 4 else np.float32), wanted)
     if np.any(np.isfinite(array) & ~np.isfinite(converted)):
-        raise ArgumentError(
-            f"{name} holds values beyond {wanted.dtype}'s largest, {float(wanted.dtype.limits.max):g}"
-        )
+        raise ArgumentError(f"{name} holds values beyond {wanted.dtype}'s largest, {float(wanted.dtype.limits.max):g}")
     return converted
 
 
@@ -87,9 +78,7 @@ def _as_specified(values: Numbers, spec: Spec) -> Numbers:
 def check_destination(path: Path, inputs: Path | None) -> None:
     """Before the work, not after it."""
     if path.is_dir() or not path.parent.is_dir():
-        raise ArgumentError(
-            f"--output {path} " + ("is a folder" if path.is_dir() else "is in no existing folder")
-        )
+        raise ArgumentError(f"--output {path} " + ("is a folder" if path.is_dir() else "is in no existing folder"))
     if inputs and path.exists() and inputs.exists() and path.samefile(inputs):
         raise ArgumentError(f"--output {path} would replace the inputs; name another file")
 
@@ -98,9 +87,7 @@ def save(path: Path, results: Sequence[Numbers]) -> None:
     """Types that NumPy's files cannot name are widened to float32, which is exact."""
     plain = [result if result.dtype == np.float16 else result.astype(np.float32) for result in results]
     try:
-        with tempfile.TemporaryDirectory(
-            dir=path.parent
-        ) as folder:  # a failed write leaves an older file whole
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a failed write leaves an older file whole
             draft = Path(folder, "result")
             with draft.open("wb") as file:
                 named: dict[str, Any] = {f"y{index}": result for index, result in enumerate(plain)}

@@ -94,23 +94,17 @@ class Job:
 def load_job(program: str, m: int | None, batch: int | None, options: Mapping[str, str]) -> Job:
     file, _, name = program.rpartition(":")
     if program.endswith(".py"):
-        raise ArgumentError(
-            f"{program} names no program; write {program}:name, where name is the result of compile()"
-        )
+        raise ArgumentError(f"{program} names no program; write {program}:name, where name is the result of compile()")
     if not file.endswith(".py"):
         chain = read_config(program)
         keywords = {name: default for layer in chain.layers for name, default in layer.keywords}
-        return Job(
-            Fused(chain.function(), Options().changed(**options)), {**chain.specs(m, batch), **keywords}
-        )
+        return Job(Fused(chain.function(), Options().changed(**options)), {**chain.specs(m, batch), **keywords})
 
     if batch is not None:
         raise ArgumentError(f"--batch applies to configs; give {name}'s arguments their batch axis in {file}")
     compiled = _compiled_in(file, name)
     function = compiled._function._with_options(**options)
-    job = Job(
-        function, {function._program.name_of(index): value for index, value in enumerate(compiled._arguments)}
-    )
+    job = Job(function, {function._program.name_of(index): value for index, value in enumerate(compiled._arguments)})
     if m is not None and not job.row_axes:
         raise ArgumentError(f"--m cannot change {name}, which slices its rows or reads their number")
     return job if m is None else job.rows(0, m)
@@ -126,10 +120,6 @@ def _compiled_in(file: str, name: str) -> Compiled:
     except Exception as error:
         raise ArgumentError(f"{file} raised {type(error).__name__}: {error}") from error
     if name not in found:
-        advice = (
-            suggest(name, found)
-            if found
-            else f"add a line such as `{name} = function.compile(gw.Spec(...), ...)`"
-        )
+        advice = suggest(name, found) if found else f"add a line such as `{name} = function.compile(gw.Spec(...), ...)`"
         raise ArgumentError(f"{file} has no result of compile() named {name!r}; {advice}")
     return found[name]

@@ -117,10 +117,7 @@ def _on_gpu(job: Job) -> tuple[Results, float]:
         copies = timing.copies_for_cold_cache(sum(array.nbytes for array in job.arrays.values()))
         jobs = [
             first,
-            *(
-                first.given({name: each.clone() for name, each in first.arrays.items()})
-                for _ in range(copies - 1)
-            ),
+            *(first.given({name: each.clone() for name, each in first.arrays.items()}) for _ in range(copies - 1)),
         ]
         microseconds = timing.microseconds(stream, [partial(each, out=outs) for each in jobs])
         return [out.download() for out in outs], microseconds / 1e6

@@ -1,5 +1,7 @@
 """The source of a chain kernel."""
 
+from typing import Any
+
 from gemmweave.codegen.file import KernelFile, call_with, copy_type, indent, literal, tile_type
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.codegen.wgmma import Shape
@@ -45,6 +47,7 @@ class _ChainFile(KernelFile):
 
     def _declare(self, part: Part) -> str:
         offset, barriers = self.plan.places[part]
+        members: dict[str, Any]
         match part:
             case Store():
                 return self.declare_store(part, offset)
@@ -56,9 +59,7 @@ class _ChainFile(KernelFile):
                 name = self.names.give(part, f"{self.names[operand]}_rows")
                 kind, source = "RowStream", self.source_of(operand, tile, copy)
                 members = {"Tile": tile_type(tile), "Copy": copy_type(copy, tile), "width": operand.width}
-                constants = self.constants(
-                    name, **members, stages=self.plan.stages, offset=offset, barriers=barriers
-                )
+                constants = self.constants(name, **members, stages=self.plan.stages, offset=offset, barriers=barriers)
             case Resident(weight=weight, tile=tile, copy=copy):
                 name = self.names[weight]
                 name = self.names.give(part, name) if name in self.sources.values() else name
@@ -73,7 +74,13 @@ class _ChainFile(KernelFile):
     def _layer_constants(self, index: int, layer: Layer) -> str:
         name = self.names.give(layer, f"layer{index}")
         return self.constants(
-            name, "Plan", slice=layer.slice, slices=layer.slices, piece=layer.piece, overlap=layer.overlap
+            name,
+            "Plan",
+            index=index,
+            slice=layer.slice,
+            slices=layer.slices,
+            piece=layer.piece,
+            overlap=layer.overlap,
         )
 
     def _row_operands(self) -> list[str]:
@@ -101,12 +108,8 @@ class _ChainFile(KernelFile):
         for matmul in running:
             name, left = names.give((matmul, "running"), f"product{index + 1}"), matmul.left
             assert isinstance(left, Cast)
-            arguments = (
-                f"{constants[index + 1]}, {left.dtype.cuda}, {left.width}, {literal(stage.rectifies(left))}"
-            )
-            lines.append(
-                f"auto {name} = gw::running_product<{arguments}>({self.sources[plan.weights[matmul]]});"
-            )
+            arguments = f"{constants[index + 1]}, {left.dtype.cuda}, {left.width}, {literal(stage.rectifies(left))}"
+            lines.append(f"auto {name} = gw::running_product<{arguments}>({self.sources[plan.weights[matmul]]});")
             sinks.append((stage.result_for(left), name))
         for left in stage.lefts:
             if not any(matmul.left is left for matmul in running):
@@ -115,9 +118,9 @@ class _ChainFile(KernelFile):
                     f"gw::Fragment<{left.dtype.cuda}, {plan.warp_rows}, {left.width}{relu}> {self._left(left)};"
                 )
                 sinks.append((stage.result_for(left), self._left(left)))
-        for node in stage.kept:
-            lines.append(f"gw::Values<{plan.warp_rows}, {padded(node.width, STEP)}> {names[node]};")
-            sinks.append((node, names[node]))
+        for kept in stage.kept:
+            lines.append(f"gw::Values<{plan.warp_rows}, {padded(kept.width, STEP)}> {names[kept]};")
+            sinks.append((kept, names[kept]))
         sinks += [(output.value, names[output]) for output in stage.outputs]
 
         products = [self._product(matmul, layer, constants[index]) for matmul in stage.matmuls]
@@ -135,9 +138,7 @@ class _ChainFile(KernelFile):
     def _product(self, matmul: Matmul, layer: Layer, constants: str) -> str:
         if matmul in layer.running:
             return self.names[matmul, "running"]
-        return (
-            f"gw::product<{constants}>({self._left(matmul.left)}, {self.sources[self.plan.weights[matmul]]})"
-        )
+        return f"gw::product<{constants}>({self._left(matmul.left)}, {self.sources[self.plan.weights[matmul]]})"
 
     def _read(self, node: Node) -> str:
         if isinstance(node, Operand) and node.width == 1:

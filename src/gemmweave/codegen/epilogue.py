@@ -40,9 +40,7 @@ def _expression(node: Node, operands: list[str]) -> str:
         case Apply():
             return node.op.cuda.format(*operands)
         case Cast():
-            return (
-                operands[0] if node.dtype is FP32 else f"gw::rounded<{node.dtype.cuda}>({bare(operands[0])})"
-            )
+            return operands[0] if node.dtype is FP32 else f"gw::rounded<{node.dtype.cuda}>({bare(operands[0])})"
         case Constant():
             return _literal(node.value)
     raise AssertionError(f"{type(node).__name__} is not elementwise")

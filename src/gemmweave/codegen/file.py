@@ -39,9 +39,7 @@ class Outline:
             for output in stage.outputs:
                 value = self.hidden.get(output.value) or formula(output.value, self.hidden)
                 ending = {"absmax": "absmax({})", "row_sums": "({}).sum(-1)", "column_sums": "({}).sum(-2)"}
-                lines.append(
-                    f"{self.names[output]} = {ending.get(output.reduction or '', '{}').format(value)}"
-                )
+                lines.append(f"{self.names[output]} = {ending.get(output.reduction or '', '{}').format(value)}")
         return lines
 
 
@@ -62,9 +60,7 @@ class KernelFile(Outline):
         name = type_name(name)
         lines = [f"using {key} = {value};" for key, value in members.items() if isinstance(value, str)]
         for kind in (int, bool):
-            if values := [
-                f"{key} = {literal(value)}" for key, value in members.items() if type(value) is kind
-            ]:
+            if values := [f"{key} = {literal(value)}" for key, value in members.items() if type(value) is kind]:
                 lines.append(f"static constexpr {kind.__name__} {', '.join(values)};")
         heading = f"struct {name} : {base} {{" if base else f"struct {name} {{"
         self._constants += [heading, *(f"  {line}" for line in lines), "};"]
@@ -79,27 +75,20 @@ class KernelFile(Outline):
         if store.tile:
             plan = self.constants(name, Tile=tile_type(store.tile), stages=store.stages, offset=offset)
             return f"gw::TmaStore<{plan}> {name}({self.parameters.tensor_map(output, store.tile)});"
-        plan = self.constants(
-            name, Element=output.dtype.cuda, width=output.value.width, aligned=store.aligned
-        )
+        plan = self.constants(name, Element=output.dtype.cuda, width=output.value.width, aligned=store.aligned)
         return f"gw::DirectStore<{plan}> {name}({self.parameters.tensor(output)});"
 
     def load(self, operand: Operand, function: str = "load_matrix", patch: str = "at") -> str:
         order, alignment = self._plan.problem.layouts[operand]
         paired = order == "row" and alignment >= 2 * operand.dtype.size and operand.width % 2 == 0
-        return (
-            f"gw::{function}<{operand.width}, {literal(paired)}>({self.parameters.tensor(operand)}, {patch})"
-        )
+        return f"gw::{function}<{operand.width}, {literal(paired)}>({self.parameters.tensor(operand)}, {patch})"
 
-    def epilogue(
-        self, stage: Stage, reads: Mapping[Node, str], sinks: Iterable[tuple[Node, str]]
-    ) -> list[str]:
+    def epilogue(self, stage: Stage, reads: Mapping[Node, str], sinks: Iterable[tuple[Node, str]]) -> list[str]:
         """A lambda's lines: the stage's function on a patch `at`, with each result written to its sinks."""
         sums = {matmul: self.names[stage, matmul] for matmul in stage.matmuls}
         function = self.names.give((stage, "epilogue"), f"epilogue{stages_of(self.graph).index(stage)}")
         inputs = {
-            node: sums[node] if node in sums and isinstance(node, Matmul) else self.names[node]
-            for node in stage.inputs
+            node: sums[node] if node in sums and isinstance(node, Matmul) else self.names[node] for node in stage.inputs
         }
         self._epilogues += [*epilogue_function(function, stage, inputs, self.names), ""]
 
@@ -158,6 +147,7 @@ class KernelFile(Outline):
             dependent=gpu.has_tma,
             tile_rows=plan.tile_rows,
             max_blocks=plan.max_blocks,
+            share=plan.share,
         )
 
 

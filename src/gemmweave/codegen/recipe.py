@@ -50,9 +50,11 @@ class Kernel:
     threads: int
     shared_bytes: int
     dependent: bool  # it may start while the kernel before it is finishing
-    # One block for each tile, up to a limit beyond which blocks take several.
+    # One block for each tile, up to max_blocks. Beyond that blocks take several tiles each, and with a
+    # `share` there are as many whole waves of blocks as leave each at least that many.
     tile_rows: int
     max_blocks: int
+    share: int
 
 
 class Parameters:
@@ -72,9 +74,7 @@ class Parameters:
     def tensor_map(self, port: Load | Output, tile: Tile) -> str:
         rows = port.shape[-2] if isinstance(port, Weight) else RUN_TIME_ROWS
         cols = port.value.width if isinstance(port, Output) else port.width
-        field = Field(
-            FieldKind.TENSOR_MAP, 0, 0, port.dtype.size, rows, cols, tile.transposed, tile.panel, tile.box
-        )
+        field = Field(FieldKind.TENSOR_MAP, 0, 0, port.dtype.size, rows, cols, tile.transposed, tile.panel, tile.box)
         return self._add(port, field, "gw::TensorMap")
 
     def _add(self, port: Port, field: Field, c_type: str) -> str:

@@ -51,9 +51,7 @@ def build_machine() -> bytes:
 
 def build_kernel(kernel: Kernel, headers: Mapping[str, str] | None = None) -> bytes:
     """`headers` stands in for the device library."""
-    library = {
-        name: text for name, text in (headers or library_headers()).items() if not name.startswith("ptx/")
-    }
+    library = {name: text for name, text in (headers or library_headers()).items() if not name.startswith("ptx/")}
     entry = f'extern "C" void {ENTRY}(const Params* p) {{ {kernel.name}(*p); }}'
     files = {f"{kernel.name}.cu": kernel.source, "unit.cpp": f'#include "{kernel.name}.cu"\n{entry}\n'}
     return _build(kernel.name, {**library, **_read(HERE / "include"), **files}, "-Og")
@@ -66,17 +64,13 @@ def open_library(image: bytes, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
         try:
             return ctypes.CDLL(str(path), mode)
         except OSError as error:
-            raise CompileError(
-                f"the emulator cannot load its code: {error}; is TMPDIR mounted noexec?"
-            ) from None
+            raise CompileError(f"the emulator cannot load its code: {error}; is TMPDIR mounted noexec?") from None
 
 
 @cache
 def _read(folder: Path) -> Mapping[str, str]:
     return {
-        path.relative_to(folder).as_posix(): path.read_text()
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
+        path.relative_to(folder).as_posix(): path.read_text() for path in sorted(folder.rglob("*")) if path.is_file()
     }
 
 

@@ -52,8 +52,7 @@ class Emulator(Device):
                 if not isinstance(port, Scalar):
                     sizes = (geometry.batches, *geometry.extent(port))
                     reach = [
-                        (size - 1) * stride * port.dtype.size
-                        for size, stride in zip(sizes, matrices[1:], strict=True)
+                        (size - 1) * stride * port.dtype.size for size, stride in zip(sizes, matrices[1:], strict=True)
                     ]
                     low = int(address) + sum(min(each, 0) for each in reach)
                     high = int(address) + sum(max(each, 0) for each in reach) + port.dtype.size

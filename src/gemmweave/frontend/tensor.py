@@ -1,7 +1,7 @@
 """The values that a fused function sees while it is traced."""
 
 import numbers
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeVar, cast, overload
 
@@ -22,7 +22,7 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 class Recorder:
     """What one trace has seen."""
 
-    nodes: dict[Hashable, Node] = field(default_factory=dict)
+    nodes: dict[object, Node] = field(default_factory=dict)
     inspected: set[tuple[Argument, int]] = field(default_factory=set)
 
     def add(self, node: AnyNode) -> AnyNode:
@@ -100,9 +100,7 @@ class Tensor(ops.Symbolic):
 
     def __getitem__(self, key: object) -> "Tensor":
         if not isinstance(self.node, Operand) or self.reduction:
-            raise ProgramError(
-                f"`{self}` is computed, and only an input can be sliced; slice its weight instead"
-            )
+            raise ProgramError(f"`{self}` is computed, and only an input can be sliced; slice its weight instead")
         argument = self.node.argument
         return self.recorder.load(argument, self.node.view.indexed(key, argument.shape, self.node.label))
 
@@ -122,9 +120,7 @@ class Tensor(ops.Symbolic):
     def __matmul__(self, other: object) -> "Tensor":
         left = self.recorder.node_of(self, "@")
         if not (isinstance(other, Tensor) and isinstance(other.node, Operand)):
-            self.recorder.node_of(
-                replace(other, transposed=False) if isinstance(other, Tensor) else other, "@"
-            )
+            self.recorder.node_of(replace(other, transposed=False) if isinstance(other, Tensor) else other, "@")
             raise ProgramError(
                 f"the right operand of @ is `{other}`; it must be an input, perhaps transposed or sliced, "
                 "never computed"
@@ -159,16 +155,14 @@ class Tensor(ops.Symbolic):
     __truediv__, __rtruediv__ = _operator(ops.divide), _operator(ops.divide, reflected=True)
     __lt__, __le__ = _operator(ops.less), _operator(ops.less_equal)
     __gt__, __ge__ = _operator(ops.greater), _operator(ops.greater_equal)
-    __eq__, __ne__ = _operator(ops.equal), _operator(ops.not_equal)  # type: ignore[assignment]
+    __eq__, __ne__ = _operator(ops.equal), _operator(ops.not_equal)
 
     __bool__ = _refusal("`if`, `and`, `or` or `not`", "its value is not known yet, so use gw.where")
     __float__ = __int__ = __index__ = _refusal("conversion to a Python number", "write a literal there")
     __pow__ = __rpow__ = _refusal("**", "multiply it out, or use gw.exp")
     __abs__ = _refusal("abs", "use gw.maximum(x, -x)")
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusal("// or %", _OPERATIONS)
-    __and__ = __or__ = __xor__ = __invert__ = _refusal(
-        "a bitwise operator", "comparisons give 0 or 1, so use *"
-    )
+    __and__ = __or__ = __xor__ = __invert__ = _refusal("a bitwise operator", "comparisons give 0 or 1, so use *")
     __setitem__ = _refusal("assignment", "return the new value")
     __iter__ = __len__ = _refusal("iteration or len", "use .shape and constant indices")
     __array__ = __array_function__ = _refusal("a NumPy function", _OPERATIONS)
@@ -206,9 +200,7 @@ class _WatchedShape(Sequence[int]):
             if (source := node.view.axes[axis].source) is not None:
                 recorder.inspected.add((node.argument, source))
         elif axis not in (-1, len(self) - 1):
-            raise ProgramError(
-                f"the leading sizes of `{self._tensor}` are run-time values; read an input's shape"
-            )
+            raise ProgramError(f"the leading sizes of `{self._tensor}` are run-time values; read an input's shape")
         return size
 
     def __iter__(self) -> Iterator[int]:
@@ -243,9 +235,7 @@ def _product_shape(left: Node, right: Operand) -> Shape:
 
 def _check_types(left: Operand | Cast, right: Operand) -> None:
     if right.dtype is FP32:
-        raise ProgramError(
-            f"the weight `{right.argument.name}` is fp32; convert it to fp16, bf16, e4m3 or e5m2"
-        )
+        raise ProgramError(f"the weight `{right.argument.name}` is fp32; convert it to fp16, bf16, e4m3 or e5m2")
     if left.dtype is not right.dtype and not (left.dtype.is_fp8 and right.dtype.is_fp8):
         raise ProgramError(
             f"`{formula(left)}` is {left.dtype} and `{right.argument.name}` is {right.dtype}; a matmul's inputs "

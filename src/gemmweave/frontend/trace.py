@@ -26,9 +26,7 @@ class Program:
         self.signature = inspect.signature(function)
         parameters = self.signature.parameters.values()
         if any(each.kind is Kind.VAR_KEYWORD or each.name == "out" for each in parameters):
-            raise ProgramError(
-                f"{self.name}: a fused function cannot take **kwargs or a parameter named `out`"
-            )
+            raise ProgramError(f"{self.name}: a fused function cannot take **kwargs or a parameter named `out`")
         self._positional = [each.name for each in parameters if each.kind < Kind.VAR_POSITIONAL]
         self._keywords = [each.name for each in parameters if each.kind is Kind.KEYWORD_ONLY]
         self._rest = next((each.name for each in parameters if each.kind is Kind.VAR_POSITIONAL), None)
@@ -62,33 +60,25 @@ class Program:
     def _traced(self, recorder: Recorder, index: int, argument: Spec | float | Static) -> Any:
         name = self.name_of(index)
         if isinstance(argument, Spec):
-            return recorder.load(
-                Argument(index, name, argument.dtype, argument.shape), View.whole(len(argument.shape))
-            )
+            return recorder.load(Argument(index, name, argument.dtype, argument.shape), View.whole(len(argument.shape)))
         return Tensor(recorder, Scalar((), index, name)) if isinstance(argument, float) else argument
 
     def _freeze(self, recorder: Recorder, returned: object) -> Graph:
         several = isinstance(returned, tuple | list)
-        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        results: list[Any] = list(returned) if isinstance(returned, tuple | list) else [returned]
         if not results or not all(isinstance(each, Tensor) and each.recorder is recorder for each in results):
-            raise ProgramError(
-                f"{self.name} returned {returned!r}; return a value computed from the arguments"
-            )
+            raise ProgramError(f"{self.name} returned {returned!r}; return a value computed from the arguments")
         first = next((node for node in recorder.nodes.values() if isinstance(node, Matmul)), None)
         default = BF16 if first is None or first.left.dtype.is_fp8 else first.left.dtype
         outputs = tuple(_output(result, default) for result in results)
         graph = Graph(self.name, outputs, several, frozenset(recorder.inspected))
         if not graph.matmuls:
-            raise ProgramError(
-                f"{self.name} has no matmul; gemmweave fuses operations around at least one `@`"
-            )
+            raise ProgramError(f"{self.name} has no matmul; gemmweave fuses operations around at least one `@`")
         try:
             np.broadcast_shapes(*(output.value.shape[:-1] for output in outputs))
         except ValueError:
             shapes = " and ".join(str(output.value.shape) for output in outputs)
-            raise ProgramError(
-                f"{self.name} computes shapes {shapes}; one program has one M and one batch"
-            ) from None
+            raise ProgramError(f"{self.name} computes shapes {shapes}; one program has one M and one batch") from None
         return graph
 
 

@@ -19,18 +19,15 @@ struct Region {
   int outer_left, inner_left;
 
   GW_DEVICE Region(const Tensor<typename Tile::Element>& from, Window at)
-      : origin(from.data + at.batch * from.batch_stride + at.row * from.row_stride +
-               at.col * from.col_stride),
+      : origin(from.data + at.batch * from.batch_stride + at.row * from.row_stride + at.col * from.col_stride),
         outer_stride(Tile::transposed ? from.col_stride : from.row_stride),
         inner_stride(Tile::transposed ? from.row_stride : from.col_stride),
         outer_left(Tile::transposed ? at.cols - at.col : at.rows - at.row),
         inner_left(Tile::transposed ? at.rows - at.row : at.cols - at.col) {}
 
-  // How many of the `count` elements from (o, i) on lie inside the tensor.
-  GW_DEVICE int inside(int o, int i, int count) const {
-    const int left = o < outer_left ? inner_left - i : 0;
-    return left < 0 ? 0 : left < count ? left : count;
-  }
+  // How many elements of the line lie inside the tensor from (o, i) on; it may be negative. Compare this,
+  // never a clamped copy: for sm_90, ptxas 13.0 folds `clamp(n, 0, 8) == 8` into one instruction, wrongly.
+  GW_DEVICE int left(int o, int i) const { return o < outer_left ? inner_left - i : 0; }
 };
 
 // One thread starts the copy engine, which counts the bytes into a barrier. A box has Box outer rows.
@@ -82,8 +79,8 @@ struct CpAsync {
     for (int first = 0; first < pieces; first += Team::size) {
       const u32 piece = first + Team::rank(), o = piece / across, i = piece % across * count;
       if (pieces % Team::size != 0 && piece >= pieces) break;
-      const int valid = region.inside(o, i, count);
-      const T* source = valid ? region.origin + o * region.outer_stride + i : from.data;
+      const int left = region.left(o, i), valid = left >= count ? count : left > 0 ? left : 0;
+      const T* source = left > 0 ? region.origin + o * region.outer_stride + i : from.data;
       ptx::copy_async<Bytes>(to + Tile::offset(o, i), source, valid * sizeof(T));
     }
     ptx::copy_async_arrive(barrier);
@@ -133,16 +130,14 @@ struct Sync {
   template <class Tile>
   static GW_DEVICE Vector<u32, 4> load(const Region<Tile>& region, int o, int i) {
     constexpr int a_word = Tile::chunk / 4, bits = 32 / a_word;
-    const int valid = region.inside(o, i, Tile::chunk);
+    const int left = region.left(o, i);
     const i64 step = Aligned ? 1 : region.inner_stride;
     const auto* source = region.origin + o * region.outer_stride + i * step;
-    if (Aligned && valid == Tile::chunk)
-      return ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(source));
+    if (Aligned && left >= Tile::chunk) return ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(source));
     Vector<u32, 4> data = {};
 #pragma unroll
     for (int e = 0; e < Tile::chunk; ++e) {
-      if (e < valid)
-        data.at[e / a_word] |= u32(ptx::load_global(source + e * step).bits) << e % a_word * bits;
+      if (e < left) data.at[e / a_word] |= u32(ptx::load_global(source + e * step).bits) << e % a_word * bits;
     }
     return data;
   }

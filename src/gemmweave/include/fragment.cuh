@@ -74,8 +74,7 @@ struct RowValues {
 // With Relu, `write` applies one while it rounds, which costs nothing.
 template <class T, int Rows, int Width, bool Relu = false>
 struct Fragment {
-  static constexpr int strips = Rows / 16, step = 32 / sizeof(T),
-                       steps = Width ? (Width + step - 1) / step : 1;
+  static constexpr int strips = Rows / 16, step = 32 / sizeof(T), steps = Width ? (Width + step - 1) / step : 1;
   u32 at[strips][4 * steps];
 
   template <class Tile>

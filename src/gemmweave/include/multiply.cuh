@@ -12,8 +12,8 @@ namespace gw {
 // Hopper. Four warps issue together, and b is read from shared memory while they go on with other work.
 struct Wgmma {
   template <int Rows, int Cols, class A, int Width, bool Relu, class Tile>
-  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a,
-                                 Ready<Tile> b, int steps, bool accumulate) {
+  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, Ready<Tile> b,
+                                 int steps, bool accumulate) {
     using Instruction = ptx::Wgmma<Cols, A, typename Tile::Element>;
     ptx::wgmma_fence();
 #pragma unroll
@@ -47,8 +47,7 @@ struct Wgmma {
   static GW_DEVICE u64 descriptor(Ready<Tile> tile) {
     constexpr u64 swizzle = Tile::swizzle == 128 ? 1 : Tile::swizzle == 64 ? 2 : 3;
     constexpr u32 panels = Tile::transposed ? Tile::panel_bytes / 16 : 1;
-    const u32 offset =
-        Tile::transposed ? Tile::unswizzled(tile.col, tile.row) : Tile::unswizzled(tile.row, tile.col);
+    const u32 offset = Tile::transposed ? Tile::unswizzled(tile.col, tile.row) : Tile::unswizzled(tile.row, tile.col);
     const u32 low = ((tile.address & 0x3FFFF) >> 4) + (offset >> 4) + (panels << 16);
     return swizzle << 62 | u64(8 * Tile::swizzle / 16) << 32 | low;
   }
@@ -57,8 +56,8 @@ struct Wgmma {
 // Every other GPU. Each warp loads b itself, once for all of its strips, and has its sums at once.
 struct MmaSync {
   template <int Rows, int Cols, class A, int Width, bool Relu, class Tile>
-  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a,
-                                 Ready<Tile> b, int steps, bool accumulate) {
+  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, Ready<Tile> b,
+                                 int steps, bool accumulate) {
     if (!accumulate) sums = {};
 #pragma unroll
     for (int k = 0; k < a.steps; ++k) {

@@ -40,8 +40,7 @@ GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols
       }
     }
   }
-  return Values<Rows, Cols>::from(
-      [&](int strip, int i) { return ptx::widen(pairs[strip][i / 2].at[i % 2]); });
+  return Values<Rows, Cols>::from([&](int strip, int i) { return ptx::widen(pairs[strip][i / 2].at[i % 2]); });
 }
 
 // A left operand that has no room in shared memory.

@@ -33,8 +33,7 @@ class DirectStore {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const int c = col + e % 2 + 8 * (e / 2);
-        if (inside && c < Plan::width)
-          ptx::store_global(line + c * to_.col_stride, narrow<T>(v[e % 2 + 4 * (e / 2)]));
+        if (inside && c < Plan::width) ptx::store_global(line + c * to_.col_stride, narrow<T>(v[e % 2 + 4 * (e / 2)]));
       }
     } else if constexpr (same<T, float>) {
       if (inside && col < Plan::width) put(line + col, Vector<float, 2>{v[0], v[1]});
@@ -92,8 +91,7 @@ class TmaStore {
       Warp::sync();
       if (Warp::leads()) {
         const int col = patch.col + c;
-        ptx::tma_store(box, to_, Tile::transposed ? patch.row : col, Tile::transposed ? col : patch.row,
-                       patch.batch);
+        ptx::tma_store(box, to_, Tile::transposed ? patch.row : col, Tile::transposed ? col : patch.row, patch.batch);
         ptx::tma_store_commit();
       }
     }

@@ -39,8 +39,8 @@ struct Tile {
     const u32 down = RowsFirst ? first : second, along = RowsFirst ? second : first;
     const u32 o = Transposed ? col : row, i = Transposed ? row : col;
     // The swizzle repeats every eight rows. Keeping the block's own offset out of it makes that a constant.
-    return unswizzled(o, i - i % panel) + offset((lane() & 7) + 8 * (Transposed ? along : down),
-                                                 i % panel + chunk * (Transposed ? down : along));
+    return unswizzled(o, i - i % panel) +
+           offset((lane() & 7) + 8 * (Transposed ? along : down), i % panel + chunk * (Transposed ? down : along));
   }
 };
 

@@ -73,8 +73,6 @@ def as_dtype(dtype: object, what: str = "dtype") -> DType:
         found = next((known for known in DTYPES if known.numpy.name == name), None)
     if found is None:
         known = ", ".join(known.name for known in DTYPES)
-        advice = (
-            suggest(name, known.split(", ")) if isinstance(dtype, str) else f"convert it to one of {known}"
-        )
+        advice = suggest(name, known.split(", ")) if isinstance(dtype, str) else f"convert it to one of {known}"
         raise ArgumentError(f"{what}: the type {name!r} is not supported; {advice}")
     return found

@@ -187,7 +187,7 @@ class Graph:
             for fixed, size in zip(pattern, shapes[argument.index], strict=True)
         )
 
-    def by_row(self, load: Load) -> bool:
+    def by_row(self, load: Node) -> bool:
         """Whether each of the program's rows reads a row of its own."""
         return isinstance(load, Operand) and len(load.shape) > 1 and self._varies(load, -2)
 

@@ -55,7 +55,7 @@ def _tail_series() -> Any:
     return np.polynomial.Chebyshev.interpolate(np.vectorize(smooth), 20, domain=(2 / 28, 1))
 
 
-def _normal_cdf(x: Numbers) -> Numbers:
+def _normal_cdf(x: Numbers) -> Any:
     """NumPy has no erf, and math.erf on each element is a hundred times slower than this."""
     z = np.minimum(np.abs(x, dtype=np.float64) / math.sqrt(2), 26)
     t = 2 / (2 + z)
@@ -85,13 +85,9 @@ not_equal = Op("!=", lambda a, b: a != b, "float({0} != {1})")
 where = Op("where", lambda condition, a, b: np.where(condition != 0, a, b), "({0} != 0.0f ? {1} : {2})")
 maximum = Op("maximum", lambda a, b: np.maximum(a, b), "gw::maximum({0}, {1})")
 minimum = Op("minimum", lambda a, b: np.minimum(a, b), "gw::minimum({0}, {1})")
-clamp = Op(
-    "clamp", lambda x, low=-math.inf, high=math.inf: np.clip(x, low, high), "gw::clamp({0}, {1}, {2})", 2
-)
+clamp = Op("clamp", lambda x, low=-math.inf, high=math.inf: np.clip(x, low, high), "gw::clamp({0}, {1}, {2})", 2)
 relu = Op("relu", lambda x: np.maximum(x, 0), "gw::relu({0})")
-leaky_relu = Op(
-    "leaky_relu", lambda x, slope=0.01: np.where(x < 0, slope * x, x), "gw::leaky_relu({0}, {1})", 2
-)
+leaky_relu = Op("leaky_relu", lambda x, slope=0.01: np.where(x < 0, slope * x, x), "gw::leaky_relu({0}, {1})", 2)
 exp = Op("exp", lambda x: np.exp(x), "gw::exp({0})", 4)
 sigmoid = Op("sigmoid", _sigmoid, "gw::sigmoid({0})", 8)
 silu = Op("silu", lambda x: x * _sigmoid(x), "gw::silu({0})", 8)

@@ -87,9 +87,7 @@ def _sensitivity(node: Apply, value: Numbers, inputs: list[Estimate], moved: int
         return 0
     changes = []
     for sign in (-1, 1):
-        operands = [
-            each.value + sign * each.slack if at == moved else each.value for at, each in enumerate(inputs)
-        ]
+        operands = [each.value + sign * each.slack if at == moved else each.value for at, each in enumerate(inputs)]
         changes.append(np.abs(node.op.numpy(*operands) - value))
     return np.fmax(np.fmax(*changes), 0)
 
@@ -112,8 +110,7 @@ def _compare(result: Numbers, expected: Estimate, dtype: DType) -> Verdict:
     got = result.astype(np.float64)
     # Rounding keeps order, so a right result lies between the rounded ends of the interval.
     low, nearest, high = (
-        dtype.round(expected.value + sign * np.nan_to_num(expected.slack)).astype(np.float64)
-        for sign in (-1, 0, 1)
+        dtype.round(expected.value + sign * np.nan_to_num(expected.slack)).astype(np.float64) for sign in (-1, 0, 1)
     )
     right = ((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(nearest))
     finite = np.isfinite(nearest)

@@ -1,7 +1,7 @@
 """Constant views of an argument: transposes, slices, single indices and new axes."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from gemmweave.errors import ProgramError
 from gemmweave.ir.spec import Shape
@@ -29,8 +29,7 @@ class View:
 
     def shape(self, shape: Shape) -> Shape:
         return tuple(
-            1 if source is None else shape[source] if span is None else len(span)
-            for source, span in self.axes
+            1 if source is None else shape[source] if span is None else len(span) for source, span in self.axes
         )
 
     def locate(self, shape: Shape, strides: Shape) -> Strided:
@@ -65,9 +64,7 @@ class View:
             try:
                 picked = span[item]
             except (TypeError, ValueError):
-                raise ProgramError(
-                    f"{name}: an index must be a constant integer, a slice, None or ..."
-                ) from None
+                raise ProgramError(f"{name}: an index must be a constant integer, a slice, None or ...") from None
             except IndexError:
                 raise ProgramError(f"{name}: index {item} is outside an axis of size {len(span)}") from None
             if isinstance(picked, range):
@@ -78,7 +75,7 @@ class View:
 
     def _spell_out(self, key: object, name: str) -> list[slice | int | None]:
         """One item an axis, with the ellipsis and the unnamed last axes written as `:`."""
-        items = list(key) if isinstance(key, tuple) else [key]
+        items: list[Any] = list(key) if isinstance(key, tuple) else [key]
         if not any(item is Ellipsis for item in items):
             items.append(Ellipsis)
         at = next(place for place, item in enumerate(items) if item is Ellipsis)

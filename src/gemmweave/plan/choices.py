@@ -27,9 +27,7 @@ class Choices:
     def subset(self, name: str, usual: list[tuple[int, ...]], legal: Sequence[int]) -> list[tuple[int, ...]]:
         if not self._pinned(name):
             return usual
-        if not isinstance(self._pins[name], list | tuple) or any(
-            each not in legal for each in self._pins[name]
-        ):
+        if not isinstance(self._pins[name], list | tuple) or any(each not in legal for each in self._pins[name]):
             self._refuse(name, f"a list of any of {list(legal)}")
         return [tuple(sorted(set(self._pins[name])))]
 
@@ -37,9 +35,7 @@ class Choices:
         """Refuses the pins that no field asked for."""
         for name in self._pins:
             if name not in self._fields:
-                raise ArgumentError(
-                    f"plan: the {kernel} kernel has no field {name!r}; {suggest(name, self._fields)}"
-                )
+                raise ArgumentError(f"plan: the {kernel} kernel has no field {name!r}; {suggest(name, self._fields)}")
 
     def _pinned(self, name: str) -> bool:
         self._fields.append(name)

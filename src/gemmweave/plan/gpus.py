@@ -91,9 +91,7 @@ class Card:
         gpu = GPUS[arch] if arch else own
         if gpu not in usable:
             choices = ", ".join(each.arch for each in usable)
-            raise DeviceError(
-                f"arch is {arch}, but {self.name} is sm_{self.version}; it runs plans for {choices}"
-            )
+            raise DeviceError(f"arch is {arch}, but {self.name} is sm_{self.version}; it runs plans for {choices}")
         if self.shared_a_block < gpu.shared_a_block:
             gpu = replace(gpu, shared_a_block=self.shared_a_block, shared_an_sm=self.shared_an_sm)
         return replace(gpu, sms=self.sms, bytes_a_clock=own.bytes_a_clock * self.sms // own.sms)

@@ -84,9 +84,7 @@ def choose_copy(problem: Problem, load: Load) -> Copy:
     def obstacle(available: bool, since: str, needed: int) -> str | None:
         if not available:
             return f"{gpu.arch} has none (it came with {since})"
-        misaligned = (
-            f"its address and strides are not all multiples of {needed} bytes" if alignment < needed else None
-        )
+        misaligned = f"its address and strides are not all multiples of {needed} bytes" if alignment < needed else None
         return scattered or misaligned
 
     obstacles = {
@@ -119,9 +117,7 @@ class Store:
 def can_tma_store(problem: Problem, output: Output) -> bool:
     order, alignment = problem.layouts[output]
     transposable = order == "row" or not output.dtype.is_fp8  # 16 rows of FP8 are narrower than any swizzle
-    return (
-        problem.gpu.has_tma and not output.reduction and order != "any" and alignment == 16 and transposable
-    )
+    return problem.gpu.has_tma and not output.reduction and order != "any" and alignment == 16 and transposable
 
 
 def choose_store(problem: Problem, output: Output, rows: int, piece: int, staging: int) -> Store:

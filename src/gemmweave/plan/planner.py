@@ -52,6 +52,4 @@ def _check_types(problem: Problem) -> None:
     for name, dtype in typed:
         if (dtype is BF16 and not gpu.has_bf16) or (dtype.is_fp8 and not gpu.has_fp8):
             needed = "sm_89" if dtype.is_fp8 else "sm_80"
-            raise UnsupportedError(
-                f"{name} is {dtype}, which needs {needed} or later, and arch is {gpu.arch}"
-            )
+            raise UnsupportedError(f"{name} is {dtype}, which needs {needed} or later, and arch is {gpu.arch}")

@@ -29,9 +29,7 @@ class Options:
                 raise ArgumentError(f"unknown option {name!r}; {suggest(name, names)}")
         pins = options.pop("plan", self.plan) or {}
         if not isinstance(pins, Mapping):
-            raise ArgumentError(
-                f"plan is {pins!r}; give a dict of the fields to pin, such as {{'stages': 2}}"
-            )
+            raise ArgumentError(f"plan is {pins!r}; give a dict of the fields to pin, such as {{'stages': 2}}")
         changed = replace(self, **options, plan=dict(pins))
         _check("arch", changed.arch or "sm_90", list(GPUS))
         _check("copy", changed.copy, COPIES)

@@ -49,9 +49,7 @@ class Stage:
     @cached_property
     def cost(self) -> int:
         """The epilogue's instructions for one element."""
-        return sum(
-            node.op.cost if isinstance(node, Apply) else 2 * isinstance(node, Cast) for node in self.computed
-        )
+        return sum(node.op.cost if isinstance(node, Apply) else 2 * isinstance(node, Cast) for node in self.computed)
 
 
 @lru_cache(maxsize=64)
@@ -60,9 +58,7 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
     depth: dict[Node, int] = {}
     for node in graph.nodes:
         depth[node] = max((depth[child] for child in node.inputs), default=0) + isinstance(node, Matmul)
-    lefts = [
-        left for left in dict.fromkeys(matmul.left for matmul in graph.matmuls) if isinstance(left, Cast)
-    ]
+    lefts = [left for left in dict.fromkeys(matmul.left for matmul in graph.matmuls) if isinstance(left, Cast)]
     groups: dict[tuple[int, int], list[Cast | Output]] = defaultdict(list)
     ends: list[Cast | Output] = [*lefts, *graph.outputs]
     for end in ends:
@@ -71,9 +67,7 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
     done: set[Node] = set()
     drafts = []
     for (_, width), members in sorted(groups.items(), key=lambda group: group[0][0]):
-        cone = ancestors(
-            (end.value for end in members), lambda node: node in done or isinstance(node, Matmul)
-        )
+        cone = ancestors((end.value for end in members), lambda node: node in done or isinstance(node, Matmul))
         _check(cone, width, depth)
         fresh = [node for node in cone if node not in done]
         drafts.append((width, members, fresh, [node for node in cone if node in done]))

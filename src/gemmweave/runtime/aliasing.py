@@ -18,15 +18,11 @@ def check_distinct(out: Array, name: str) -> None:
         (abs(stride), size) for stride, size in zip(out.strides, out.shape, strict=True) if size > 1
     ):
         if stride <= reach and 0 not in out.shape:
-            raise ArgumentError(
-                f"{name} has strides {out.strides}, so its elements overlap; pass an array of its own"
-            )
+            raise ArgumentError(f"{name} has strides {out.strides}, so its elements overlap; pass an array of its own")
         reach += stride * (size - 1)
 
 
-def check_overlap(
-    graph: Graph, arguments: Mapping[int, Array], outs: Sequence[Array], names: Sequence[str]
-) -> None:
+def check_overlap(graph: Graph, arguments: Mapping[int, Array], outs: Sequence[Array], names: Sequence[str]) -> None:
     for index, (output, out, name) in enumerate(zip(graph.outputs, outs, names, strict=True)):
         for other, other_name in zip(outs[:index], names, strict=False):
             if _overlap(out, other):

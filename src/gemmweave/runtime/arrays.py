@@ -29,10 +29,7 @@ class Array(NamedTuple):
         """The addresses of its first byte and of the one after its last."""
         if 0 in self.shape:
             return self.address, self.address
-        reach = [
-            (size - 1) * stride * self.dtype.size
-            for size, stride in zip(self.shape, self.strides, strict=True)
-        ]
+        reach = [(size - 1) * stride * self.dtype.size for size, stride in zip(self.shape, self.strides, strict=True)]
         low, high = sum(min(each, 0) for each in reach), sum(max(each, 0) for each in reach)
         return self.address + low, self.address + high + self.dtype.size
 

@@ -97,9 +97,7 @@ class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
         self.ordinal, self.card = ordinal, card(ordinal)
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
-        entry_points = (
-            int(call("cuGetProcAddress", name.encode(), _ABI_VERSION, 0)) for name in _ENTRY_POINTS
-        )
+        entry_points = (int(call("cuGetProcAddress", name.encode(), _ABI_VERSION, 0)) for name in _ENTRY_POINTS)
         super().__init__(Driver(*entry_points, int(self._context)))
 
     @contextmanager
@@ -128,9 +126,7 @@ class CudaDevice(Device):
 
     def _load(self, kernel: Kernel, binary: Binary) -> int:
         with self.current():
-            function = call(
-                "cuModuleGetFunction", call("cuModuleLoadData", binary.image), kernel.name.encode()
-            )
+            function = call("cuModuleGetFunction", call("cuModuleLoadData", binary.image), kernel.name.encode())
             shared = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call("cuFuncSetAttribute", function, shared, kernel.shared_bytes)
         return int(function)

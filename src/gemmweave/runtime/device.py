@@ -43,9 +43,7 @@ class Device(Target, ABC):
     def launch(self, recipe: Recipe, geometry: Geometry, values: list[int | float], stream: int) -> int:
         """Returns the launcher's status. `values` has an address or a number for each port."""
         driver, address = ctypes.addressof(self._driver), ctypes.addressof(recipe)
-        return int(
-            self._launch(driver, address, geometry.rows, geometry.batches, geometry.packed, values, stream)
-        )
+        return int(self._launch(driver, address, geometry.rows, geometry.batches, geometry.packed, values, stream))
 
     @abstractmethod
     def _load(self, kernel: Kernel, binary: Binary) -> int: ...

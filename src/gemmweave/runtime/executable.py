@@ -18,7 +18,7 @@ from gemmweave.runtime.nvrtc import Binary
 ATTEMPTS = 6
 UNBOUNDED = 1 << 62
 # Each range of sizes is planned once, for its upper end. Ranges with equal plans share one compiled kernel.
-ROW_RANGES = (*(1 << power for power in range(4, 17)), 1 << 20)
+ROW_RANGES = (*(1 << power for power in range(4, 17)), 1 << 18, 1 << 20)
 BATCH_RANGES = (1, 4, 16, 64, 256, 4096)
 
 
@@ -40,9 +40,7 @@ class Executable:
     def problem(self, geometry: Geometry) -> Problem:
         sizes = _sizes(geometry)
         rows, batches = min(sizes.max_rows, ROW_RANGES[-1]), min(sizes.max_batches, BATCH_RANGES[-1])
-        return Problem(
-            self.graph, self._layouts, self.target.gpu(self._options.arch), self._options, rows, batches
-        )
+        return Problem(self.graph, self._layouts, self.target.gpu(self._options.arch), self._options, rows, batches)
 
     def variant(self, geometry: Geometry) -> Variant:
         with self._lock:

@@ -5,7 +5,6 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -93,9 +92,7 @@ def output_specs(graph: Graph, arguments: Mapping[int, Laid]) -> list[Spec]:
     try:
         np.broadcast_shapes(*leading.values())
     except ValueError:
-        shapes = {
-            load.argument.name: arguments[load.argument.index].shape for load in leading if leading[load]
-        }
+        shapes = {load.argument.name: arguments[load.argument.index].shape for load in leading if leading[load]}
         listed = ", ".join(f"{name} is {shape}" for name, shape in shapes.items())
         raise ArgumentError(f"{graph.name}: the arguments disagree on M or the batch: {listed}") from None
     specs = []
@@ -104,13 +101,7 @@ def output_specs(graph: Graph, arguments: Mapping[int, Laid]) -> list[Spec]:
         rows = np.broadcast_shapes(*sources)
         shape = (*rows, output.value.width)[len(rows) + 1 - len(output.value.shape) :]
         reduced = {"absmax": (), "row_sums": shape[:-1], "column_sums": (*shape[:-2], *shape[-1:])}
-        shape = (
-            reduced[output.reduction]
-            if output.reduction
-            else swap_last(shape)
-            if output.transposed
-            else shape
-        )
+        shape = reduced[output.reduction] if output.reduction else swap_last(shape) if output.transposed else shape
         specs.append(Spec(shape, output.dtype, output.order))
     return specs
 
@@ -121,58 +112,63 @@ def _leading_shape(load: Load, argument_shape: Shape) -> Shape:
     return (*shape[:-2], 1) if isinstance(load, Weight) else shape[:-1]
 
 
+class _Axis(NamedTuple):
+    size: int
+    strides: Shape  # one for each port
+
+
 def fold(graph: Graph, arguments: Mapping[int, Laid], outputs: Sequence[Laid]) -> Geometry:
     views = [_view(graph, port, arguments, outputs) for port in graph.ports]
-    shapes = [
-        (*view.shape[:-2], 1) if isinstance(port, Weight) else view.shape[:-1]
-        for port, view in zip(graph.ports, views, strict=True)
-    ]
-    leading = np.broadcast_shapes(*shapes)
-    # For each leading axis, innermost first: its size, and every port's stride along it.
-    axes = [
-        (
-            size,
-            [
-                view.strides[-2 - back] if back < len(shape) and shape[-1 - back] != 1 else 0
-                for view, shape in zip(views, shapes, strict=True)
-            ],
-        )
-        for back, size in enumerate(reversed(leading))
-    ]
-    # Kernels read these once for all the rows of a batch.
-    once = [isinstance(port, Load) and not graph.by_row(port) for port in graph.ports]
-    groups = axes[:1]
-    for size, strides in axes[1:]:
-        inner_size, inner_strides = groups[-1]
-        if size == 1:
-            continue
-        if inner_size == 1 and not any(stride and fixed for stride, fixed in zip(strides, once, strict=True)):
-            groups[-1] = size, strides
-        elif inner_size != 1 and strides == [stride * inner_size for stride in inner_strides]:
-            groups[-1] = size * inner_size, inner_strides
-        else:
-            groups.append((size, strides))
-    (rows, row_strides), (batches, batch_strides) = [*groups, (1, [0] * len(views))][:2]
+    groups = _merge(graph, _leading_axes(graph, views))
+    rows, batches = [*groups, _Axis(1, (0,) * len(views))][:2]
 
     sizes = [0 if isinstance(port, Scalar) else port.dtype.size for port in graph.ports]
     ports = []
-    for index, (port, (offset, shape, strides)) in enumerate(zip(graph.ports, views, strict=True)):
-        row_stride = (
-            (strides[-2] if shape[-2] != 1 else 0) if isinstance(port, Weight) else row_strides[index]
-        )
-        ports.append(
-            Matrices(
-                offset * sizes[index], batch_strides[index], row_stride, strides[-1] if shape[-1] != 1 else 0
-            )
-        )
-    launches = tuple(
-        tuple(
-            size * sum(at * strides[index] for at, (_, strides) in zip(place, groups[2:], strict=True))
-            for index, size in enumerate(sizes)
-        )
-        for place in product(*(range(size) for size, _ in groups[2:]))
-    )
-    return Geometry(graph, rows, batches, tuple(ports), launches)
+    for index, (port, view) in enumerate(zip(graph.ports, views, strict=True)):
+        row_stride = _stride(view, -2) if isinstance(port, Weight) else rows.strides[index]
+        ports.append(Matrices(view.offset * sizes[index], batches.strides[index], row_stride, _stride(view, -1)))
+    launches = [(0,) * len(views)]
+    for count, strides in groups[2:]:
+        steps = [stride * size for stride, size in zip(strides, sizes, strict=True)]
+        launches = [
+            tuple(shift + at * step for shift, step in zip(launch, steps, strict=True))
+            for at in range(count)
+            for launch in launches
+        ]
+    return Geometry(graph, rows.size, batches.size, tuple(ports), tuple(launches))
+
+
+def _leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
+    """The program's (..., M), innermost first. A weight's own rows are no part of it."""
+    views = [
+        view._replace(shape=(*view.shape[:-2], 1, 1)) if isinstance(port, Weight) else view
+        for port, view in zip(graph.ports, views, strict=True)
+    ]
+    leading = np.broadcast_shapes(*(view.shape[:-1] for view in views))
+    return [
+        _Axis(size, tuple(_stride(view, -2 - back) for view in views)) for back, size in enumerate(reversed(leading))
+    ]
+
+
+def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
+    """Joins neighbouring axes wherever one stride walks both, in every port."""
+    groups = axes[:1]
+    for axis in (axis for axis in axes[1:] if axis.size != 1):
+        inner = groups[-1]
+        # A single row's strides say nothing. But what a kernel holds for a whole batch cannot go by row.
+        varying = (port for port, stride in zip(graph.ports, axis.strides, strict=True) if stride)
+        if inner.size == 1 and all(isinstance(port, Output) or graph.by_row(port) for port in varying):
+            groups[-1] = axis
+        elif inner.size != 1 and axis.strides == tuple(stride * inner.size for stride in inner.strides):
+            groups[-1] = _Axis(axis.size * inner.size, inner.strides)
+        else:
+            groups.append(axis)
+    return groups
+
+
+def _stride(view: Strided, axis: int) -> int:
+    """0 along an axis that broadcasts, whatever the array says."""
+    return view.strides[axis] if -axis <= len(view.shape) and view.shape[axis] != 1 else 0
 
 
 def _view(graph: Graph, port: Port, arguments: Mapping[int, Laid], outputs: Sequence[Laid]) -> Strided:

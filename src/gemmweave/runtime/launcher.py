@@ -41,7 +41,7 @@ class _Field(ctypes.Structure):
     _fields_ = tuple((name, c_int32) for name in Field._fields)
 
 
-_LAUNCH_NUMBERS = ("threads", "shared_bytes", "dependent", "tile_rows", "max_blocks")
+_LAUNCH_NUMBERS = ("threads", "shared_bytes", "dependent", "tile_rows", "max_blocks", "share")
 
 
 class _Kernel(ctypes.Structure):
@@ -83,11 +83,7 @@ class Recipe(ctypes.Structure):
 
 
 def _pack(kernel: Kernel, function: int) -> _Kernel:
-    if kernel.parameter_bytes > MAX_PARAMETER_BYTES or any(
-        field.port >= MAX_PORTS for field in kernel.fields
-    ):
-        raise UnsupportedError(
-            f"{kernel.name} has too many operands: a launch takes {MAX_PARAMETER_BYTES} bytes"
-        )
+    if kernel.parameter_bytes > MAX_PARAMETER_BYTES or any(field.port >= MAX_PORTS for field in kernel.fields):
+        raise UnsupportedError(f"{kernel.name} has too many operands: a launch takes {MAX_PARAMETER_BYTES} bytes")
     fields = (_Field * len(kernel.fields))(*(_Field(*field) for field in kernel.fields))
     return _Kernel(function, fields, len(fields), *(getattr(kernel, name) for name in _LAUNCH_NUMBERS))

@@ -26,9 +26,7 @@ def _dtype(found: Any, name: str) -> DType:
 def _in_elements(value: Any, name: str) -> Shape:
     size = value.itemsize
     if any(stride % size for stride in value.strides):
-        raise ArgumentError(
-            f"{name} has strides {value.strides}, which are not whole elements; copy it first"
-        )
+        raise ArgumentError(f"{name} has strides {value.strides}, which are not whole elements; copy it first")
     return tuple(stride // size for stride in value.strides)
 
 
@@ -79,13 +77,9 @@ class PyTorch(Library):
                 f"{name} requires a gradient, and gemmweave computes none; call it under torch.no_grad(), or detach it"
             )
         if not (value.is_cuda or value.is_cpu) or value.layout is not self._torch.strided or value.is_neg():
-            raise ArgumentError(
-                f"{name} is not a plain dense tensor on the CPU or a CUDA device; convert it to one"
-            )
+            raise ArgumentError(f"{name} is not a plain dense tensor on the CPU or a CUDA device; convert it to one")
         dtype = _dtype(value.dtype, name)
-        return Array(
-            value.data_ptr(), tuple(value.shape), value.stride(), dtype, value.get_device(), self, value
-        )
+        return Array(value.data_ptr(), tuple(value.shape), value.stride(), dtype, value.get_device(), self, value)
 
     def empty(self, spec: Spec, like: Array) -> Any:
         dtype = getattr(self._torch, spec.dtype.numpy.name)
@@ -128,14 +122,10 @@ class DLPack(Library):
         kind, ordinal = value.__dlpack_device__()
         on_gpu = kind in (self._CUDA, self._MANAGED)
         if not on_gpu and kind not in (self._CPU, self._PINNED):
-            raise ArgumentError(
-                f"{name} is on a DLPack device of type {int(kind)}; move it to the CPU or a CUDA GPU"
-            )
+            raise ArgumentError(f"{name} is on a DLPack device of type {int(kind)}; move it to the CPU or a CUDA GPU")
         capsule = value.__dlpack__(stream=self._LEGACY_STREAM) if on_gpu else value.__dlpack__()
         address, shape, strides, code, bits = native().read_dlpack(capsule)
-        dtype = self._TYPES.get((code, bits)) or as_dtype(
-            getattr(value, "dtype", f"DLPack type {code}"), name
-        )
+        dtype = self._TYPES.get((code, bits)) or as_dtype(getattr(value, "dtype", f"DLPack type {code}"), name)
         strides = Spec(shape, dtype).strides if strides is None else strides
         return Array(address, shape, strides, dtype, ordinal if on_gpu else HOST, self, (value, capsule))
 
@@ -143,13 +133,9 @@ class DLPack(Library):
         value = like.owner[0]
         namespace = value.__array_namespace__() if hasattr(value, "__array_namespace__") else None
         if not hasattr(namespace, spec.dtype.numpy.name):
-            raise ArgumentError(
-                f"gemmweave cannot make a {spec.dtype} {type(value).__name__}; pass one as out="
-            )
+            raise ArgumentError(f"gemmweave cannot make a {spec.dtype} {type(value).__name__}; pass one as out=")
         assert namespace is not None
-        return namespace.empty(
-            spec.shape, dtype=getattr(namespace, spec.dtype.numpy.name), device=value.device
-        )
+        return namespace.empty(spec.shape, dtype=getattr(namespace, spec.dtype.numpy.name), device=value.device)
 
     def stream(self, array: Array) -> int:
         return self._LEGACY_STREAM
@@ -174,9 +160,14 @@ class Jax(DLPack):
         raise ArgumentError(f"{name} is a JAX array, which cannot change; leave out= away and use the result")
 
 
+def library_of(value: object) -> Library | None:
+    """None for what is no array."""
+    kind: Any = type(value)
+    return _library_of_type(kind)
+
+
 @cache
-def library_of(kind: type) -> Library | None:
-    """The library whose arrays have this type."""
+def _library_of_type(kind: type) -> Library | None:
     roots = {base.__module__.partition(".")[0] for base in kind.__mro__}
     if issubclass(kind, np.ndarray):
         return _instance(NumPy)

@@ -80,9 +80,7 @@ def _compile(kernel: Kernel, headers: Mapping[str, str], options: list[str]) -> 
         nvrtc.nvrtcGetProgramLog(program, log)
         report = bytes(log).rstrip(b"\0")
         if status:
-            raise CompileError(
-                f"NVRTC refused {kernel.name} ({options[0]}):\n{report.decode(errors='replace')}"
-            )
+            raise CompileError(f"NVRTC refused {kernel.name} ({options[0]}):\n{report.decode(errors='replace')}")
         image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, image)
         return report + b"\0" + image

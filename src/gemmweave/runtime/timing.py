@@ -30,9 +30,7 @@ def microseconds(stream: int, calls: Sequence[Callable[[], object]]) -> float:
     """The median time of one call. They must launch on `stream`, from `new_stream`, and allocate nothing."""
     calls = list(calls) * -(-MIN_CALLS // len(calls))
     with ExitStack() as cleanup:
-        call(
-            "cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        )
+        call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             for each in calls:
                 each()

@@ -13,18 +13,16 @@ struct Chunk {
   int valid;
 };
 
-std::vector<Chunk> open_box(Block& block, u32 address, const TensorMap& opaque, i64 inner, i64 outer,
-                            i64 batch, Access access, Site site) {
+std::vector<Chunk> open_box(Block& block, u32 address, const TensorMap& opaque, i64 inner, i64 outer, i64 batch,
+                            Access access, Site site) {
   const auto& map = reinterpret_cast<const EncodedMap&>(opaque);
   const int line = map.box[0] * map.element_bytes;
   if (address % 128 != 0) fail(site, "a TMA box in shared memory is not aligned to 128 bytes");
-  if (inner * map.element_bytes % 16 != 0)
-    fail(site, "a TMA box starts at an address that is no multiple of 16");
+  if (inner * map.element_bytes % 16 != 0) fail(site, "a TMA box starts at an address that is no multiple of 16");
   std::vector<Chunk> chunks;
   for (u32 row = 0; row < map.box[1]; ++row) {
     for (int byte = 0; byte < line; byte += 16) {
-      const i64 first = inner * map.element_bytes + byte,
-                left = i64(map.sizes[0]) * map.element_bytes - first;
+      const i64 first = inner * map.element_bytes + byte, left = i64(map.sizes[0]) * map.element_bytes - first;
       const bool inside = first >= 0 && u64(outer + row) < map.sizes[1] && u64(batch) < map.sizes[2];
       Chunk chunk = {swizzled(address + row * line + byte, map.swizzle)};
       chunk.valid = inside ? std::clamp<i64>(left, 0, 16) : 0;

@@ -125,8 +125,7 @@ template <class Operands, class Execute>
 void collective(Operands mine, const char* what, Site site, Execute execute) {
   Warp& warp = self().warp();
   warp.operands[self().lane()] = &mine;
-  meet(warp.meeting, 32, what, site,
-       [&] { execute(reinterpret_cast<const Operands* const*>(warp.operands)); });
+  meet(warp.meeting, 32, what, site, [&] { execute(reinterpret_cast<const Operands* const*>(warp.operands)); });
 }
 
 // memory.cpp

@@ -47,8 +47,7 @@ u8* shared(Block& block, u32 address, int bytes, Access access, Site site) {
   const bool write = access == Access::write || access == Access::async_write;
   const u32 offset = address - shared_start;
   const auto refuse = [&](const char* problem) {
-    fail(site, describe(write, bytes) + " of shared memory at offset " + std::to_string(int(offset)) + " " +
-                   problem);
+    fail(site, describe(write, bytes) + " of shared memory at offset " + std::to_string(int(offset)) + " " + problem);
   };
   if (u64(offset) + bytes > block.shared.size()) refuse("is out of bounds");
   if (offset % bytes != 0) refuse("is misaligned");

@@ -26,16 +26,14 @@ float value_of(const Traits& format, u32 bits) {
   const int exponent = magnitude >> format.mantissa;
   float value = std::ldexp(float(magnitude % hidden + (exponent ? hidden : 0)),
                            std::max(exponent, 1) - format.bias - format.mantissa);
-  if (magnitude > format.largest)
-    value = format.has_infinity && magnitude == format.largest + 1 ? INFINITY : NAN;
+  if (magnitude > format.largest) value = format.has_infinity && magnitude == format.largest + 1 ? INFINITY : NAN;
   return bits & sign ? -value : value;
 }
 
 const auto values = [] {
   std::array<std::vector<float>, 4> all;
   for (int format = 0; format < 4; ++format) {
-    for (u32 bits = 0; bits < 1u << traits[format].bits; ++bits)
-      all[format].push_back(value_of(traits[format], bits));
+    for (u32 bits = 0; bits < 1u << traits[format].bits; ++bits) all[format].push_back(value_of(traits[format], bits));
   }
   return all;
 }();

@@ -27,8 +27,8 @@ std::string place(Site site) {
 void* stack(size_t index) {
   static std::vector<void*> stacks;
   while (stacks.size() <= index) {
-    void* memory = mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* memory =
+        mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) abort_with("there is no memory for a thread's stack");
     mprotect(memory, 4096, PROT_NONE);
     stacks.push_back(memory);
@@ -96,8 +96,7 @@ bool land_a_copy(std::vector<Thread>& threads) {
     if (!thread.done) ++waiting[std::string(thread.waits_for) + " at " + place(thread.site)];
   }
   std::string report = "deadlock in block " + std::to_string(threads[0].block->index);
-  for (const auto& [where, count] : waiting)
-    report += "; " + std::to_string(count) + " threads wait for " + where;
+  for (const auto& [where, count] : waiting) report += "; " + std::to_string(count) + " threads wait for " + where;
   abort_with(report);
 }
 
@@ -147,8 +146,7 @@ bool run(const Launch& launch) {
 }
 
 void fail(Site site, const std::string& problem) {
-  const std::string who =
-      "block " + std::to_string(self().block->index) + ", thread " + std::to_string(self().index);
+  const std::string who = "block " + std::to_string(self().block->index) + ", thread " + std::to_string(self().index);
   abort_with(problem + ", at " + (site.line ? place(site) : site.file) + " (" + who + ")");
 }
 
@@ -162,14 +160,12 @@ void wait_until(std::function<bool()> ready, const char* what, Site site) {
 }
 
 void meet(Meeting& meeting, int size, const char* what, Site site, const std::function<void()>& once) {
-  if (meeting.arrived > 0 &&
-      (meeting.site.line != site.line || std::strcmp(meeting.site.file, site.file) != 0)) {
+  if (meeting.arrived > 0 && (meeting.site.line != site.line || std::strcmp(meeting.site.file, site.file) != 0)) {
     fail(site, std::string("threads that must meet have diverged: the others are at ") + place(meeting.site));
   }
   meeting.site = site;
   if (++meeting.arrived < size) {
-    return wait_until([&meeting, mine = meeting.generation] { return meeting.generation != mine; }, what,
-                      site);
+    return wait_until([&meeting, mine = meeting.generation] { return meeting.generation != mine; }, what, site);
   }
   if (once) once();
   meeting.arrived = 0;

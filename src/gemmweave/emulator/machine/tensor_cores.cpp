@@ -69,8 +69,7 @@ class Described {
     for (size_t chunk = 0; chunk < chunks_.size(); ++chunk) {
       const auto [address, data] = chunks_[chunk];
       if (transposed_) {
-        for (int r = 0; r < 8; ++r)
-          decode_into(rows[chunk / 16 * 8 + r], 2 * (chunk % 16), data + 2 * r, 2, format_);
+        for (int r = 0; r < 8; ++r) decode_into(rows[chunk / 16 * 8 + r], 2 * (chunk % 16), data + 2 * r, 2, format_);
       } else {
         decode_into(rows[chunk / 2], 16 * (chunk % 2), data, 16, format_);
       }
@@ -141,8 +140,7 @@ void wgmma_wait(int pending, Site site) {
 void check_settled(const float* sum, Site site) {
   for (const auto& [lanes, count] : self().warp().unsettled) {
     const float* mine = lanes[self().lane()];
-    if (mine <= sum && sum < mine + count)
-      fail(site, "a sum is read while its wgmma has not been waited for");
+    if (mine <= sum && sum < mine + count) fail(site, "a sum is read while its wgmma has not been waited for");
   }
 }
 

@@ -99,9 +99,7 @@ class Layer:
         if self.bias == "mat" or shape[-2:-1] in ((), (1,)):
             return bias
         if len(shape) != 2 or len(sums) != 3:
-            raise ArgumentError(
-                f"{name} has shape {shape}; a vec bias is ({self.n},), or (batch, {self.n}) in a batch"
-            )
+            raise ArgumentError(f"{name} has shape {shape}; a vec bias is ({self.n},), or (batch, {self.n}) in a batch")
         return bias[:, None]
 
 
@@ -148,9 +146,7 @@ def _checked(name: str, value: object, dtype: DType, last_axes: Shape) -> Tensor
     if not isinstance(value, Tensor) or not isinstance(value.node, Operand):
         raise ArgumentError(f"{name} is not an array; the config needs one of {dtype}")
     if value.dtype is not dtype:
-        raise ArgumentError(
-            f"{name} is {value.dtype}, but the config says {dtype}; convert it, or change the config"
-        )
+        raise ArgumentError(f"{name} is {value.dtype}, but the config says {dtype}; convert it, or change the config")
     if value.node.shape[-len(last_axes) :] != last_axes:
         wanted = ", ".join(map(str, last_axes))
         raise ArgumentError(f"{name} has shape {value.node.shape}, but the config needs (..., {wanted})")

@@ -77,12 +77,10 @@ class Entry:
         """One of `meanings`' keys, in any letter case, with or without underscores."""
         if not isinstance(self.value, str):
             self.expected(f"one of {', '.join(shown or meanings)}")
-        for word, meaning in meanings.items():
-            if _plain(word) == _plain(self.value):
-                return meaning
-        self.fail(
-            f"unknown value {_shorten(json.dumps(self.value))}; {suggest(self.value, shown or meanings)}"
-        )
+        plain = {_plain(word): meaning for word, meaning in meanings.items()}
+        if _plain(self.value) not in plain:
+            self.fail(f"unknown value {_shorten(json.dumps(self.value))}; {suggest(self.value, shown or meanings)}")
+        return plain[_plain(self.value)]
 
     def number(self) -> float:
         try:

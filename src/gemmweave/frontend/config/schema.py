@@ -14,7 +14,7 @@ MAX_LAYERS = 64
 MAX_WIDTH = 1 << 20
 MAX_ROWS = (1 << 31) - 1024
 
-LAYER_KEYS = {
+LAYER_KEYS: dict[str, object] = {
     "mnk": None,
     **dict.fromkeys(("A_tp", "B_tp", "C_tp", "Acc_tp"), "fp16"),
     "A_format": "Row",

@@ -45,8 +45,7 @@ GW_DEVICE void for_each_run(Size size, Run run) {
     }
   } else {
     // Blocks first, so that a small M spreads over the SMs before it shares their tensor cores.
-    run(Walk<Plan>{size, tiles_a_batch, group * blocks + block, Plan::warpgroups * blocks, tiles, first_row,
-                   0, 0});
+    run(Walk<Plan>{size, tiles_a_batch, group * blocks + block, Plan::warpgroups * blocks, tiles, first_row, 0, 0});
   }
 }
 

@@ -3,10 +3,9 @@
 
 namespace gw::ptx {
 
-#define GW_MMA(shape_and_types)                                              \
-  asm("mma.sync.aligned." shape_and_types                                    \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+#define GW_MMA(shape_and_types)                                                                                  \
+  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 // d (16 x 8) += a (16 rows) @ b (8 rows).T, over 32 bytes of K.
@@ -45,5 +44,15 @@ GW_DEVICE void wgmma_wait() {
 // their own side of a fence or a wait.
 GW_DEVICE void pin_sum(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 GW_DEVICE void pin(u32 value) { asm volatile("" ::"r"(value) : "memory"); }
+
+// Ends a basic block, with a branch that is never taken. Within one block ptxas delays every conversion
+// until its use, which keeps a whole layer in fp32 registers and makes wide chains spill. Calls with the
+// same `id` would be merged.
+GW_DEVICE void end_schedule(int id) {
+  asm volatile(
+      "{ .reg .pred never; .reg .s32 bytes; mov.u32 bytes, %%dynamic_smem_size;\n"
+      "setp.eq.s32 never, bytes, %0; @never trap; }" ::"r"(-1 - id)
+      : "memory");
+}
 
 }  // namespace gw::ptx

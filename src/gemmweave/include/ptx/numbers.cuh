@@ -8,10 +8,8 @@ template <class T>
 GW_DEVICE u32 pack(float low, float high) {
   if constexpr (sizeof(T) == 1) {
     u16 pair;
-    if constexpr (same<T, e4m3>)
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
-    if constexpr (same<T, e5m2>)
-      asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    if constexpr (same<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    if constexpr (same<T, e5m2>) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
     return pair;
   } else {
     u32 pair;

@@ -18,8 +18,8 @@ GW_DEVICE void tma_load(u32 to, u32 barrier, const TensorMap& map, int inner, in
 
 // Starts storing a box, clipped to the tensor.
 GW_DEVICE void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(from),
-               "l"(&map), "r"(inner), "r"(outer), "r"(batch)
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(from), "l"(&map),
+               "r"(inner), "r"(outer), "r"(batch)
                : "memory");
 }
 

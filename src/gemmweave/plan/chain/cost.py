@@ -1,81 +1,97 @@
 """How long a chain plan takes, in clocks. The constants are fitted to sweeps on an H100."""
 
-from gemmweave.ir.graph import Operand
+from typing import NamedTuple
+
+from gemmweave.ir.graph import Graph
 from gemmweave.plan.chain.plan import ChainPlan
 from gemmweave.plan.memory import ceil_div
 
-LAUNCH = 3000
-WEIGHT_BYTES_A_CLOCK = 64  # from L2 into one SM
-WAIT = 120  # from a group's last wgmma to the epilogue's first instruction
-TILE = 150  # a tile's bookkeeping
-LOAD_LATENCY = 1500  # of device memory under load
+START = 1500  # from a block's launch to its first data
+START_A_WARPGROUP = 250
+WEIGHT_BYTES_A_CLOCK = 50  # from L2 into one SM
+LOAD_LATENCY = 400  # of device memory under load
+IMBALANCE = 0.1  # SMs get unequal shares of memory's speed, the more so the more they write
+
+WGMMA_OVERHEAD = 3  # for each instruction, on the tensor cores
+WGMMA_WAIT = 20  # from a group's last wgmma to the epilogue's first instruction
+MMA_SYNC_SHARE = 0.65  # of the peak rate
+MMA_SYNC_ALONE = 1.5  # how much longer one warp takes, with no other to cover its latencies
+PAIRING = 30  # for each piece that goes straight into the next layer
+HIDDEN = 0.9  # the share of an epilogue that its own warpgroup's wgmma can cover
+EPILOGUE = 1.35  # clocks an instruction
+TILE = 30  # a tile's bookkeeping
+BOX = 15  # a TMA store
+DIRECT = 0.7  # a column of a strip, stored from registers
+CONTENTION = 1.8  # the order of the norm that joins bounds; a lower one lets them add up more
+
+
+class Tile(NamedTuple):
+    """The clocks that one tile of rows takes."""
+
+    tensor: float  # of the tensor cores
+    issue: float  # of the issue slots
+    alone: float  # from start to end, with the SM to itself
 
 
 def clocks(plan: ChainPlan) -> float:
-    problem, gpu = plan.problem, plan.problem.gpu
-    tensor, issue, alone = _one_tile(plan)
+    problem, gpu, tile = plan.problem, plan.problem.gpu, _one_tile(plan)
     tiles_a_batch = ceil_div(problem.rows, plan.tile_rows)
     tiles = tiles_a_batch * problem.batches
-    blocks = min(tiles, plan.max_blocks)
-    sharing = ceil_div(blocks, gpu.sms)
-    a_block = ceil_div(tiles, blocks)
+    waves = max(1, tiles // plan.share // plan.max_blocks) if plan.share else 1
+    at_once = min(tiles, plan.max_blocks)
+    a_block = ceil_div(tiles, at_once * waves)
     a_run = min(a_block, tiles_a_batch) if plan.per_batch else a_block
-    busy = min(plan.warpgroups, a_run)
+    runs, busy, sharing = waves * a_block / a_run, min(plan.warpgroups, a_run), ceil_div(at_once, gpu.sms)
 
-    loaded, stored = _bytes_a_tile(plan)
-    memory = (loaded + stored) * min(blocks, gpu.sms) / gpu.bytes_a_clock
-    ahead = min(plan.stages, ceil_div(a_run, busy))
-    latency = 0.0
-    if ahead == 0:
-        alone += LOAD_LATENCY
-    elif a_run > busy:
-        latency = LOAD_LATENCY / ahead
-    team = busy * sharing
-    a_round = _smooth_max(team * tensor, team * issue, team * memory, alone, latency)
+    alone = tile.alone + (0 if plan.stages else LOAD_LATENCY)
+    if plan.stages and a_run > busy:
+        alone = _joined(alone, LOAD_LATENCY / plan.stages)
     weights = sum(part.tile.bytes for part in set(plan.weights.values()))
-    a_load = LOAD_LATENCY + weights / WEIGHT_BYTES_A_CLOCK
+    start = START + START_A_WARPGROUP * plan.warpgroups + weights / WEIGHT_BYTES_A_CLOCK
     rounds = (ceil_div(a_run, busy) + a_run / busy) / 2  # a last round with fewer warpgroups is quicker
-    return LAUNCH + 10 * plan.warpgroups + a_block / a_run * (a_load + rounds * a_round)
+    block = start + rounds * _joined(alone, busy * tile.tensor, busy * tile.issue)
+    others = (sharing - 1) * a_run
+    compute = runs * _joined(block, (others + a_run) * tile.tensor if others else 0, others * tile.issue)
+
+    loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
+    loaded += weights * (problem.batches if plan.per_batch else 1)
+    memory = (loaded + stored + IMBALANCE * stored / waves**0.5) / gpu.bytes_a_clock
+    return float((compute**12 + memory**12) ** (1 / 12))  # prefetching keeps these two well apart
 
 
-def _one_tile(plan: ChainPlan) -> tuple[float, float, float]:
-    """The clocks that a tile takes of the tensor cores, of the issue slots, and with the SM to itself."""
+def bytes_a_row(graph: Graph) -> tuple[int, int]:
+    """Loaded and stored."""
+    loaded = sum(load.width * load.dtype.size for load in graph.loads if graph.by_row(load))
+    return loaded, sum(output.value.width * output.dtype.size for output in graph.outputs)
+
+
+def _one_tile(plan: ChainPlan) -> Tile:
     gpu, strips = plan.problem.gpu, plan.warp_rows // 16
-    tensor = issue = hidden = waits = 0.0
+    tensor = issue = idle = 0.0
     for index, layer in enumerate(plan.layers):
-        depth = sum(plan.weights[matmul].tile.cols for matmul in layer.stage.matmuls)
-        multiply = 2 * plan.tile_rows * layer.padded * depth / gpu.flops_a_clock
+        steps = sum(plan.weights[matmul].tile.cols for matmul in layer.stage.matmuls) / 16
+        multiply = 32 * plan.tile_rows * layer.padded * steps / gpu.flops_a_clock
+        epilogue = EPILOGUE * strips * layer.padded / 2 * (layer.stage.cost + len(layer.stage.results) / 2)
+        pieces = layer.padded // layer.piece if index in plan.paired else 0
         if gpu.has_wgmma:
-            multiply *= max(1, 48 / layer.slice) ** 0.5 * (1 + 2 / layer.slice)
-            issue += 4 * strips * layer.slices * depth / 16
-        else:
-            multiply = max(multiply, layer.padded * depth / 16)  # every warp reads the weight for itself
-            issue += layer.padded * depth / 256 * (1 + 2 * strips)
-        epilogue = strips * layer.padded / 2 * (layer.stage.cost + len(layer.stage.results))
-        if layer.overlap or index in plan.paired:
-            pieces = layer.slices if layer.overlap else layer.padded // layer.piece
-            hidden += 0.7 * min(multiply, epilogue) * (1 - 1 / pieces)
-        waits += 1 if layer.overlap else layer.slices
+            multiply += WGMMA_OVERHEAD * strips * layer.slices * steps
+            parts = layer.slices if layer.overlap else pieces if layer.slices == 1 and pieces else 1
+            idle += WGMMA_WAIT * (1 if layer.overlap else layer.slices) + PAIRING * pieces
+            idle -= HIDDEN * min(multiply, epilogue) * (1 - 1 / parts)
+        else:  # every warp reads the weight from shared memory for itself
+            multiply = max(multiply / MMA_SYNC_SHARE, layer.padded * steps)
+            issue += layer.padded / 16 * steps * (1 + 2 * strips)
+            idle += (MMA_SYNC_ALONE - 1) * multiply
         tensor, issue = tensor + multiply, issue + epilogue
     for store in plan.stores:
         width = store.output.value.width
-        issue += (
-            30 * ceil_div(width, store.tile.cols)
-            if store.tile
-            else strips * width * (1 if store.aligned else 2)
-        )
-    issue += TILE / 3
-    return tensor, issue, tensor + issue - hidden + TILE + waits * (WAIT if gpu.has_wgmma else 30)
+        if store.tile:
+            idle += BOX * ceil_div(width, store.tile.cols)
+        else:
+            issue += DIRECT * strips * width * (1 if store.aligned else 2)
+    return Tile(tensor, issue + TILE / 3, tensor + issue + idle + TILE)
 
 
-def _bytes_a_tile(plan: ChainPlan) -> tuple[int, int]:
-    graph = plan.problem.graph
-    operands = [load for load in graph.loads if isinstance(load, Operand) and graph.by_row(load)]
-    loaded = sum(operand.width * operand.dtype.size for operand in operands)
-    stored = sum(output.value.width * output.dtype.size for output in graph.outputs)
-    return plan.tile_rows * loaded, plan.tile_rows * stored
-
-
-def _smooth_max(*bounds: float) -> float:
-    """Bounds that are close to each other hurt more than the largest alone."""
-    return float(sum(bound**4 for bound in bounds) ** 0.25)
+def _joined(*bounds: float) -> float:
+    """Bounds that are close to each other cost more than the largest alone."""
+    return float(sum(bound**CONTENTION for bound in bounds) ** (1 / CONTENTION))

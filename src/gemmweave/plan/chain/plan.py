@@ -21,7 +21,7 @@ from gemmweave.plan.problem import Problem
 from gemmweave.plan.stages import Stage, stages_of
 
 STEP = 16  # columns of one tensor-core step
-BOOKKEEPING_REGISTERS = 18
+BOOKKEEPING_REGISTERS = 26  # ptxas keeps wgmma out of the first 24
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class ChainPlan:
     problem: Problem
     warpgroups: int
     blocks_per_sm: int
+    share: int  # tiles after which a block makes way for a new one, so faster SMs get more; 0 never does
     warp_rows: int
     slice: int  # the most columns that are multiplied at a time
     paired: tuple[int, ...]  # the layers whose pieces go straight into the next layer's sums
@@ -148,11 +149,7 @@ class ChainPlan:
         widths: dict[Operand, int] = {}
         for layer in self.layers:
             for operand in layer.stage.operands:
-                if (
-                    operand.width != 1
-                    and not self.problem.graph.by_row(operand)
-                    and operand not in self.inputs
-                ):
+                if operand.width != 1 and not self.problem.graph.by_row(operand) and operand not in self.inputs:
                     widths[operand] = max(widths.get(operand, 0), layer.padded)
         return {operand: Table(operand, width) for operand, width in widths.items()}
 
@@ -223,15 +220,16 @@ class ChainPlan:
         for index, layer in enumerate(self.layers):
             live = len(layer.stage.matmuls) * layer.slice / 2 * (2 if layer.overlap else 1)
             for node in last:
-                # The last slice's results take the place of its sums.
+                # The last slice's results take the place of its sums, as far as ptxas manages that.
                 made_here = first[node] == index and not isinstance(node, Operand)
-                columns = layer.padded - layer.slice if made_here else padded(node.width, STEP)
+                columns = layer.padded - min(layer.slice, 160) if made_here else padded(node.width, STEP)
                 live += columns / (2 if node in kept else 4) if first[node] <= index <= last[node] else 0
             for after in self.layers[index + 1 : index + 2]:
-                live += len(after.running) * after.slice / 2 + (layer.piece / 4 if after.running else 0)
-            loaded = [each for each in layer.stage.operands if each.width > 1 and each not in self.inputs]
-            live += sum(4 if each in self.tables else layer.piece / 4 for each in loaded)
-            peak = max(peak, live + min(layer.stage.cost, 8))
+                live += len(after.running) * after.slice / 2 + (layer.slice / 4 if after.running else 0)
+            operands = [each for each in layer.stage.operands if each.width > 1 and each not in self.inputs]
+            live += sum(layer.piece / 4 for each in operands if each not in self.tables)
+            peak = max(peak, live + (4 if operands or layer.stage.cost > 4 else 0))
+        peak += 0 if self.problem.gpu.has_wgmma else 6  # the weight's fragments
         return round(peak * self.warp_rows / 16) + BOOKKEEPING_REGISTERS
 
 

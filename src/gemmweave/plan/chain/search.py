@@ -1,62 +1,81 @@
 """The chain plans that fit a problem."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 from gemmweave.errors import UnsupportedError
+from gemmweave.plan.chain.cost import bytes_a_row
 from gemmweave.plan.chain.plan import ChainPlan, feeds
 from gemmweave.plan.choices import Choices
 from gemmweave.plan.gpus import KIB
-from gemmweave.plan.memory import can_tma_store
+from gemmweave.plan.memory import can_tma_store, ceil_div
 from gemmweave.plan.problem import Problem
 from gemmweave.plan.stages import stages_of
+
+# More loads in flight than this make device memory slower, and fewer leave it idle (measured on an H100).
+BYTES_IN_FLIGHT = 36 * KIB
+BYTES_A_SHARE = 160 * KIB  # enough to pay for starting a block
 
 
 def chain_plans(problem: Problem) -> list[ChainPlan]:
     _check_covered(problem)
-    gpu, choices = problem.gpu, Choices(problem.options.plan)
-    batched = any(map(problem.graph.by_batch, problem.graph.loads))
+    choices = Choices(problem.options.plan)
+    shapes = _shapes(problem, choices)
     staged = any(can_tma_store(problem, output) for output in problem.graph.outputs)
-    shapes = product(
-        choices.integer("warpgroups", (1, 2, 3, 4, 5, 6), range(1, 9)),
-        choices.integer("blocks_per_sm", (1, 2, 4) if batched and problem.batches > 1 else (1,), range(1, 9)),
-        choices.integer("warp_rows", (16, 32), (16, 32, 64)),
+    stages = choices.integer("stages", (0, 1, 2, 3, 4), range(17))
+    stagings = choices.integer("staging", (0, KIB, 2 * KIB) if staged else (0,), range(16 * KIB + 1))
+    choices.finish("chain")
+
+    leanest = [ChainPlan(problem, *(*shape, stages[0], stagings[0])) for shape in shapes]
+    distinct = {(*shape[:4], plan.layers): plan for shape, plan in zip(shapes[::-1], leanest[::-1], strict=True)}
+    plans = [_with_buffers(plan, stages, stagings) for plan in distinct.values() if not _obstacle(plan)]
+    if not plans:
+        raise UnsupportedError(str(_obstacle(min(leanest, key=lambda plan: (plan.shared_bytes, plan.registers)))))
+    return plans
+
+
+def _shapes(problem: Problem, choices: Choices) -> list[tuple[Any, ...]]:
+    """ChainPlan's fields, up to `overlap`."""
+    gpu, pins = problem.gpu, problem.options.plan
+    tiles_an_sm = ceil_div(ceil_div(problem.rows, 64) * problem.batches, gpu.sms)
+    usual_share = ceil_div(BYTES_A_SHARE, 64 * max(sum(bytes_a_row(problem.graph)), 1))
+    blocks = [
+        (warpgroups, blocks_per_sm, share)
+        for warpgroups in choices.integer("warpgroups", range(1, min(tiles_an_sm, 6) + 1), range(1, 9))
+        for blocks_per_sm in choices.integer("blocks_per_sm", (1, 2, 4), range(1, 9))
+        for share in choices.integer("share", (0, usual_share), range(1 << 16))
+        # Several blocks on an SM pay only where blocks load weights often: one computes while another waits.
+        if "share" in pins or not share or (blocks_per_sm > 1 and tiles_an_sm > 8 * share)
+        if "blocks_per_sm" in pins
+        or blocks_per_sm == 1
+        or ((share or problem.batches > 1) and warpgroups * blocks_per_sm <= 6)
+    ]
+    layers = product(
+        choices.integer("warp_rows", (16, 32) if tiles_an_sm > 1 else (16,), (16, 32, 64)),
         choices.integer("slice", (32, 64, 128, 256), range(16, 257, 16)),
         _pairings(problem, choices),
         choices.flag("overlap", (False, True) if gpu.has_wgmma else (False,)),
     )
-    # Deeper buffers only cost shared memory, so each shape takes the first of these that fits.
-    buffers = sorted(
-        product(
-            choices.integer("stages", (0, 1, 2, 3, 4), range(17)),
-            choices.integer("staging", (0, KIB, 2 * KIB, 4 * KIB) if staged else (0,), range(16 * KIB + 1)),
-        ),
-        key=lambda pair: (-min(pair[0], 1), -min(pair[1], KIB), -min(pair[0], 2), -pair[1], -pair[0]),
-    )
-    choices.finish("chain")
-
-    leanest: list[ChainPlan] = []
-    plans: dict[object, ChainPlan] = {}
-    for shape in shapes:
-        lean = ChainPlan(problem, *shape, *buffers[-1])
-        leanest.append(lean)
-        key = (*shape[:3], lean.layers)
-        if key not in plans and not _obstacle(lean):
-            plans[key] = next(_with_buffers(lean, buffers))
-    if not plans:
-        raise UnsupportedError(
-            str(_obstacle(min(leanest, key=lambda plan: (plan.shared_bytes, plan.registers))))
-        )
-    return list(plans.values())
+    return [(*block, *layer) for block, layer in product(blocks, layers)]
 
 
-def _with_buffers(lean: ChainPlan, buffers: list[tuple[int, int]]) -> Iterator[ChainPlan]:
-    limit = lean.problem.gpu.shared_limit(lean.blocks_per_sm)
-    for stages, staging in buffers:
-        plan = replace(lean, stages=stages, staging=staging)
-        if plan.shared_bytes <= limit:
-            yield plan
+def _with_buffers(lean: ChainPlan, stages: list[int], stagings: list[int]) -> ChainPlan:
+    """Buffers only cost shared memory, so a shape takes the best that fit."""
+    rows = lean.warpgroups * lean.blocks_per_sm * lean.tile_rows
+    a_stage = rows * sum(each.width * each.dtype.size for each in lean.inputs)
+    rounds = ceil_div(lean.problem.rows * lean.problem.batches, rows * lean.problem.gpu.sms)
+    ideal = min(BYTES_IN_FLIGHT / max(a_stage, 1), rounds)
+
+    def preference(pair: tuple[int, int]) -> tuple[float, ...]:
+        depth, staging = pair
+        if rounds == 1:
+            return depth == 0, depth, staging  # with nothing to overlap, staging only adds latency
+        return depth == 0, staging == 0, abs(depth - ideal), -staging
+
+    options = sorted(product(stages, stagings), key=preference)
+    plans = (replace(lean, stages=depth, staging=staging) for depth, staging in options)
+    return next(plan for plan in plans if not _obstacle(plan))
 
 
 def _pairings(problem: Problem, choices: Choices) -> list[tuple[int, ...]]:
@@ -73,9 +92,7 @@ def _pairings(problem: Problem, choices: Choices) -> list[tuple[int, ...]]:
 def _obstacle(plan: ChainPlan) -> str | None:
     gpu, threads = plan.problem.gpu, plan.threads * plan.blocks_per_sm
     if threads > gpu.threads_an_sm:
-        return (
-            f"the chain kernel would need {threads} threads on an SM, and {gpu.arch} has {gpu.threads_an_sm}"
-        )
+        return f"the chain kernel would need {threads} threads on an SM, and {gpu.arch} has {gpu.threads_an_sm}"
     if plan.registers > plan.register_limit:
         return (
             f"the chain kernel would need about {plan.registers} registers a thread, and has "
@@ -92,9 +109,7 @@ def _obstacle(plan: ChainPlan) -> str | None:
 def _check_covered(problem: Problem) -> None:
     for matmul in problem.graph.matmuls:
         if matmul.weight.dtype.is_fp8:
-            raise UnsupportedError(
-                f"{matmul.weight.label} is {matmul.weight.dtype}; no kernel covers FP8 chains yet"
-            )
+            raise UnsupportedError(f"{matmul.weight.label} is {matmul.weight.dtype}; no kernel covers FP8 chains yet")
     for output in problem.graph.outputs:
         if output.reduction:
             name = "absmax" if output.reduction == "absmax" else ".sum"

@@ -15,8 +15,8 @@ static PyObject* launch(PyObject* module, PyObject* args) {
   const char* strides;
   Py_ssize_t bytes;
   PyObject* values;
-  if (!PyArg_ParseTuple(args, "KKLLy#O!K", &driver, &recipe, &rows, &batches, &strides, &bytes, &PyList_Type,
-                        &values, &stream)) {
+  if (!PyArg_ParseTuple(args, "KKLLy#O!K", &driver, &recipe, &rows, &batches, &strides, &bytes, &PyList_Type, &values,
+                        &stream)) {
     return NULL;
   }
   gw_port ports[GW_MAX_PORTS];

@@ -28,8 +28,8 @@ typedef struct { /* CUlaunchConfig */
 typedef struct {
   int (*launch_kernel)(const gw_launch_config* config, void* function, void** parameters, void** extra);
   int (*encode_tensor_map)(void* map, int type, uint32_t rank, void* data, const uint64_t* sizes,
-                           const uint64_t* strides, const uint32_t* box, const uint32_t* steps,
-                           int interleave, int swizzle, int l2_promotion, int fill);
+                           const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int interleave,
+                           int swizzle, int l2_promotion, int fill);
   int (*get_context)(void** context);
   int (*push_context)(void* context);
   int (*pop_context)(void** context);

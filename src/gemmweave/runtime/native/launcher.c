@@ -13,8 +13,7 @@ static int encode_map(const gw_driver* driver, const gw_field* field, const gw_c
   const int bytes = field->element_bytes, line = field->box_inner * bytes;
   const uint64_t rows = field->rows == GW_RUN_TIME_ROWS ? call->rows : field->rows, cols = field->cols;
   const int64_t pitch = field->transposed ? tensor->col_stride : tensor->row_stride;
-  const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows,
-                             (uint64_t)call->batches};
+  const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows, (uint64_t)call->batches};
   const uint64_t strides[2] = {(uint64_t)pitch * bytes, (uint64_t)tensor->batch_stride * bytes};
   const uint32_t box[3] = {(uint32_t)field->box_inner, (uint32_t)field->box_outer, 1}, steps[3] = {1, 1, 1};
   const int type = bytes == 1 ? UINT8 : bytes == 2 ? UINT16 : UINT32;
@@ -41,6 +40,14 @@ static int fill_field(const gw_driver* driver, const gw_field* field, const gw_c
   return GW_SUCCESS;
 }
 
+/* One block a tile, up to max_blocks. With a share, as many whole waves as leave each block that many tiles.
+ */
+static uint32_t count_blocks(const gw_kernel* kernel, int64_t tiles) {
+  if (tiles <= kernel->max_blocks) return (uint32_t)tiles;
+  const int64_t waves = kernel->share ? tiles / kernel->share / kernel->max_blocks : 0;
+  return (uint32_t)(kernel->max_blocks * (waves > 1 ? waves : 1));
+}
+
 static int launch_kernel(const gw_driver* driver, const gw_kernel* kernel, const gw_call* call) {
   const int64_t tiles = (call->rows + kernel->tile_rows - 1) / kernel->tile_rows * call->batches;
   if (tiles > MAX_TILES) return GW_TOO_LARGE;
@@ -53,13 +60,9 @@ static int launch_kernel(const gw_driver* driver, const gw_kernel* kernel, const
   }
 
   gw_launch_attribute attributes[1];
-  const uint32_t blocks = (uint32_t)(tiles < kernel->max_blocks ? tiles : kernel->max_blocks);
-  gw_launch_config config = {{blocks, 1, 1},
-                             {(uint32_t)kernel->threads, 1, 1},
-                             (uint32_t)kernel->shared_bytes,
-                             call->stream,
-                             attributes,
-                             0};
+  const uint32_t blocks = count_blocks(kernel, tiles);
+  gw_launch_config config = {
+      {blocks, 1, 1}, {(uint32_t)kernel->threads, 1, 1}, (uint32_t)kernel->shared_bytes, call->stream, attributes, 0};
   if (kernel->dependent) {
     const gw_launch_attribute dependent = {GW_ATTRIBUTE_DEPENDENT_LAUNCH, 0, {{1}}};
     attributes[config.attribute_count++] = dependent;
@@ -71,8 +74,8 @@ static int launch_kernel(const gw_driver* driver, const gw_kernel* kernel, const
 static const gw_variant* find_variant(const gw_recipe* recipe, const gw_call* call) {
   for (int i = 0; i < recipe->variant_count; ++i) {
     const gw_variant* variant = &recipe->variants[i];
-    if (variant->min_rows <= call->rows && call->rows <= variant->max_rows &&
-        variant->min_batches <= call->batches && call->batches <= variant->max_batches) {
+    if (variant->min_rows <= call->rows && call->rows <= variant->max_rows && variant->min_batches <= call->batches &&
+        call->batches <= variant->max_batches) {
       return variant;
     }
   }

@@ -31,7 +31,7 @@ typedef struct {
   void* function;
   const gw_field* fields;
   int32_t field_count, threads, shared_bytes, dependent;
-  int32_t tile_rows, max_blocks; /* one block a tile, up to the limit */
+  int32_t tile_rows, max_blocks, share; /* see count_blocks */
 } gw_kernel;
 
 /* The kernels for one range of sizes, in launch order. */

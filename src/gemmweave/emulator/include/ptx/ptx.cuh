@@ -25,9 +25,7 @@ inline int uniform(int value, GW_SITE) { return emulated::uniform(value, site); 
 inline bool elect() { return thread_index() % 32 == 0; }
 inline void let_next_kernel_start() {}
 
-inline void barrier_init(u32 barrier, int arrivals, GW_SITE) {
-  emulated::barrier_init(barrier, arrivals, site);
-}
+inline void barrier_init(u32 barrier, int arrivals, GW_SITE) { emulated::barrier_init(barrier, arrivals, site); }
 inline void barrier_arrive_expecting(u32 barrier, int bytes, GW_SITE) {
   emulated::barrier_arrive(barrier, bytes, site);
 }
@@ -117,6 +115,7 @@ void wgmma_wait(GW_SITE) {
 
 inline void pin_sum(float& value, GW_SITE) { emulated::check_settled(&value, site); }
 inline void pin(u32) {}
+inline void end_schedule(int) {}
 
 template <class T>
 u32 pack(float low, float high) {
