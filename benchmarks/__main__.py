@@ -24,7 +24,8 @@ def measure(workload: Workload, ceilings: Ceilings, compile_mode: str) -> dict[s
     peers = dict(workload.peers)
     if compile_mode != "off":
         peers["torch.compile"] = torch.compile(next(iter(peers.values())), mode=compile_mode, dynamic=False)
-    contenders = {name: Captured(function, case.copies) for name, function in {"gemmweave": fused, **peers}.items()}
+    functions = {"gemmweave": fused, **peers} | ({"bare": workload.bare} if workload.bare else {})
+    contenders = {name: Captured(function, case.copies) for name, function in functions.items()}
     rounds = [{name: each.microseconds() for name, each in contenders.items()} for _ in range(ROUNDS)]
     times = {name: statistics.median(each[name] for each in rounds) for name in contenders}
 
@@ -41,6 +42,7 @@ def measure(workload: Workload, ceilings: Ceilings, compile_mode: str) -> dict[s
         "plan": repr(fused.compile(*case.inputs).plan),
         "floor": ceilings.floor(workload, case.input_bytes + sum(each.nbytes for each in ours)),
         "peers": {name: times[name] for name in peers if name not in wrong_peers},
+        "bare": times.get("bare"),
         "recorded": dict(workload.recorded),
         "required": workload.required,
         "target": workload.target,

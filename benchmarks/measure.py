@@ -36,7 +36,7 @@ class Captured:
 
     def microseconds(self, pause: float = PAUSE) -> float:
         for result in self.results:
-            result.view(torch.uint8).fill_(0xFF)  # NaN in every type
+            result.reshape(-1).view(torch.uint8).fill_(0xFF)  # NaN in every type
         torch.cuda.synchronize()
         time.sleep(pause)
         times = []
@@ -68,6 +68,7 @@ class Case:
             own = torch.finfo(result.dtype).eps
             size = expected.square().mean(-1, keepdim=True).clamp(min=expected.square().mean()).sqrt()
             earlier = min(own, torch.finfo(torch.bfloat16).eps) * 2 * (self.workload.roundings + roundings)
+            earlier *= 4 if self.workload.fp8 else 1  # these tensor cores cut every term to 14 bits
             wrong += int((~((result.float() - expected).abs() <= own * expected.abs() + earlier * size)).sum())
         return wrong
 

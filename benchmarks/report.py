@@ -21,8 +21,7 @@ def table(run: Run) -> str:
         "Shape",
         "gemmweave",
         "Floor",
-        "PyTorch",
-        "Best recorded peer",
+        "PyTorch", "Bare GEMM", "Best recorded peer",
         "Required",
         "Target",
     ]
@@ -37,6 +36,7 @@ def table(run: Run) -> str:
                 f"**{_time(row['gemmweave'])}**",
                 _time(row["floor"]),
                 _best(row["peers"]),
+                _time(row["bare"]) if row["bare"] else "",
                 _best(row["recorded"]),
                 f"{_time(row['required'])}: {verdict}",
                 f"{_time(row['target'])}: {reached}",
@@ -48,7 +48,7 @@ def table(run: Run) -> str:
 def chart(run: Run, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = run["rows"][::-1]
+    rows = [row for row in run["rows"][::-1] if "/" not in row["name"]]  # without the variations
     series = {
         "gemmweave": ("#1f6fb4", lambda row: row["gemmweave"]),
         "best recorded peer": ("#f0a03c", lambda row: min(row["recorded"].values())),

@@ -13,7 +13,7 @@ import gemmweave as gw
 from benchmarks.measure import Captured, Case
 from benchmarks.workloads import Workload, select
 from gemmweave.codegen.generate import generate
-from gemmweave.plan.planner import choices_of, ranked_plans
+from gemmweave.plan.planner import ranked_plans
 from gemmweave.runtime.cuda import card
 from gemmweave.runtime.nvrtc import compile_kernel
 
@@ -27,7 +27,7 @@ def time_plans(case: Case, plans: Sequence[gw.Plan], pause: float = 0.05) -> Ite
     with multiprocessing.get_context("fork").Pool() as pool:  # fills the disk cache
         binaries = pool.starmap(compile_kernel, [(generate(plan)[0], card(0).version) for plan in plans], chunksize=1)
     for rank, (plan, binary) in enumerate(zip(plans, binaries, strict=True)):
-        choices = choices_of(plan.kernels[0])
+        choices = plan.kernels[0].choices
         row = {"name": case.workload.name, "rank": rank, "plan": choices, "registers": binary.registers}
         if binary.flaw:
             yield row | {"flaw": binary.flaw}

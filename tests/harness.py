@@ -112,7 +112,9 @@ class Bench:
             for each, content in zip(outs, before, strict=True):
                 _bytes(each)[:] = content
             self.run(fused, args, outs, completion)
-            verdict = judge(meaning._graph(*args), meaning._program.flatten(originals, {}), outs)
+            verdict = judge(
+                meaning._graph(*args), meaning._program.flatten(originals, {}), outs, fused._options.fast_accum
+            )
             assert verdict.mismatches == 0, f"{verdict} with {completion} completion"
             for got, wanted in zip(outs, expected, strict=True) if exact else ():
                 np.testing.assert_array_equal(got.astype(np.float32), wanted.astype(np.float32))

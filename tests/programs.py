@@ -38,3 +38,22 @@ def biased_integers(data, m, widths, batch=()):
             data.integers(*batch, *[1] * len(batch), n),
         ]
     return arrays
+
+
+def linear(x, w, b):
+    return gw.relu(x @ w.mT + b)
+
+
+def gated(x, gate, up, gate_bias, up_bias):
+    return gw.clamp(x @ gate.mT + gate_bias, -8, 8) * (x @ up.mT + up_bias)
+
+
+def linear_integers(data, m, n, k, batch=()):
+    bias_type = "bf16" if data.dtype in ("e4m3", "e5m2") else None
+    bias = data.integers(*batch, *[1] * len(batch), n, dtype=bias_type)
+    return [data.integers(*batch, m, k), data.integers(*batch, n, k), bias]
+
+
+def gated_integers(data, m, n, k):
+    (x, gate, gate_bias), (_, up, up_bias) = (linear_integers(data, m, n, k) for _ in range(2))
+    return [x, gate, up, gate_bias, up_bias]

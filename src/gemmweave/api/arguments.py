@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def _read(argument: Any, name: str) -> Value:
         return argument
     if isinstance(argument, _NUMBERS):
         try:
-            return float(argument)
+            return float(cast(float, argument))
         except OverflowError:
             raise ArgumentError(f"{name} is too large for a float") from None
     if isinstance(argument, np.bool_):

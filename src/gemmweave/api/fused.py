@@ -19,7 +19,7 @@ from gemmweave.plan.problem import Options
 from gemmweave.runtime import cuda
 from gemmweave.runtime.aliasing import check_overlap
 from gemmweave.runtime.arrays import HOST, Array
-from gemmweave.runtime.device import Target
+from gemmweave.runtime.device import Device, Target
 from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import Geometry, fold, output_specs
 
@@ -105,15 +105,18 @@ class Fused:
         executable, geometry = self._remember(
             self._launches, key, lambda: self._prepare(graph, values, outs, self._target(lead))
         )
-        if all(0 in array.shape for array in outs):
+        if 0 in (geometry.rows, geometry.batches) or all(output.value.width == 0 for output in graph.outputs):
+            device = executable.target
+            assert isinstance(device, Device)
+            for array in (array for array in outs if 0 not in array.shape):  # a reduction of nothing
+                device.zero(array, 0 if lead.device == HOST else lead.library.stream(lead))
             return
-        stream = 0 if lead.device == HOST else lead.library.stream(lead)
         bases = [_port_value(graph, port, values, outs) for port in graph.ports]
         for shifts in geometry.launches:
             ports = [
                 base + port.offset + shift for base, port, shift in zip(bases, geometry.ports, shifts, strict=True)
             ]
-            executable.launch(geometry, ports, stream)
+            executable.launch(geometry, ports, lead)
 
     def _prepare(
         self, graph: Graph, values: Sequence[Value], outs: Sequence[Array | Spec], target: Target

@@ -77,6 +77,7 @@ class _ChainFile(KernelFile):
             name,
             "Plan",
             index=index,
+            width=layer.stage.width,
             slice=layer.slice,
             slices=layer.slices,
             piece=layer.piece,
@@ -99,7 +100,7 @@ class _ChainFile(KernelFile):
             if isinstance(node, Operand) and node in plan.inputs and node not in self.loaded:
                 self.loaded.add(node)
                 stream = self.sources[plan.streams[node]] if plan.streams else None
-                rows = f"{stream}.read()" if stream else self.load(node, "load_fragment", "walk.rows()")
+                rows = f"{stream}.read()" if stream else self._load_fragment(node)
                 lines.append(f"const auto {self._left(node)} = {rows};")
                 refills += [f"{stream}.refill(walk);"] if stream else []
 
@@ -108,7 +109,7 @@ class _ChainFile(KernelFile):
         for matmul in running:
             name, left = names.give((matmul, "running"), f"product{index + 1}"), matmul.left
             assert isinstance(left, Cast)
-            arguments = f"{constants[index + 1]}, {left.dtype.cuda}, {left.width}, {literal(stage.rectifies(left))}"
+            arguments = f"{constants[index + 1]}, {left.dtype.cuda}, /*Relu=*/{literal(stage.rectifies(left))}"
             lines.append(f"auto {name} = gw::running_product<{arguments}>({self.sources[plan.weights[matmul]]});")
             sinks.append((stage.result_for(left), name))
         for left in stage.lefts:
@@ -128,6 +129,10 @@ class _ChainFile(KernelFile):
         callee = f"gw::layer<{constants[index]}>({', '.join(['walk.rows()', *products])})"
         return [*lines, *call_with(callee, self.epilogue(stage, reads, sinks)), *refills]
 
+    def _load_fragment(self, operand: Operand) -> str:
+        arguments = f"{operand.width}, /*Paired=*/{literal(self.paired(operand))}"
+        return f"gw::load_fragment<{arguments}>({self.parameters.tensor(operand)}, walk.rows())"
+
     def _left(self, node: Node) -> str:
         """A left operand's fragment. Where the node is also held as floats, those have its own name."""
         as_floats = any(node in layer.stage.kept for layer in self.plan.layers)
@@ -144,5 +149,5 @@ class _ChainFile(KernelFile):
         if isinstance(node, Operand) and node.width == 1:
             return self.names[node]
         if isinstance(node, Operand) and node not in self.plan.inputs and node not in self.plan.tables:
-            return self.load(node)
+            return self.load_matrix(node)
         return f"{self.names[node]}.read(at)"

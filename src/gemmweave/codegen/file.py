@@ -1,6 +1,7 @@
 """What every generated file has: a heading, named constants, a parameter struct, epilogues, an entry point."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from textwrap import wrap
 from typing import Any
 
 from gemmweave.codegen.epilogue import epilogue_function
@@ -9,8 +10,8 @@ from gemmweave.codegen.recipe import Kernel, Parameters
 from gemmweave.codegen.wgmma import HEADER, Shape, wgmma_header
 from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph, Load, Matmul, Node, Operand, Output, Scalar
+from gemmweave.plan.kernel import KernelPlan, Scratch
 from gemmweave.plan.memory import Copy, Store, Tile
-from gemmweave.plan.planner import KernelPlan, choices_of
 from gemmweave.plan.stages import Stage, stages_of
 
 
@@ -44,10 +45,10 @@ class Outline:
 
 
 class KernelFile(Outline):
-    def __init__(self, plan: KernelPlan, family: str) -> None:
+    def __init__(self, plan: KernelPlan, family: str, scratch: Sequence[Scratch] = ()) -> None:
         super().__init__(plan.problem.graph)
         self._plan, self._family = plan, family
-        self.parameters = Parameters(self.graph, self.names)
+        self.parameters = Parameters(self.graph, self.names, scratch)
         self._constants: list[str] = []
         self._epilogues: list[str] = []
 
@@ -56,12 +57,14 @@ class KernelFile(Outline):
         return "gw::Wgmma" if self._plan.problem.gpu.has_wgmma else "gw::MmaSync"
 
     def constants(self, name: str, base: str = "", **members: Any) -> str:
-        """Declares a struct of types, given as text, and numbers. Returns its name."""
+        """Declares a struct of types, given as text, and numbers; None is left out. Returns its name."""
         name = type_name(name)
         lines = [f"using {key} = {value};" for key, value in members.items() if isinstance(value, str)]
         for kind in (int, bool):
-            if values := [f"{key} = {literal(value)}" for key, value in members.items() if type(value) is kind]:
-                lines.append(f"static constexpr {kind.__name__} {', '.join(values)};")
+            values = ", ".join(f"{key}={literal(value)}" for key, value in members.items() if type(value) is kind)
+            lines += [
+                f"static constexpr {kind.__name__} {line.rstrip(',').replace('=', ' = ')};" for line in wrap(values, 76)
+            ]
         heading = f"struct {name} : {base} {{" if base else f"struct {name} {{"
         self._constants += [heading, *(f"  {line}" for line in lines), "};"]
         return name
@@ -74,14 +77,18 @@ class KernelFile(Outline):
         output, name = store.output, self.names[store.output]
         if store.tile:
             plan = self.constants(name, Tile=tile_type(store.tile), stages=store.stages, offset=offset)
-            return f"gw::TmaStore<{plan}> {name}({self.parameters.tensor_map(output, store.tile)});"
-        plan = self.constants(name, Element=output.dtype.cuda, width=output.value.width, aligned=store.aligned)
-        return f"gw::DirectStore<{plan}> {name}({self.parameters.tensor(output)});"
+            return f"gw::TmaStore<{plan}> {name}({self.parameters.tensor_map(output, store.tile, store.swapped)});"
+        kind = f"gw::DirectStore<{output.dtype.cuda}, /*Aligned=*/{literal(store.aligned)}>"
+        return f"const {kind} {name}({self.parameters.tensor(output, store.swapped)});"
 
-    def load(self, operand: Operand, function: str = "load_matrix", patch: str = "at") -> str:
+    def paired(self, operand: Operand) -> bool:
+        """Whether its rows can be read two elements at a time."""
         order, alignment = self._plan.problem.layouts[operand]
-        paired = order == "row" and alignment >= 2 * operand.dtype.size and operand.width % 2 == 0
-        return f"gw::{function}<{operand.width}, {literal(paired)}>({self.parameters.tensor(operand)}, {patch})"
+        return order == "row" and alignment >= 2 * operand.dtype.size and operand.width % 2 == 0
+
+    def load_matrix(self, operand: Operand, swapped: bool = False) -> str:
+        paired = literal(self.paired(operand) and not swapped)
+        return f"gw::load_matrix</*Paired=*/{paired}>({self.parameters.tensor(operand, swapped)}, at)"
 
     def epilogue(self, stage: Stage, reads: Mapping[Node, str], sinks: Iterable[tuple[Node, str]]) -> list[str]:
         """A lambda's lines: the stage's function on a patch `at`, with each result written to its sinks."""
@@ -106,17 +113,17 @@ class KernelFile(Outline):
         parameters = ", ".join(["auto at", *(f"const auto& {name}" for name in sums.values())])
         return [f"[&]({parameters}) {{", *indent(body), "}"]
 
-    def finish(self, body: list[str], shapes: Iterable[Shape]) -> Kernel:
+    def finish(self, body: list[str], shapes: Sequence[Shape]) -> Kernel:
         plan, gpu = self._plan, self._plan.problem.gpu
         name = f"{self._family}_{identifier(self.graph.name)}"
-        headers = {HEADER: wgmma_header(shapes)} if gpu.has_wgmma else {}
-        choices = ", ".join(f"{key}={value}" for key, value in choices_of(plan).items())
+        headers = {HEADER: wgmma_header(shapes)} if gpu.has_wgmma and shapes else {}
+        choices = ", ".join(f"{key}={value}" for key, value in plan.choices.items())
         lines = [
             comment(f"Generated by gemmweave for {gpu.arch}."),
             "//",
             *(comment(f"  {line}") for line in self.formulas()),
             "//",
-            comment(choices),
+            *map(comment, wrap(choices, 110)),
             f"#define GW_ARCH {gpu.version}",
             *(f"#include <{header}>" for header in (*headers, f"{self._family}/kernel.cuh")),
             "",
@@ -145,9 +152,7 @@ class KernelFile(Outline):
             threads=plan.threads,
             shared_bytes=plan.shared_bytes,
             dependent=gpu.has_tma,
-            tile_rows=plan.tile_rows,
-            max_blocks=plan.max_blocks,
-            share=plan.share,
+            grid=plan.grid,
         )
 
 

@@ -1,12 +1,13 @@
 """How to launch a kernel, as data. runtime/native/launcher.c executes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
 from gemmweave.codegen.names import Names
 from gemmweave.ir.graph import Graph, Load, Output, Port, Scalar, Weight
+from gemmweave.plan.kernel import Grid, Scratch
 from gemmweave.plan.memory import Tile, padded
 
 RUN_TIME_ROWS = -1
@@ -17,11 +18,18 @@ class FieldKind(IntEnum):
 
     TENSOR_MAP = 0
     TENSOR = 1
-    SIZE = 2
-    SCALAR = 3
+    SCRATCH = 2
+    SIZE = 3
+    SCALAR = 4
 
 
-FIELD_BYTES = {FieldKind.TENSOR_MAP: 128, FieldKind.TENSOR: 32, FieldKind.SIZE: 8, FieldKind.SCALAR: 4}
+FIELD_BYTES = {
+    FieldKind.TENSOR_MAP: 128,
+    FieldKind.TENSOR: 32,
+    FieldKind.SCRATCH: 8,
+    FieldKind.SIZE: 8,
+    FieldKind.SCALAR: 4,
+}
 
 
 class Field(NamedTuple):
@@ -29,12 +37,12 @@ class Field(NamedTuple):
 
     kind: FieldKind
     offset: int = 0
-    port: int = 0
+    port: int = 0  # or the index of a scratch region
+    transposed: bool = False  # a tensor's strides change places; a tensor map's inner axis is the rows
     # For a tensor map:
     element_bytes: int = 0
     rows: int = 0
     cols: int = 0
-    transposed: bool = False
     box_inner: int = 0
     box_outer: int = 0
 
@@ -50,36 +58,43 @@ class Kernel:
     threads: int
     shared_bytes: int
     dependent: bool  # it may start while the kernel before it is finishing
-    # One block for each tile, up to max_blocks. Beyond that blocks take several tiles each, and with a
-    # `share` there are as many whole waves of blocks as leave each at least that many.
-    tile_rows: int
-    max_blocks: int
-    share: int
+    grid: Grid
 
 
 class Parameters:
     """Collects a kernel's parameter struct. Each method returns the expression for a member."""
 
-    def __init__(self, graph: Graph, names: Names) -> None:
-        self._graph, self._names = graph, names
+    def __init__(self, graph: Graph, names: Names, scratch: Sequence[Scratch]) -> None:
+        self._graph, self._names, self._scratch = graph, names, scratch
         self._members: dict[Field, tuple[str, str]] = {Field(FieldKind.SIZE): ("gw::Size", "size")}
         self._member_names = Names()
 
     def scalar(self, port: Scalar) -> str:
-        return self._add(port, Field(FieldKind.SCALAR), "float")
+        return self._add_port(port, Field(FieldKind.SCALAR), "float")
 
-    def tensor(self, port: Load | Output) -> str:
-        return self._add(port, Field(FieldKind.TENSOR), f"gw::Tensor<{port.dtype.cuda}>")
+    def tensor(self, port: Load | Output, swapped: bool = False) -> str:
+        return self._add_port(port, Field(FieldKind.TENSOR, transposed=swapped), f"gw::Tensor<{port.dtype.cuda}>")
 
-    def tensor_map(self, port: Load | Output, tile: Tile) -> str:
-        rows = port.shape[-2] if isinstance(port, Weight) else RUN_TIME_ROWS
-        cols = port.value.width if isinstance(port, Output) else port.width
-        field = Field(FieldKind.TENSOR_MAP, 0, 0, port.dtype.size, rows, cols, tile.transposed, tile.panel, tile.box)
-        return self._add(port, field, "gw::TensorMap")
+    def tensor_map(self, port: Load | Output, tile: Tile, swapped: bool = False) -> str:
+        field = Field(
+            FieldKind.TENSOR_MAP,
+            transposed=tile.transposed != swapped,
+            element_bytes=port.dtype.size,
+            rows=port.shape[-2] if isinstance(port, Weight) else RUN_TIME_ROWS,
+            cols=port.value.width if isinstance(port, Output) else port.width,
+            box_inner=tile.panel,
+            box_outer=tile.box,
+        )
+        return self._add_port(port, field, "gw::TensorMap")
 
-    def _add(self, port: Port, field: Field, c_type: str) -> str:
-        field = field._replace(port=self._graph.ports.index(port))
-        self._members[field] = c_type, self._member_names.give(field, self._names[port])
+    def scratch(self, region: Scratch) -> str:
+        return self._add(Field(FieldKind.SCRATCH, port=self._scratch.index(region)), "gw::u8*", "scratch")
+
+    def _add_port(self, port: Port, field: Field, c_type: str) -> str:
+        return self._add(field._replace(port=self._graph.ports.index(port)), c_type, self._names[port])
+
+    def _add(self, field: Field, c_type: str, name: str) -> str:
+        self._members[field] = c_type, self._member_names.give(field, name)
         return f"p.{self._members[field][1]}"
 
     def layout(self) -> tuple[tuple[Field, ...], int]:

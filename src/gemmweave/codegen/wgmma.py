@@ -12,6 +12,7 @@ class Shape(NamedTuple):
     n: int
     a: DType
     b: DType
+    in_registers: bool = True  # the left operand; else a descriptor gives its place in shared memory
 
 
 def wgmma_header(shapes: Iterable[Shape]) -> str:
@@ -22,20 +23,24 @@ def wgmma_header(shapes: Iterable[Shape]) -> str:
 def _wrapper(shape: Shape) -> str:
     count = shape.n // 2
     types = ".".join(dtype.cuda.removeprefix("gw::") for dtype in (shape.a, shape.b))
-    sums = ", ".join(f"%{index}" for index in range(count))
-    outputs = ", ".join(f'"+f"(d[{index}])' for index in range(count))
-    a0, a1, a2, a3, b, accumulate, transpose = (f"%{count + index}" for index in range(7))
+    left = [f'"r"(a[{index}])' for index in range(4)] if shape.in_registers else ['"l"(a)']
+    flags = ["TransposedB"] if shape.in_registers else ["TransposedA", "TransposedB"]
+    inputs = [*left, '"l"(b)', '"r"(int(accumulate))', *(f'"n"(int({flag}))' for flag in flags)]
+    numbers = [f"%{index}" for index in range(count + len(inputs))]
+    a, (b, accumulate, *transposes) = ", ".join(numbers[count:][: len(left)]), numbers[count + len(left) :]
+    operands = [f"{{{a}}}" if shape.in_registers else a, b, "p", "1", "1", *([] if shape.a.is_fp8 else transposes)]
+    left_type, sums = "const u32*" if shape.in_registers else "u64", ", ".join(numbers[:count])
     return f"""\
 template <>
 struct Wgmma<{shape.n}, {shape.a.cuda}, {shape.b.cuda}> {{
-  template <bool TransposedB>
-  static GW_DEVICE void issue(float (&d)[{count}], const u32* a, u64 b, bool accumulate) {{
+  template <{", ".join(f"bool {flag}" for flag in flags)}>
+  static GW_DEVICE void issue(float (&d)[{count}], {left_type} a, u64 b, bool accumulate) {{
     asm volatile(
         "{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0;\\n"
-        "wgmma.mma_async.sync.aligned.m64n{shape.n}k16.f32.{types} {{{sums}}},\\n"
-        "{{{a0}, {a1}, {a2}, {a3}}}, {b}, p, 1, 1, {transpose}; }}"
-        : {outputs}
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)), "n"(int(TransposedB)));
+        "wgmma.mma_async.sync.aligned.m64n{shape.n}k{32 // shape.a.size}.f32.{types} {{{sums}}},\\n"
+        "{", ".join(operands)}; }}"
+        : {", ".join(f'"+f"(d[{index}])' for index in range(count))}
+        : {", ".join(inputs)});
   }}
 }};
 """

@@ -10,8 +10,8 @@ from gemmweave.codegen.recipe import Kernel
 from gemmweave.emulator.compiler import ENTRY, build_kernel, build_machine, open_library
 from gemmweave.ir.graph import Output, Scalar
 from gemmweave.plan.gpus import Gpu
-from gemmweave.runtime.device import Device
-from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.arrays import Array, span
+from gemmweave.runtime.device import Call, Device
 from gemmweave.runtime.launcher import Driver, Recipe
 from gemmweave.runtime.nvrtc import Binary
 
@@ -45,24 +45,26 @@ class Emulator(Device):
     def compile(self, kernel: Kernel) -> Binary:
         return Binary(build_kernel(kernel))
 
-    def launch(self, recipe: Recipe, geometry: Geometry, values: list[int | float], stream: int) -> int:
+    def launch(self, recipe: Recipe, call: Call) -> int:
+        geometry = call.geometry
         with self._lock:
             self._machine.gw_emulator_reset(self.completion == "late")
-            for port, matrices, address in zip(geometry.graph.ports, geometry.ports, values, strict=True):
+            for port, matrices, address in zip(geometry.graph.ports, geometry.ports, call.values, strict=True):
                 if not isinstance(port, Scalar):
-                    sizes = (geometry.batches, *geometry.extent(port))
-                    reach = [
-                        (size - 1) * stride * port.dtype.size for size, stride in zip(sizes, matrices[1:], strict=True)
-                    ]
-                    low = int(address) + sum(min(each, 0) for each in reach)
-                    high = int(address) + sum(max(each, 0) for each in reach) + port.dtype.size
-                    if 0 not in sizes:
-                        self._machine.gw_emulator_allow(
-                            ctypes.c_void_p(low), ctypes.c_void_p(high), isinstance(port, Output)
-                        )
-            status = super().launch(recipe, geometry, values, stream)
+                    shape = (geometry.batches, *geometry.extent(port))
+                    self._allow(*span(int(address), shape, matrices[1:], port.dtype.size), isinstance(port, Output))
+            if call.workspace_bytes:
+                ctypes.memset(call.workspace, 0xFF, call.workspace_bytes)
+                self._allow(call.workspace, call.workspace + call.workspace_bytes, writable=True)
+            status = super().launch(recipe, call)
             self._last.fault = self._machine.gw_emulator_fault().decode()
         return status
+
+    def zero(self, array: Array, stream: int) -> None:
+        array.as_numpy()[...] = 0
+
+    def _allow(self, low: int, high: int, writable: bool) -> None:
+        self._machine.gw_emulator_allow(ctypes.c_void_p(low), ctypes.c_void_p(high), writable)
 
     def _load(self, kernel: Kernel, binary: Binary) -> int:
         self._kernels.append(open_library(binary.image))

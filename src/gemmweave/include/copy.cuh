@@ -30,6 +30,12 @@ struct Region {
   GW_DEVICE int left(int o, int i) const { return o < outer_left ? inner_left - i : 0; }
 };
 
+// A kind of copy has:
+//   issue   moves a tile, or starts to
+//   close   says that a tile has been issued, and  wait  returns once it can be read
+//   close_stage and wait_stage<Pending>   do the same for a ring that a whole block fills in order, and whose
+//           threads meet after the wait
+
 // One thread starts the copy engine, which counts the bytes into a barrier. A box has Box outer rows.
 template <int Box>
 struct Tma {
@@ -43,24 +49,45 @@ struct Tma {
   }
 
   template <class Tile, class Team>
-  static GW_DEVICE void start(u32 to, u32 barrier, const TensorMap& from, Window at) {
-    static_assert(Box <= 256 && Box % 8 == 0 && Tile::outer % Box == 0);
+  static GW_DEVICE void issue(u32 to, u32 barrier, const TensorMap& from, Window at) {
     if (!Team::leads()) return;
-    const int inner = Tile::transposed ? at.row : at.col, outer = Tile::transposed ? at.col : at.row;
     ptx::barrier_arrive_expecting(barrier, Tile::bytes);
+    load_share<Tile, 1>(to, barrier, from, at, 0, 0);
+  }
+
+  // Where Shares blocks need the same tile, each loads its share into all of them: those of `blocks`.
+  template <class Tile, int Shares>
+  static GW_DEVICE void load_share(u32 to, u32 barrier, const TensorMap& from, Window at, int share, u16 blocks) {
+    constexpr int lines = Tile::outer / Shares;
+    static_assert(Box <= 256 && Box % 8 == 0 && lines % Box == 0);
+    const int inner = Tile::transposed ? at.row : at.col, outer = Tile::transposed ? at.col : at.row;
 #pragma unroll
     for (int i = 0; i < Tile::inner; i += Tile::panel) {
 #pragma unroll
-      for (int o = 0; o < Tile::outer; o += Box) {
-        ptx::tma_load(to + Tile::unswizzled(o, i), barrier, from, inner + i, outer + o, at.batch);
+      for (int line = 0; line < lines; line += Box) {
+        const int o = share * lines + line;
+        if constexpr (Shares == 1) {
+          ptx::tma_load(to + Tile::unswizzled(o, i), barrier, from, inner + i, outer + o, at.batch);
+        } else {
+          ptx::tma_multicast(to + Tile::unswizzled(o, i), barrier, from, inner + i, outer + o, at.batch, blocks);
+        }
       }
     }
   }
 
+  template <class Team>
+  static GW_DEVICE void close(u32) {}
   static GW_DEVICE void wait(u32 barrier, int phase) { ptx::barrier_wait(barrier, phase); }
+
+  static GW_DEVICE void close_stage() {}
+  template <int Pending>
+  static GW_DEVICE void wait_stage(u32 barrier, int phase) {
+    wait(barrier, phase);
+  }
+  static constexpr int groups = 0;
 };
 
-// Every thread starts copies of Bytes each, and arrives at a barrier when its own have landed.
+// Every thread starts copies of Bytes each, and later learns that its own have landed.
 template <int Bytes>
 struct CpAsync {
   template <class T>
@@ -72,17 +99,26 @@ struct CpAsync {
   }
 
   template <class Tile, class Team, class T>
-  static GW_DEVICE void start(u32 to, u32 barrier, const Tensor<T>& from, Window at) {
-    constexpr int count = Bytes / sizeof(T), across = Tile::inner / count, pieces = Tile::outer * across;
+  static GW_DEVICE void issue(u32 to, u32, const Tensor<T>& from, Window at) {
+    constexpr u32 count = Bytes / sizeof(T), across = Tile::inner / count, pieces = Tile::outer * across;
+    // If the team covers whole lines, a thread keeps its column and most of the arithmetic leaves the loop.
+    constexpr bool whole_lines = Team::size % across == 0;
     const Region<Tile> region(from, at);
+    const u32 rank = Team::rank();
 #pragma unroll 8
-    for (int first = 0; first < pieces; first += Team::size) {
-      const u32 piece = first + Team::rank(), o = piece / across, i = piece % across * count;
-      if (pieces % Team::size != 0 && piece >= pieces) break;
-      const int left = region.left(o, i), valid = left >= count ? count : left > 0 ? left : 0;
-      const T* source = left > 0 ? region.origin + o * region.outer_stride + i : from.data;
-      ptx::copy_async<Bytes>(to + Tile::offset(o, i), source, valid * sizeof(T));
+    for (u32 first = 0; first < pieces; first += Team::size) {
+      if (pieces % Team::size != 0 && first + rank >= pieces) break;
+      const u32 down = whole_lines ? first / across : 0, piece = whole_lines ? rank : first + rank;
+      const u32 o = piece / across, i = piece % across * count;
+      const int left = region.left(down + o, i), valid = left >= int(count) ? count : left > 0 ? left : 0;
+      const T* source = region.origin + o * region.outer_stride + i + down * region.outer_stride;
+      const u32 place = Tile::unswizzled(down - down % 8, 0) + Tile::offset(down % 8 + o, i);
+      ptx::copy_async<Bytes>(to + place, source, valid * sizeof(T));
     }
+  }
+
+  template <class Team>
+  static GW_DEVICE void close(u32 barrier) {
     ptx::copy_async_arrive(barrier);
   }
 
@@ -90,10 +126,17 @@ struct CpAsync {
     ptx::barrier_wait(barrier, phase);
     ptx::fence_async_proxy();  // to wgmma, cp.async's writes are ordinary ones
   }
+
+  static GW_DEVICE void close_stage() { ptx::copy_async_commit(); }
+  template <int Pending>
+  static GW_DEVICE void wait_stage(u32, int) {
+    ptx::copy_async_wait<Pending>();
+  }
+  static constexpr int groups = 1;  // that close_stage commits, and Pending counts
 };
 
 // Through registers, at any stride and alignment, or 16 bytes at a time if Aligned. It has no barrier,
-// which Turing lacks: the team meets before `start` returns.
+// which Turing lacks: the team meets in `close`.
 template <bool Aligned>
 struct Sync {
   template <class T>
@@ -103,7 +146,7 @@ struct Sync {
   static GW_DEVICE void prepare(u32, const Tensor<T>&) {}
 
   template <class Tile, class Team, class T>
-  static GW_DEVICE void start(u32 to, u32, const Tensor<T>& from, Window at) {
+  static GW_DEVICE void issue(u32 to, u32, const Tensor<T>& from, Window at) {
     constexpr int across = Tile::inner / Tile::chunk, chunks = Tile::outer * across;
     constexpr int rounds = (chunks + Team::size - 1) / Team::size, most = Aligned ? 4 : 2;
     constexpr int together = rounds < most ? rounds : most;  // loads in flight before the first store
@@ -120,11 +163,19 @@ struct Sync {
         if (c < chunks) ptx::store_shared(to + Tile::offset(c / across, c % across * Tile::chunk), data[j]);
       }
     }
+  }
+
+  template <class Team>
+  static GW_DEVICE void close(u32) {
     ptx::fence_async_proxy();
     Team::sync();
   }
-
   static GW_DEVICE void wait(u32, int) {}
+
+  static GW_DEVICE void close_stage() {}
+  template <int Pending>
+  static GW_DEVICE void wait_stage(u32, int) {}
+  static constexpr int groups = 0;
 
  private:
   template <class Tile>
@@ -156,7 +207,8 @@ class Slot {
 
   // Called by the whole team, once everyone has finished with the previous tile.
   GW_DEVICE void start(const Source& from, Window at) const {
-    Copy::template start<Tile, Team>(address_, barrier_, from, at);
+    Copy::template issue<Tile, Team>(address_, barrier_, from, at);
+    Copy::template close<Team>(barrier_);
   }
 
   // `phase` is 0 for the slot's first tile, and alternates. `again` skips a wait that this thread has made.

@@ -6,19 +6,20 @@
 
 namespace gw {
 
-// The part of a matrix that a warp is working on: Rows x Cols from (row, col), clipped at `rows`.
+// The part of a matrix that a warp is working on: Rows x Cols from (row, col), clipped at (rows, cols).
 template <int Rows, int Cols>
 struct Patch {
-  int batch, row, col, rows;
+  int batch, row, col, rows, cols;
+  int strip = 0, first = 0;  // its place among the warp's strips and columns, known once loops are unrolled
 
-  // Where this lane's value `i` of a 16-row strip lies. Values come in pairs of neighbours in a row;
+  // Where this lane's value `i` of the 16-row strip `down` lies. Values come in pairs of neighbours in a row;
   // two pairs, eight rows apart, make this lane's share of eight columns.
-  GW_DEVICE int row_of(int strip, int i) const { return row + 16 * strip + 8 * (i / 2 % 2) + (lane() >> 2); }
+  GW_DEVICE int row_of(int down, int i) const { return row + 16 * down + 8 * (i / 2 % 2) + (lane() >> 2); }
   GW_DEVICE int col_of(int i) const { return col + 8 * (i / 4) + i % 2 + 2 * (lane() & 3); }
 
   template <int Width>
   GW_DEVICE Patch<Rows, Width> columns(int from) const {
-    return {batch, row, col + from, rows};
+    return {batch, row, col + from, rows, cols, strip, first + from};
   }
 };
 
@@ -42,6 +43,11 @@ struct Values {
   template <int Width>
   GW_DEVICE Values<Rows, Width> columns(int first) const {
     return Values<Rows, Width>::from([&](int strip, int i) { return at[strip][first / 2 + i]; });
+  }
+
+  template <int Height>
+  GW_DEVICE Values<Height, Cols> rows(int first_strip) const {
+    return Values<Height, Cols>::from([&](int strip, int i) { return at[first_strip + strip][i]; });
   }
 
   // As a whole layer that a later epilogue needs unrounded. Padding past Cols is dropped, and read as 0.
@@ -90,18 +96,18 @@ struct Fragment {
 
   template <int Cols>
   GW_DEVICE void write(Patch<Rows, Cols> patch, const Values<Rows, Cols>& values) {
-    write_from(patch.col, patch, Width, values);
+    write_from(patch.col, patch, values);
   }
 
-  // Rounds `values` into the columns from `first` on. Past `width` the patch holds epilogue(0), which may
+  // Rounds `values` into the columns from `first` on. Past its edge the patch holds epilogue(0), which may
   // be NaN or infinite, so a weight's zero padding alone would not cancel it.
   template <int Cols>
-  GW_DEVICE void write_from(int first, Patch<Rows, Cols> patch, int width, const Values<Rows, Cols>& values) {
+  GW_DEVICE void write_from(int first, Patch<Rows, Cols> patch, const Values<Rows, Cols>& values) {
     static_assert(sizeof(T) == 2);
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
       const auto value = [&](int i) {
-        return patch.col + 8 * (i / 4 + 1) <= width || patch.col_of(i) < width ? values.at[strip][i] : 0.0f;
+        return patch.col + 8 * (i / 4 + 1) <= patch.cols || patch.col_of(i) < patch.cols ? values.at[strip][i] : 0.0f;
       };
 #pragma unroll
       for (int pair = 0; pair < Cols / 4; ++pair) {

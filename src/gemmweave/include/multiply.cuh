@@ -1,6 +1,7 @@
 // The two families of tensor-core instructions, behind one interface:
 //
 //   multiply(sums, a, b, steps, accumulate)   starts sums (+)= a @ b.T over the first `steps` steps of a
+//   multiply<Steps>(sums, a, b, accumulate)   the same from shared memory: a(strip) and b(column) give the place
 //   commit()                                  closes a group of those
 //   wait<Pending>(sums...)                    returns once all but the last Pending groups have finished
 #pragma once
@@ -23,6 +24,23 @@ struct Wgmma {
         if (k >= steps) continue;
         Instruction::template issue<Tile::transposed>(sums.at[strip], a.at[strip] + 4 * k,
                                                       descriptor(b.from(0, k * a.step)), accumulate || k > 0);
+      }
+    }
+  }
+
+  // A strip is 64 rows of a, of which each warp sums 16. The columns must be adjacent rows of b.
+  template <int Steps, int Rows, int Cols, class Left, class Right>
+  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, Left a, Right b, bool accumulate) {
+    using A = typename decltype(a(0))::Layout;
+    using B = typename decltype(b(0))::Layout;
+    using Instruction = ptx::Wgmma<Cols, typename A::Element, typename B::Element>;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < Steps * A::step; k += A::step) {
+#pragma unroll
+      for (int strip = 0; strip < Rows / 16; ++strip) {
+        Instruction::template issue<A::transposed, B::transposed>(sums.at[strip], descriptor(a(strip).from(0, k)),
+                                                                  descriptor(b(0).from(0, k)), accumulate || k > 0);
       }
     }
   }
@@ -61,17 +79,20 @@ struct MmaSync {
     if (!accumulate) sums = {};
 #pragma unroll
     for (int k = 0; k < a.steps; ++k) {
+      if (k < steps) step(sums, a, k, [&](int col) { return b.from(col, k * a.step); });
+    }
+  }
+
+  template <int Steps, int Rows, int Cols, class Left, class Right>
+  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, Left a, Right b, bool accumulate) {
+    using A = typename decltype(a(0))::Layout;
+    if (!accumulate) sums = {};
 #pragma unroll
-      for (int n = 0; n < Cols; n += 16) {
-        if (k >= steps) continue;
-        u32 right[4];
-        b.from(n, k * a.step).template load_matrices<false>(right);
+    for (int k = 0; k < Steps * A::step; k += A::step) {
+      Fragment<typename A::Element, Rows, A::step> left;
 #pragma unroll
-        for (int strip = 0; strip < Rows / 16; ++strip) {
-          ptx::mma<A, typename Tile::Element>(sums.at[strip] + n / 2, a.at[strip] + 4 * k, right);
-          ptx::mma<A, typename Tile::Element>(sums.at[strip] + n / 2 + 4, a.at[strip] + 4 * k, right + 2);
-        }
-      }
+      for (int strip = 0; strip < Rows / 16; ++strip) a(strip).from(0, k).load_matrices(left.at[strip]);
+      step(sums, left, 0, [&](int col) { return b(col).from(0, k); });
     }
   }
 
@@ -79,6 +100,22 @@ struct MmaSync {
 
   template <int Pending, class... Sums>
   static GW_DEVICE void wait(Sums&...) {}
+
+ private:
+  template <int Rows, int Cols, class A, int Width, bool Relu, class Right>
+  static GW_DEVICE void step(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, int k, Right b) {
+    using B = typename decltype(b(0))::Layout::Element;
+#pragma unroll
+    for (int n = 0; n < Cols; n += 16) {
+      u32 right[4];
+      b(n).template load_matrices<false>(right);
+#pragma unroll
+      for (int strip = 0; strip < Rows / 16; ++strip) {
+        ptx::mma<A, B>(sums.at[strip] + n / 2, a.at[strip] + 4 * k, right);
+        ptx::mma<A, B>(sums.at[strip] + n / 2 + 4, a.at[strip] + 4 * k, right + 2);
+      }
+    }
+  }
 };
 
 }  // namespace gw

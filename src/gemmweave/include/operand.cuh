@@ -18,10 +18,9 @@ GW_DEVICE RowValues<Rows> load_rows(const Tensor<T>& from, Patch<Rows, Cols> pat
   return values;
 }
 
-// An operand of Width columns. If Paired, its rows are contiguous and aligned to two elements.
-template <int Width, bool Paired, class T, int Rows, int Cols>
+// An operand of the patch's own shape. If Paired, its rows are contiguous, aligned pairs of elements.
+template <bool Paired, class T, int Rows, int Cols>
 GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols> patch) {
-  static_assert(!Paired || Width % 2 == 0);
   const i64 step = Paired ? 1 : from.col_stride;
   Vector<T, 2> pairs[Rows / 16][Cols / 4] = {};
 #pragma unroll
@@ -31,12 +30,12 @@ GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols
       const int row = patch.row_of(strip, i), col = patch.col_of(i);
       const T* source = from.data + patch.batch * from.batch_stride + row * from.row_stride + col * step;
       Vector<T, 2>& pair = pairs[strip][i / 2];
-      if (row >= patch.rows || col >= Width) continue;
+      if (row >= patch.rows || col >= patch.cols) continue;
       if constexpr (Paired) {
         pair = ptx::load_global(reinterpret_cast<const Vector<T, 2>*>(source));
       } else {
         pair.at[0] = ptx::load_global(source);
-        if (col + 1 < Width) pair.at[1] = ptx::load_global(source + step);
+        if (col + 1 < patch.cols) pair.at[1] = ptx::load_global(source + step);
       }
     }
   }
@@ -47,8 +46,9 @@ GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols
 template <int Width, bool Paired, class T, int Rows>
 GW_DEVICE Fragment<T, Rows, Width> load_fragment(const Tensor<T>& from, Patch<Rows, 0> rows) {
   Fragment<T, Rows, Width> fragment;
+  rows.cols = Width;
   const auto all = rows.template columns<fragment.steps * fragment.step>(0);
-  fragment.write(all, load_matrix<Width, Paired>(from, all));
+  fragment.write(all, load_matrix<Paired>(from, all));
   return fragment;
 }
 

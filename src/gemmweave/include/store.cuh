@@ -6,10 +6,8 @@
 namespace gw {
 
 // From registers. If Aligned, rows are contiguous whole multiples of 16 bytes; else anything goes.
-template <class Plan>
+template <class T, bool Aligned>
 class DirectStore {
-  using T = typename Plan::Element;
-
  public:
   GW_DEVICE explicit DirectStore(const Tensor<T>& to) : to_(to) {}
 
@@ -21,31 +19,31 @@ class DirectStore {
       T* const line = to_.data + patch.batch * to_.batch_stride + row * to_.row_stride;
 #pragma unroll
       for (int i = first; i < Cols / 2; i += 8) {
-        write_16_columns(line, row < patch.rows, patch.col_of(i), values.at[strip] + i);
+        write_16_columns(line, row < patch.rows, patch.col_of(i), patch.cols, values.at[strip] + i);
       }
     }
   }
 
  private:
   // This lane holds v[0] and v[1] at `col`, and v[4] and v[5] eight columns on.
-  GW_DEVICE void write_16_columns(T* line, bool inside, int col, const float* v) const {
-    if constexpr (!Plan::aligned) {
+  GW_DEVICE void write_16_columns(T* line, bool inside, int col, int cols, const float* v) const {
+    if constexpr (!Aligned) {
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         const int c = col + e % 2 + 8 * (e / 2);
-        if (inside && c < Plan::width) ptx::store_global(line + c * to_.col_stride, narrow<T>(v[e % 2 + 4 * (e / 2)]));
+        if (inside && c < cols) ptx::store_global(line + c * to_.col_stride, narrow<T>(v[e % 2 + 4 * (e / 2)]));
       }
     } else if constexpr (same<T, float>) {
-      if (inside && col < Plan::width) put(line + col, Vector<float, 2>{v[0], v[1]});
-      if (inside && col + 8 < Plan::width) put(line + col + 8, Vector<float, 2>{v[4], v[5]});
+      if (inside && col < cols) put(line + col, Vector<float, 2>{v[0], v[1]});
+      if (inside && col + 8 < cols) put(line + col + 8, Vector<float, 2>{v[4], v[5]});
     } else {
       // Neighbours trade a pair, so that each holds four adjacent elements and a row fills whole sectors.
       const bool odd = lane() & 1;
       const u32 near = ptx::pack<T>(v[0], v[1]), far = ptx::pack<T>(v[4], v[5]);
-      const u32 traded = ptx::shuffle_xor(odd ? near : far, 1);
+      const u32 traded = ptx::shuffle(odd ? near : far, lane() ^ 1);
       const u32 low = odd ? traded : near, high = odd ? far : traded;
       col += odd ? 6 : 0;
-      if (!inside || col >= Plan::width) return;
+      if (!inside || col >= cols) return;
       if constexpr (sizeof(T) == 2) put(line + col, Vector<u32, 2>{low, high});
       if constexpr (sizeof(T) == 1) put(line + col, low | high << 16);
     }
@@ -67,9 +65,9 @@ class TmaStore {
   static_assert(Tile::inner == Tile::panel && Plan::offset % Tile::alignment == 0);
 
  public:
-  GW_DEVICE TmaStore(const TensorMap& to, int warp = warp_index())
-      : to_(to), staging_(ptx::shared_base() + Plan::offset + warp * Plan::stages * Tile::bytes) {
-    if (warp == 0 && Warp::leads()) ptx::tma_prefetch_map(to);
+  GW_DEVICE explicit TmaStore(const TensorMap& to)
+      : to_(to), staging_(ptx::shared_base() + Plan::offset + warp_index() * Plan::stages * Tile::bytes) {
+    if (warp_index() == 0 && Warp::leads()) ptx::tma_prefetch_map(to);
   }
 
   // Shared memory must outlive the last box's read.

@@ -8,6 +8,8 @@ namespace gw {
 GW_DEVICE int lane() { return ptx::thread_index() & 31; }
 GW_DEVICE int warp_index() { return ptx::uniform(ptx::thread_index() >> 5); }
 
+GW_DEVICE float shuffle(float value, int lane) { return ptx::bits_float(ptx::shuffle(ptx::float_bits(value), lane)); }
+
 struct Warp {
   static constexpr int size = 32;
   static GW_DEVICE int rank() { return lane(); }

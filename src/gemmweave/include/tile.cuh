@@ -16,7 +16,7 @@ struct Tile {
   static constexpr int inner = Transposed ? Rows : Cols, outer = Transposed ? Cols : Rows;
   static constexpr int panel = Swizzle / sizeof(T), panel_bytes = outer * Swizzle;
   static constexpr int bytes = Rows * Cols * sizeof(T), alignment = 8 * Swizzle;
-  static constexpr int chunk = 16 / sizeof(T);
+  static constexpr int chunk = 16 / sizeof(T), step = 2 * chunk;  // tensor cores take K in steps
 
   static_assert(Swizzle == 32 || Swizzle == 64 || Swizzle == 128);
   static_assert(inner % panel == 0 && outer % 8 == 0);
@@ -48,6 +48,7 @@ struct Tile {
 template <class Tile>
 class Ready {
  public:
+  using Layout = Tile;
   const u32 address;
   const int row, col;
 
@@ -61,6 +62,8 @@ class Ready {
  private:
   template <class, class, class>
   friend class Slot;
+  template <class>
+  friend class Stage;
   GW_DEVICE Ready(u32 address, int row, int col) : address(address), row(row), col(col) {}
 };
 

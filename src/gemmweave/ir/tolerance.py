@@ -19,6 +19,7 @@ ARITHMETIC = 2.0**-22  # an fp32 operation, the GPU's two-ulp division included
 FUNCTION = 2.0**-15  # an activation built on the GPU's approximate exp2
 UNDERFLOW = 2.0**-24  # activations may flush or clamp what fp16 could not hold
 SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once every 16 terms
+FP8_BLOCK = 2.0**-9  # FP8 ones cut each term to 14 bits of the largest; this is for 128 terms
 
 
 class Estimate(NamedTuple):
@@ -42,20 +43,20 @@ class Verdict:
         )
 
 
-def judge(graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers]) -> Verdict:
+def judge(graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers], fast_accum: bool = False) -> Verdict:
     known: dict[Node, Estimate] = {}
     verdict = Verdict()
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             inputs = [known[child] for child in node.inputs]
             value = compute(node, [each.value for each in inputs], arguments, np.float64)
-            known[node] = Estimate(value, _slack(node, value, inputs))
+            known[node] = Estimate(value, _slack(node, value, inputs, fast_accum))
         for output, result in zip(graph.outputs, results, strict=True):
             verdict += _compare(result, _finish(output, known[output.value]), output.dtype)
     return verdict
 
 
-def _slack(node: Node, value: Numbers, inputs: list[Estimate]) -> Any:
+def _slack(node: Node, value: Numbers, inputs: list[Estimate], fast_accum: bool) -> Any:
     match node:
         case Apply():
             own = ARITHMETIC * np.abs(value) if node.op.cost <= 2 else FUNCTION * np.abs(value) + UNDERFLOW
@@ -67,6 +68,9 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate]) -> Any:
             left, weight = inputs[0], inputs[1].value.mT
             depth = weight.shape[-2]
             own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * np.abs(left.value) @ np.abs(weight))
+            if node.weight.dtype.is_fp8:
+                blocks = max(depth / 128, 1) if fast_accum else 1
+                own = own + FP8_BLOCK * (blocks**0.5 * np.sqrt(left.value**2 @ weight**2) + blocks * np.abs(value))
             # The terms' errors are independent. Adding them outright would grow tenfold with each layer.
             return own + np.sqrt(left.slack**2 @ weight**2) if left.slack.any() else own
         case Norm():

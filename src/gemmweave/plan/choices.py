@@ -9,7 +9,7 @@ from gemmweave.errors import ArgumentError, suggest
 class Choices:
     def __init__(self, pins: Mapping[str, Any]) -> None:
         self._pins = pins
-        self._fields: list[str] = []
+        self._fields: dict[str, None] = {}
 
     def integer(self, name: str, usual: Sequence[int], legal: Sequence[int]) -> list[int]:
         if self._pinned(name) and (type(self._pins[name]) is not int or self._pins[name] not in legal):
@@ -22,6 +22,11 @@ class Choices:
     def flag(self, name: str, usual: Sequence[bool]) -> list[bool]:
         if self._pinned(name) and not isinstance(self._pins[name], bool):
             self._refuse(name, "True or False")
+        return [self._pins[name]] if name in self._pins else list(usual)
+
+    def word(self, name: str, usual: Sequence[str], legal: Sequence[str]) -> list[str]:
+        if self._pinned(name) and self._pins[name] not in legal:
+            self._refuse(name, f"one of {', '.join(legal)}")
         return [self._pins[name]] if name in self._pins else list(usual)
 
     def subset(self, name: str, usual: list[tuple[int, ...]], legal: Sequence[int]) -> list[tuple[int, ...]]:
@@ -38,7 +43,7 @@ class Choices:
                 raise ArgumentError(f"plan: the {kernel} kernel has no field {name!r}; {suggest(name, self._fields)}")
 
     def _pinned(self, name: str) -> bool:
-        self._fields.append(name)
+        self._fields[name] = None
         return name in self._pins
 
     def _refuse(self, name: str, wanted: str) -> NoReturn:

@@ -31,6 +31,7 @@ class Tile:
     cols: int
     transposed: bool = False
     cut: int = 0  # the tile is used in parts of this many inner elements, which must be whole panels
+    shares: int = 1  # blocks of a cluster that each load a share of it
 
     @property
     def inner(self) -> int:
@@ -51,7 +52,8 @@ class Tile:
     @property
     def box(self) -> int:
         """The outer extent of one TMA box."""
-        return next(size for size in range(min(self.outer, MAX_BOX), 0, -8) if self.outer % size == 0)
+        lines = self.outer // self.shares
+        return next(size for size in range(min(lines, MAX_BOX), 0, -8) if lines % size == 0)
 
     @property
     def bytes(self) -> int:
@@ -72,14 +74,15 @@ class Copy:
     reason: str = ""  # why "auto" took no faster kind
 
 
-def choose_copy(problem: Problem, load: Load) -> Copy:
+def choose_copy(problem: Problem, load: Load, may_transpose: bool = True) -> Copy:
     gpu, wanted, (order, alignment) = problem.gpu, problem.options.copy, problem.layouts[load]
-    transposed = order == "col" and not load.dtype.is_fp8
+    transposed = order == "col" and may_transpose and not load.dtype.is_fp8
     scattered = None
     if order == "any":
         scattered, alignment = "it is contiguous along neither of its last two axes", 1
     elif order == "col" and not transposed:
-        scattered, alignment = "FP8 tensor cores need it contiguous along K", 1
+        who = "FP8 tensor cores need" if load.dtype.is_fp8 else "the weight beside it needs"
+        scattered, alignment = f"{who} it contiguous along K", 1
 
     def obstacle(available: bool, since: str, needed: int) -> str | None:
         if not available:
@@ -110,26 +113,30 @@ class Store:
 
     output: Output
     aligned: bool  # rows are contiguous whole multiples of 16 bytes
+    swapped: bool  # the kernel writes its transpose
     tile: Tile | None = None  # one warp's staging box, for a TMA store
     stages: int = 0
+
+    def region(self, warps: int) -> tuple[int, int]:
+        return (warps * self.stages * self.tile.bytes, self.tile.alignment) if self.tile else (0, 1)
 
 
 def can_tma_store(problem: Problem, output: Output) -> bool:
     order, alignment = problem.layouts[output]
-    transposable = order == "row" or not output.dtype.is_fp8  # 16 rows of FP8 are narrower than any swizzle
-    return problem.gpu.has_tma and not output.reduction and order != "any" and alignment == 16 and transposable
+    return problem.gpu.has_tma and not output.reduction and order != "any" and alignment == 16
 
 
-def choose_store(problem: Problem, output: Output, rows: int, piece: int, staging: int) -> Store:
+def choose_store(problem: Problem, output: Output, rows: int, piece: int, staging: int, swapped: bool = False) -> Store:
     """By TMA, if a box fits the `staging` bytes that each warp may have. Epilogues come `piece` columns wide."""
     order, alignment = problem.layouts[output]
-    aligned = order == "row" and alignment == 16
+    along_rows = order == ("col" if swapped else "row")
+    aligned = along_rows and alignment == 16
     if can_tma_store(problem, output):
         for cols in (64, 32, 16):
-            tile = Tile(output.dtype, rows, cols, transposed=order == "col")
+            tile = Tile(output.dtype, rows, cols, transposed=not along_rows)
             if piece % cols == 0 and tile.bytes <= staging and 32 <= tile.inner * output.dtype.size <= 128:
-                return Store(output, aligned, tile, min(staging // tile.bytes, 4))
-    return Store(output, aligned)
+                return Store(output, aligned, swapped, tile, min(staging // tile.bytes, 4))
+    return Store(output, aligned, swapped)
 
 
 def place(regions: Sequence[tuple[int, int]]) -> tuple[list[int], int]:

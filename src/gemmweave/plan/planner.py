@@ -1,17 +1,16 @@
 """Candidates, then cost, then the ranking."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.dtypes import BF16
 from gemmweave.ir.graph import Cast, Load
-from gemmweave.plan.chain.cost import clocks
-from gemmweave.plan.chain.plan import ChainPlan
+from gemmweave.plan.chain import cost as chain_cost
 from gemmweave.plan.chain.search import chain_plans
+from gemmweave.plan.gemm import cost as gemm_cost
+from gemmweave.plan.gemm.search import gemm_plans, is_gemm
+from gemmweave.plan.kernel import KernelPlan, Scratch
 from gemmweave.plan.problem import Problem
-
-KernelPlan = ChainPlan
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,23 +24,25 @@ class Plan:
         return self.kernels[0].problem.gpu.arch
 
     @property
+    def scratch(self) -> tuple[Scratch, ...]:
+        """The regions of a call's workspace."""
+        return tuple(dict.fromkeys(region for kernel in self.kernels for region in kernel.scratch))
+
+    @property
     def spare_registers(self) -> int:
-        """A thread's, by the planner's estimate, in the tightest kernel."""
-        return min(kernel.register_limit - kernel.registers for kernel in self.kernels)
+        """A thread's, by the planner's estimate, in the main kernel."""
+        return self.kernels[0].register_limit - self.kernels[0].registers
 
     def __repr__(self) -> str:
-        return f"Plan({self.arch}, {[choices_of(kernel) for kernel in self.kernels]})"
-
-
-def choices_of(kernel: KernelPlan) -> dict[str, Any]:
-    """Given as `plan=`, these reproduce the kernel."""
-    return {each.name: getattr(kernel, each.name) for each in fields(kernel) if each.name != "problem"}
+        return f"Plan({self.arch}, {[kernel.choices for kernel in self.kernels]})"
 
 
 def ranked_plans(problem: Problem) -> list[Plan]:
     """Every plan that fits, the fastest first. Raises if there is none."""
     _check_types(problem)
-    return [Plan((kernel,)) for kernel in sorted(chain_plans(problem), key=clocks)]
+    if is_gemm(problem.graph):
+        return [Plan(gemm.kernels()) for gemm in sorted(gemm_plans(problem), key=gemm_cost.clocks)]
+    return [Plan((chain,)) for chain in sorted(chain_plans(problem), key=chain_cost.clocks)]
 
 
 def _check_types(problem: Problem) -> None:

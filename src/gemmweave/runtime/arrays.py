@@ -2,14 +2,24 @@
 
 import ctypes
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmweave.ir.dtypes import DType, Numbers
+from gemmweave.ir.dtypes import FP32, DType, Numbers
 from gemmweave.ir.spec import Shape, Spec
 
 HOST = -1
+
+
+def span(address: int, shape: Shape, strides: Shape, element_bytes: int) -> tuple[int, int]:
+    """The addresses of an array's first byte and of the one after its last."""
+    if 0 in shape:
+        return address, address
+    reach = [(size - 1) * stride * element_bytes for size, stride in zip(shape, strides, strict=True)]
+    return address + sum(min(each, 0) for each in reach), address + sum(max(each, 0) for each in reach) + element_bytes
 
 
 class Array(NamedTuple):
@@ -26,12 +36,7 @@ class Array(NamedTuple):
         return "the host" if self.device == HOST else f"cuda:{self.device}"
 
     def span(self) -> tuple[int, int]:
-        """The addresses of its first byte and of the one after its last."""
-        if 0 in self.shape:
-            return self.address, self.address
-        reach = [(size - 1) * stride * self.dtype.size for size, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(min(each, 0) for each in reach), sum(max(each, 0) for each in reach)
-        return self.address + low, self.address + high + self.dtype.size
+        return span(self.address, self.shape, self.strides, self.dtype.size)
 
     def as_numpy(self) -> Numbers:
         """The same memory. For an array on a GPU, this is good for address arithmetic only."""
@@ -57,6 +62,13 @@ class Library(ABC):
     def stream(self, array: Array) -> int:
         """The stream that the library would use for the next operation on this GPU array."""
         raise NotImplementedError
+
+    @contextmanager
+    def workspace(self, nbytes: int, like: Array) -> Iterator[int]:
+        """The address of memory for one launch. A library's own allocator knows its streams and captured graphs."""
+        array = self.read(self.empty(Spec((-(-nbytes // 4),), FP32), like), "the workspace")
+        yield array.address
+        self.written(array)
 
     def check_writable(self, value: Any, name: str) -> None:  # noqa: B027
         """Raises if `value` cannot be an `out`."""

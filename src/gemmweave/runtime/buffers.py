@@ -1,6 +1,8 @@
 """GPU arrays of gemmweave's own, so that the command line needs no framework."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,6 +17,7 @@ from gemmweave.runtime.cuda import CudaDevice, call
 class Allocation:
     def __init__(self, device: CudaDevice, size: int) -> None:
         self.device, self.size = device, size
+        self.workspace: Allocation | None = None  # see Buffers.workspace
         with device.current():
             self.address = int(call("cuMemAlloc", max(size, 1)))
         weakref.finalize(self, _free, device, self.address).atexit = False
@@ -79,3 +82,11 @@ class Buffers(Library):
 
     def stream(self, array: Array) -> int:
         return int(array.owner.stream)
+
+    @contextmanager
+    def workspace(self, nbytes: int, like: Array) -> Iterator[int]:
+        """Kept with the array, which has one stream, so that a later call can be captured in a graph."""
+        memory = like.owner.memory
+        if memory.workspace is None or memory.workspace.size < nbytes:
+            memory.workspace = Allocation(memory.device, nbytes)
+        yield memory.workspace.address

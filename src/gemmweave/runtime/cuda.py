@@ -1,13 +1,17 @@
 """Real GPUs, through the driver."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.errors import CompileError, DeviceError
 from gemmweave.plan.gpus import Card, Gpu
+from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.device import Device
 from gemmweave.runtime.launcher import Driver
 from gemmweave.runtime.nvrtc import Binary, compile_kernel, nvrtc_version
@@ -123,6 +127,14 @@ class CudaDevice(Device):
     def synchronize(self, stream: int) -> None:
         with self.current():
             call("cuStreamSynchronize", stream)
+
+    def zero(self, array: Array, stream: int) -> None:
+        *outer, count = array.shape or (1,)
+        *steps, step = (4 * stride for stride in array.strides or (1,))
+        with self.current():
+            for index in np.ndindex(*outer):
+                line = array.address + sum(map(operator.mul, index, steps)) + min(0, step * (count - 1))
+                call("cuMemsetD2D32Async", line, max(abs(step), 4), 0, 1, count, stream)
 
     def _load(self, kernel: Kernel, binary: Binary) -> int:
         with self.current():

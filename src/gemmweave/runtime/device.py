@@ -3,13 +3,23 @@
 import ctypes
 import warnings
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.errors import CompileError
 from gemmweave.plan.gpus import DEFAULT_ARCH, GPUS, Gpu
+from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.geometry import Geometry
 from gemmweave.runtime.launcher import Driver, Recipe, native
 from gemmweave.runtime.nvrtc import Binary, compile_kernel, nvrtc_version
+
+
+class Call(NamedTuple):
+    geometry: Geometry
+    values: list[int | float]  # an address or a number for each port
+    stream: int
+    workspace: int = 0
+    workspace_bytes: int = 0
 
 
 class Target:
@@ -40,10 +50,15 @@ class Device(Target, ABC):
             self._functions[kernel.source] = self._load(kernel, binary)
         return self._functions[kernel.source]
 
-    def launch(self, recipe: Recipe, geometry: Geometry, values: list[int | float], stream: int) -> int:
-        """Returns the launcher's status. `values` has an address or a number for each port."""
+    def launch(self, recipe: Recipe, call: Call) -> int:
+        """Returns the launcher's status."""
+        geometry, values, *rest = call
         driver, address = ctypes.addressof(self._driver), ctypes.addressof(recipe)
-        return int(self._launch(driver, address, geometry.rows, geometry.batches, geometry.packed, values, stream))
+        return int(self._launch(driver, address, geometry.rows, geometry.batches, geometry.packed, values, *rest))
+
+    @abstractmethod
+    def zero(self, array: Array, stream: int) -> None:
+        """Of fp32."""
 
     @abstractmethod
     def _load(self, kernel: Kernel, binary: Binary) -> int: ...

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from gemmweave.codegen.generate import generate
@@ -10,11 +11,13 @@ from gemmweave.errors import ArgumentError, DeviceError
 from gemmweave.ir.graph import Graph
 from gemmweave.plan.planner import Plan, ranked_plans
 from gemmweave.plan.problem import Layout, Options, Problem
-from gemmweave.runtime.device import Device, Target
+from gemmweave.runtime.arrays import HOST, Array
+from gemmweave.runtime.device import Call, Device, Target
 from gemmweave.runtime.geometry import Geometry
 from gemmweave.runtime.launcher import NO_VARIANT, TOO_LARGE, Recipe, Sizes
 from gemmweave.runtime.nvrtc import Binary
 
+_NO_WORKSPACE = nullcontext(0)
 ATTEMPTS = 6
 UNBOUNDED = 1 << 62
 # Each range of sizes is planned once, for its upper end. Ranges with equal plans share one compiled kernel.
@@ -49,16 +52,22 @@ class Executable:
                 self._variants[sizes] = self._build(ranked_plans(self.problem(geometry)))
             return self._variants[sizes]
 
-    def launch(self, geometry: Geometry, values: list[int | float], stream: int) -> None:
+    def launch(self, geometry: Geometry, ports: list[int | float], lead: Array) -> None:
+        """`ports` has an address or a number for each. `lead` gives the stream, and the workspace's allocator."""
         device = self.target
         assert isinstance(device, Device)
-        status = device.launch(self._recipe, geometry, values, stream)
-        if status == NO_VARIANT:
+        needed = self._recipe.workspace_bytes(geometry.rows, geometry.batches)
+        if needed == NO_VARIANT:
             with self._lock:
                 variant = self.variant(geometry)
                 functions = list(map(device.function, variant.kernels, variant.binaries))
-                self._recipe = self._recipe.with_variant(_sizes(geometry), variant.kernels, functions)
-            status = device.launch(self._recipe, geometry, values, stream)
+                self._recipe = self._recipe.with_variant(
+                    _sizes(geometry), variant.kernels, functions, variant.plan.scratch
+                )
+            needed = self._recipe.workspace_bytes(geometry.rows, geometry.batches)
+        stream = 0 if lead.device == HOST else lead.library.stream(lead)
+        with lead.library.workspace(needed, lead) if needed > 0 else _NO_WORKSPACE as workspace:
+            status = device.launch(self._recipe, Call(geometry, ports, stream, workspace, max(needed, 0)))
         if status == TOO_LARGE:
             raise ArgumentError(
                 f"{self.graph.name}: {geometry.batches} batches of {geometry.rows} rows are too many for one call; "

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gemmweave.errors import ArgumentError
+from gemmweave.errors import ArgumentError, UnsupportedError
 from gemmweave.ir.graph import Graph, Load, Operand, Output, Port, Scalar, Weight, ancestors
 from gemmweave.ir.spec import Shape, Spec, swap_last
 from gemmweave.ir.views import Strided
@@ -90,7 +90,7 @@ def output_specs(graph: Graph, arguments: Mapping[int, Laid]) -> list[Spec]:
     """The arrays that a call with these arguments returns."""
     leading = {load: _leading_shape(load, arguments[load.argument.index].shape) for load in graph.loads}
     try:
-        np.broadcast_shapes(*leading.values())
+        whole = np.broadcast_shapes(*leading.values())
     except ValueError:
         shapes = {load.argument.name: arguments[load.argument.index].shape for load in leading if leading[load]}
         listed = ", ".join(f"{name} is {shape}" for name, shape in shapes.items())
@@ -99,6 +99,8 @@ def output_specs(graph: Graph, arguments: Mapping[int, Laid]) -> list[Spec]:
     for output in graph.outputs:
         sources = (leading[node] for node in ancestors([output.value]) if isinstance(node, Load))
         rows = np.broadcast_shapes(*sources)
+        if output.reduction == "column_sums" and rows[-1] != whole[-1]:
+            raise ArgumentError(f"{graph.name} sums over {rows[-1]} rows, but M is {whole[-1]}; one program has one M")
         shape = (*rows, output.value.width)[len(rows) + 1 - len(output.value.shape) :]
         reduced = {"absmax": (), "row_sums": shape[:-1], "column_sums": (*shape[:-2], *shape[-1:])}
         shape = reduced[output.reduction] if output.reduction else swap_last(shape) if output.transposed else shape
@@ -135,6 +137,10 @@ def fold(graph: Graph, arguments: Mapping[int, Laid], outputs: Sequence[Laid]) -
             for at in range(count)
             for launch in launches
         ]
+    if len(launches) > 1 and any(output.reduction == "absmax" for output in graph.outputs):
+        raise UnsupportedError(
+            f"{graph.name}: absmax needs leading axes that two strides can walk; make the arguments contiguous"
+        )
     return Geometry(graph, rows.size, batches.size, tuple(ports), tuple(launches))
 
 
@@ -153,11 +159,14 @@ def _leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
 def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
     """Joins neighbouring axes wherever one stride walks both, in every port."""
     groups = axes[:1]
+    summed = any(output.reduction == "column_sums" for output in graph.outputs)  # over the rows as they are
     for axis in (axis for axis in axes[1:] if axis.size != 1):
         inner = groups[-1]
         # A single row's strides say nothing. But what a kernel holds for a whole batch cannot go by row.
         varying = (port for port, stride in zip(graph.ports, axis.strides, strict=True) if stride)
-        if inner.size == 1 and all(isinstance(port, Output) or graph.by_row(port) for port in varying):
+        if summed and len(groups) == 1:
+            groups.append(axis)
+        elif inner.size == 1 and all(isinstance(port, Output) or graph.by_row(port) for port in varying):
             groups[-1] = axis
         elif inner.size != 1 and axis.strides == tuple(stride * inner.size for stride in inner.strides):
             groups[-1] = _Axis(axis.size * inner.size, inner.strides)
@@ -182,5 +191,9 @@ def _view(graph: Graph, port: Port, arguments: Mapping[int, Laid], outputs: Sequ
         shape, strides = array.shape, array.strides
         if port.transposed:
             shape, strides = swap_last(shape), swap_last(strides)
+        elif port.reduction == "row_sums":
+            shape, strides = (*shape, 1), (*strides, 0)
+        elif port.reduction == "column_sums":
+            shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
     missing = max(0, 2 - len(shape))
     return Strided(offset, (1,) * missing + shape, (0,) * missing + strides)

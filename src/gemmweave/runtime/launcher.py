@@ -3,17 +3,20 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_int64, c_void_p
+from functools import cache
 from types import ModuleType
 from typing import NamedTuple
 
 from gemmweave.codegen.recipe import Field, Kernel
 from gemmweave.errors import Error, UnsupportedError
+from gemmweave.plan.kernel import Grid, Scratch
 
 NO_VARIANT, TOO_LARGE = -1, -2
 MAX_PARAMETER_BYTES = 32764
 MAX_PORTS = 1024
 
 
+@cache
 def native() -> ModuleType:
     """Imported on first use, since planning and the NumPy path work without it."""
     try:
@@ -41,14 +44,11 @@ class _Field(ctypes.Structure):
     _fields_ = tuple((name, c_int32) for name in Field._fields)
 
 
-_LAUNCH_NUMBERS = ("threads", "shared_bytes", "dependent", "tile_rows", "max_blocks", "share")
-
-
 class _Kernel(ctypes.Structure):
     _fields_ = (
         ("function", c_void_p),
         ("fields", POINTER(_Field)),
-        *((name, c_int32) for name in ("field_count", *_LAUNCH_NUMBERS)),
+        *((name, c_int32) for name in ("field_count", "threads", "shared_bytes", "dependent", *Grid._fields)),
     )
 
 
@@ -61,11 +61,17 @@ class Sizes(NamedTuple):
     max_batches: int
 
 
+class _Scratch(ctypes.Structure):
+    _fields_ = tuple((name, c_int64) for name in Scratch._fields[1:])
+
+
 class _Variant(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in Sizes._fields),
         ("kernels", POINTER(_Kernel)),
+        ("scratch", POINTER(_Scratch)),
         ("kernel_count", c_int32),
+        ("scratch_count", c_int32),
     )
 
 
@@ -74,16 +80,23 @@ class Recipe(ctypes.Structure):
 
     _fields_ = (("variants", POINTER(_Variant)), ("variant_count", c_int32))
 
-    def with_variant(self, sizes: Sizes, kernels: Sequence[Kernel], functions: Sequence[int]) -> "Recipe":
+    def with_variant(
+        self, sizes: Sizes, kernels: Sequence[Kernel], functions: Sequence[int], scratch: Sequence[Scratch]
+    ) -> "Recipe":
         packed = (_Kernel * len(kernels))(*map(_pack, kernels, functions))
-        variants = [*self.variants[: self.variant_count], _Variant(*sizes, packed, len(kernels))]
+        regions = (_Scratch * len(scratch))(*(_Scratch(*region[1:]) for region in scratch))
+        variants = [*self.variants[: self.variant_count], _Variant(*sizes, packed, regions, len(kernels), len(scratch))]
         recipe = Recipe((_Variant * len(variants))(*variants), len(variants))
-        vars(recipe)["keeps_alive"] = self, packed  # the copied variants point into these
+        vars(recipe)["keeps_alive"] = self, packed, regions  # the copied variants point into these
         return recipe
+
+    def workspace_bytes(self, rows: int, batches: int) -> int:
+        """Or a negative status."""
+        return int(native().workspace_bytes(ctypes.addressof(self), rows, batches))
 
 
 def _pack(kernel: Kernel, function: int) -> _Kernel:
     if kernel.parameter_bytes > MAX_PARAMETER_BYTES or any(field.port >= MAX_PORTS for field in kernel.fields):
         raise UnsupportedError(f"{kernel.name} has too many operands: a launch takes {MAX_PARAMETER_BYTES} bytes")
     fields = (_Field * len(kernel.fields))(*(_Field(*field) for field in kernel.fields))
-    return _Kernel(function, fields, len(fields), *(getattr(kernel, name) for name in _LAUNCH_NUMBERS))
+    return _Kernel(function, fields, len(fields), kernel.threads, kernel.shared_bytes, kernel.dependent, *kernel.grid)

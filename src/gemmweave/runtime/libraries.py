@@ -1,6 +1,8 @@
 """NumPy, PyTorch, CuPy, JAX, and anything else with DLPack. None is imported before one of its arrays arrives."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -10,7 +12,7 @@ from gemmweave.errors import ArgumentError
 from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, FP32, DType, as_dtype
 from gemmweave.ir.spec import Shape, Spec, swap_last
 from gemmweave.runtime.arrays import HOST, Array, Library
-from gemmweave.runtime.buffers import Buffer, Buffers
+from gemmweave.runtime.buffers import Allocation, Buffer, Buffers
 from gemmweave.runtime.cuda import cuda_device
 from gemmweave.runtime.launcher import native
 
@@ -139,6 +141,13 @@ class DLPack(Library):
 
     def stream(self, array: Array) -> int:
         return self._LEGACY_STREAM
+
+    @contextmanager
+    def workspace(self, nbytes: int, like: Array) -> Iterator[int]:
+        """Of our own, since not every producer can make an array."""
+        memory = np.empty(nbytes, np.uint8) if like.device == HOST else Allocation(cuda_device(like.device), nbytes)
+        yield memory.address if isinstance(memory, Allocation) else memory.ctypes.data
+        self.written(like)
 
     def written(self, array: Array) -> None:
         if array.device != HOST:

@@ -53,7 +53,7 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_kernel(kernel: Kernel, version: int) -> Binary:
     """For cards of this compute capability, which may be later than the one that the kernel was planned for."""
     arch = "sm_90a" if kernel.arch == "sm_90" else f"sm_{version}"
-    options = [f"-arch={arch}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
+    options = [f"-arch={arch}", "-std=c++17", "-default-device", "-diag-suppress=177", "--ptxas-options=-v"]
     if nvrtc_version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache comes without the report
     headers = {**library_headers(), **kernel.headers}

@@ -27,7 +27,9 @@ def new_stream(device: CudaDevice) -> Iterator[int]:
 
 
 def microseconds(stream: int, calls: Sequence[Callable[[], object]]) -> float:
-    """The median time of one call. They must launch on `stream`, from `new_stream`, and allocate nothing."""
+    """The median time of one call. They must launch on `stream`, from `new_stream`, and allocate nothing once warm."""
+    for each in calls:
+        each()
     calls = list(calls) * -(-MIN_CALLS // len(calls))
     with ExitStack() as cleanup:
         call("cuStreamBeginCapture", stream, bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)

@@ -30,7 +30,8 @@ int block_count();
 u32 shared_base();
 void sync_warp(Site);
 void sync_block(Site);
-u32 shuffle_xor(u32 value, int mask, Site);
+void sync_cluster(Site);
+u32 shuffle(u32 value, int lane, Site);
 int uniform(int value, Site);
 void wait_for_earlier_kernels();
 
@@ -43,11 +44,15 @@ void fence_async_proxy();
 
 void barrier_init(u32 barrier, int arrivals, Site);
 void barrier_arrive(u32 barrier, int expected_bytes, Site);
+void barrier_arrive_at(u32 barrier, int rank, Site);
 void barrier_wait(u32 barrier, int parity, Site);
 
 void copy_async(u32 to, const void* from, int bytes, int valid, Site);
 void copy_async_arrive(u32 barrier, Site);
-void tma_load(u32 to, u32 barrier, const TensorMap&, int inner, int outer, int batch, Site);
+void copy_async_commit();
+void copy_async_wait(int pending);
+// `blocks` has a bit for each block of the cluster that gets the box, or is 0 for this one alone.
+void tma_load(u32 to, u32 barrier, const TensorMap&, int inner, int outer, int batch, u16 blocks, Site);
 void tma_store(u32 from, const TensorMap&, int inner, int outer, int batch, Site);
 void tma_store_commit();
 void tma_store_wait(int pending);
@@ -55,11 +60,12 @@ void tma_store_wait(int pending);
 struct WgmmaShape {
   int n;
   Format a, b;
-  bool transposed_b;
+  bool transposed_a, transposed_b;
 };
 
 void mma(float* d, const u32* a, const u32* b, Format a_format, Format b_format, Site);
-void wgmma(WgmmaShape, float* d, const u32* a, u64 b, bool accumulate, Site);
+// The left operand is `registers`, or, if that is null, the descriptor `a`.
+void wgmma(WgmmaShape, float* d, const u32* registers, u64 a, u64 b, bool accumulate, Site);
 void wgmma_fence(Site);
 void wgmma_commit(Site);
 void wgmma_wait(int pending, Site);

@@ -28,6 +28,10 @@ void barrier_arrive(u32 barrier, int expected_bytes, Site site) {
   update(barrier_at(*self().block, barrier, site), 1, expected_bytes, site);
 }
 
+void barrier_arrive_at(u32 barrier, int rank, Site site) {
+  update(barrier_at(peer(rank, site), barrier, site), 1, 0, site);
+}
+
 void barrier_wait(u32 address, int parity, Site site) {
   Barrier* barrier = self().barrier = &barrier_at(*self().block, address, site);
   wait_until([barrier, parity] { return barrier->phase != parity; }, "a barrier", site);

@@ -51,7 +51,7 @@ void copy_async(u32 to, const void* from, int bytes, int valid, Site site) {
   if (valid) access_global(from, valid, false, site);
   Block& block = *self().block;
   const Chunk chunk = {to, shared(block, to, bytes, Access::async_write, site), (u8*)from, valid};
-  schedule(self().copies, [&block, chunk, bytes, site] {
+  schedule(self().copies.open, [&block, chunk, bytes, site] {
     land(block, chunk, bytes);
     shared(block, chunk.address, bytes, Access::write, site);  // to wgmma this is an ordinary write
   });
@@ -59,19 +59,26 @@ void copy_async(u32 to, const void* from, int bytes, int valid, Site site) {
 
 void copy_async_arrive(u32 address, Site site) {
   Barrier& barrier = barrier_at(*self().block, address, site);
-  for (Deferred& copy : self().copies) barrier.in_flight.push_back(std::move(copy));
-  self().copies.clear();
+  for (Deferred& copy : self().copies.open) barrier.in_flight.push_back(std::move(copy));
+  self().copies.open.clear();
   schedule(barrier.in_flight, [&barrier, site] { update(barrier, 1, 0, site); });
 }
 
-void tma_load(u32 to, u32 address, const TensorMap& map, int inner, int outer, int batch, Site site) {
-  Block& block = *self().block;
-  Barrier& barrier = barrier_at(block, address, site);
-  auto chunks = open_box(block, to, map, inner, outer, batch, Access::async_write, site);
-  schedule(barrier.in_flight, [&block, &barrier, chunks = std::move(chunks), site] {
-    for (const Chunk& chunk : chunks) land(block, chunk, 16);
-    update(barrier, 0, -16 * int(chunks.size()), site);
-  });
+void copy_async_commit() { self().copies.commit(); }
+void copy_async_wait(int pending) { self().copies.wait(pending); }
+
+void tma_load(u32 to, u32 address, const TensorMap& map, int inner, int outer, int batch, u16 blocks, Site site) {
+  if (blocks == 0) blocks = 1 << self().block->index % machine.launch.cluster;
+  for (int rank = 0; blocks >> rank; ++rank) {
+    if (!(blocks >> rank & 1)) continue;
+    Block& block = peer(rank, site);
+    Barrier& barrier = barrier_at(block, address, site);
+    auto chunks = open_box(block, to, map, inner, outer, batch, Access::async_write, site);
+    schedule(barrier.in_flight, [&block, &barrier, chunks = std::move(chunks), site] {
+      for (const Chunk& chunk : chunks) land(block, chunk, 16);
+      update(barrier, 0, -16 * int(chunks.size()), site);
+    });
+  }
 }
 
 void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch, Site site) {

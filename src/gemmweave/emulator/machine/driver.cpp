@@ -21,10 +21,12 @@ int launch_kernel(const gw_launch_config* config, void* function, void** paramet
                    int(config->block[0]), int(config->shared_bytes)};
   for (u32 i = 0; i < config->attribute_count; ++i) {
     launch.dependent |= config->attributes[i].id == GW_ATTRIBUTE_DEPENDENT_LAUNCH;
+    if (config->attributes[i].id == GW_ATTRIBUTE_CLUSTER) launch.cluster = config->attributes[i].value.words[0];
   }
   if (contexts.empty() || contexts.back() != &machine) return refuse("a launch without the kernel's context");
   if (launch.blocks < 1 || launch.threads > 1024 || launch.threads % 32 != 0)
     return refuse("a launch of an illegal size");
+  if (launch.cluster > 8 || launch.blocks % launch.cluster != 0) return refuse("a grid of no whole clusters");
   ++launches;
   return run(launch) ? success : launch_failed;
 }

@@ -1,4 +1,4 @@
-// The emulated machine's state. One block runs at a time, and each of its threads is a fiber.
+// The emulated machine's state. One cluster of blocks runs at a time, and each of its threads is a fiber.
 #pragma once
 
 #include <csetjmp>
@@ -65,6 +65,7 @@ struct Block {
   std::map<u32, Barrier> barriers;
   std::vector<Warp> warps;
   Meeting meeting;
+  int running = 0;  // threads
 };
 
 struct Thread {
@@ -78,8 +79,7 @@ struct Thread {
   const char* waits_for = "";
   Barrier* barrier = nullptr;
 
-  std::vector<Deferred> copies;  // cp.async that no barrier tracks yet
-  Groups stores;
+  Groups copies, stores;  // cp.async that no barrier tracks, and TMA
 
   int lane() const { return index % 32; }
   Warp& warp() const { return block->warps[index / 32]; }
@@ -94,7 +94,8 @@ struct Launch {
   void (*entry)(const void*);
   const void* parameters;
   int blocks, threads, shared_bytes;
-  bool dependent;
+  bool dependent = false;
+  int cluster = 1;
 };
 
 struct Machine {
@@ -102,6 +103,8 @@ struct Machine {
   std::vector<Range> ranges;  // the global memory that the call may touch
   std::string fault;
   Launch launch;
+  std::vector<Block> cluster;
+  Meeting cluster_meeting;
   Thread* current = nullptr;
 };
 
@@ -110,6 +113,7 @@ inline Thread& self() { return *machine.current; }
 
 // scheduler.cpp
 bool run(const Launch&);
+Block& peer(int rank, Site);
 [[noreturn]] void fail(Site, const std::string& problem);
 void wait_until(std::function<bool()> ready, const char* what, Site);
 void meet(Meeting&, int size, const char* what, Site, const std::function<void()>& once = {});

@@ -40,9 +40,10 @@ void thread_main() {
   machine.launch.entry(machine.launch.parameters);
   const Site end = {"the kernel's end", 0};
   if (!self().stores.idle()) fail(end, "a TMA store has not been waited for");
-  if (!self().copies.empty()) fail(end, "a cp.async has not been waited for");
+  if (!self().copies.idle()) fail(end, "a cp.async has not been waited for");
   if (!self().warp().wgmmas.idle()) fail(end, "a wgmma has not been waited for");
   self().done = true;
+  --self().block->running;
   _longjmp(scheduler, 1);
 }
 
@@ -112,28 +113,30 @@ void check_finished(const Block& block) {
   }
 }
 
-void run_block(int index) {
-  // Static, because a fault leaves by longjmp, which runs no destructors.
-  static Block block;
-  static std::vector<Thread> threads;
+void run_cluster(int first_block) {
+  static std::vector<Thread> threads;  // static, because a fault leaves by longjmp, which runs no destructors
   const Launch& launch = machine.launch;
-  const int warps = launch.threads / 32;
-  block = Block{index};
-  block.shared.assign(launch.shared_bytes, 0xFF);  // NaN in every format
-  block.words.resize((launch.shared_bytes + 3) / 4);
-  block.warps.resize(warps);
   threads.clear();
-  for (int thread = 0; thread < launch.threads; ++thread) {
-    threads.push_back({&block, thread});
-    threads.back().may_touch_global = !launch.dependent;
+  machine.cluster.assign(launch.cluster, {});
+  machine.cluster_meeting = {};
+  for (Block& block : machine.cluster) {
+    block.index = first_block++;
+    block.shared.assign(launch.shared_bytes, 0xFF);  // NaN in every format
+    block.words.resize((launch.shared_bytes + 3) / 4);
+    block.warps.resize(launch.threads / 32);
+    for (; block.running < launch.threads; ++block.running) {
+      threads.push_back({&block, block.running});
+      threads.back().may_touch_global = !launch.dependent;
+    }
   }
 
+  const int warps = threads.size() / 32;
   while (!std::all_of(threads.begin(), threads.end(), [](const Thread& thread) { return thread.done; })) {
     bool moved = false;
     for (int turn = 0; turn < warps; ++turn) moved |= advance_warp(threads, in_turn(turn, warps));
     if (!moved && !land_a_copy(threads)) report_deadlock(threads);
   }
-  check_finished(block);
+  for (const Block& block : machine.cluster) check_finished(block);
 }
 
 }  // namespace
@@ -141,8 +144,16 @@ void run_block(int index) {
 bool run(const Launch& launch) {
   machine.launch = launch;
   if (_setjmp(aborted)) return false;
-  for (int turn = 0; turn < launch.blocks; ++turn) run_block(in_turn(turn, launch.blocks));
+  const int clusters = launch.blocks / launch.cluster;
+  for (int turn = 0; turn < clusters; ++turn) run_cluster(in_turn(turn, clusters) * launch.cluster);
   return true;
+}
+
+Block& peer(int rank, Site site) {
+  if (rank < 0 || rank >= machine.launch.cluster)
+    fail(site, "the cluster has no block of rank " + std::to_string(rank));
+  if (machine.cluster[rank].running == 0) fail(site, "another block's shared memory is used after it has left");
+  return machine.cluster[rank];
 }
 
 void fail(Site site, const std::string& problem) {

@@ -1,5 +1,8 @@
 // mma.sync and wgmma. Either gives each warp 16 rows of sums, over 32 bytes of K.
+#include <algorithm>
 #include <array>
+#include <cmath>
+#include <optional>
 
 #include "machine.hpp"
 
@@ -33,15 +36,30 @@ std::vector<Row> left_from_registers(const Operands* const* lanes, Format format
   return rows;
 }
 
+float exact_step(double sum, const Row& a, const Row& b, int depth) {
+  for (int k = 0; k < depth; ++k) sum += double(a[k]) * b[k];
+  return sum;
+}
+
+// FP8 tensor cores align all terms to the largest, and keep 14 bits.
+float fp8_step(float before, const Row& a, const Row& b) {
+  const float exact = exact_step(before, a, b, 32);
+  float largest = std::fabs(before);
+  for (int k = 0; k < 32; ++k) largest = std::max(largest, std::fabs(a[k] * b[k]));
+  if (largest == 0 || !std::isfinite(exact)) return exact;
+  const float scale = std::ldexp(1.0f, 13 - std::ilogb(largest));
+  int sum = int(before * scale);
+  for (int k = 0; k < 32; ++k) sum += int(a[k] * b[k] * scale);
+  return sum / scale;
+}
+
 void multiply(float* const* sums, const std::vector<Row>& a, const std::vector<Row>& b, Format format,
               bool accumulate) {
-  const int depth = 32 / bytes_of(format);
   for (int lane = 0; lane < 32; ++lane) {
     for (size_t i = 0; i < b.size() / 2; ++i) {
       const Row &left = a[lane / 4 + 8 * (i / 2 % 2)], &right = b[8 * (i / 4) + 2 * (lane % 4) + i % 2];
-      double sum = accumulate ? sums[lane][i] : 0;
-      for (int k = 0; k < depth; ++k) sum += double(left[k]) * right[k];
-      sums[lane][i] = sum;
+      const float before = accumulate ? sums[lane][i] : 0;
+      sums[lane][i] = bytes_of(format) == 1 ? fp8_step(before, left, right) : exact_step(before, left, right, 16);
     }
   }
 }
@@ -49,7 +67,7 @@ void multiply(float* const* sums, const std::vector<Row>& a, const std::vector<R
 // The rows that a matrix descriptor selects, held as being read until `finish`.
 class Described {
  public:
-  Described(Block& block, u64 descriptor, int rows, bool transposed, Format format, Site site)
+  Described(Block& block, u64 descriptor, int first, int rows, bool transposed, Format format, Site site)
       : block_(&block), rows_(rows), transposed_(transposed), format_(format) {
     const u32 start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
     const u32 stride = (descriptor >> 32 & 0x3FFF) << 4, span = 256 >> (descriptor >> 62);
@@ -57,7 +75,8 @@ class Described {
     if (transposed && bytes_of(format) != 2) fail(site, "wgmma can transpose only 16-bit types");
     for (int chunk = 0; chunk < 2 * rows; ++chunk) {
       // A chunk is half of a row's step or, transposed, eight rows at one k.
-      const u32 line = transposed ? chunk % 16 : chunk / 2, byte = 16 * (transposed ? chunk / 16 : chunk % 2);
+      const u32 line = transposed ? chunk % 16 : first + chunk / 2;
+      const u32 byte = transposed ? 2 * first + chunk / 16 * 16 : chunk % 2 * 16;
       const u32 address =
           swizzled(start + line / 8 * stride + line % 8 * span + byte / span * leading + byte % span, span);
       chunks_.emplace_back(address, shared(block, address, 16, Access::async_read, site));
@@ -105,15 +124,19 @@ void mma(float* d, const u32* a, const u32* b, Format a_format, Format b_format,
   });
 }
 
-void wgmma(WgmmaShape shape, float* d, const u32* a, u64 b, bool accumulate, Site site) {
-  collective(Operands{d, a}, "wgmma", site, [&](auto lanes) {
+void wgmma(WgmmaShape shape, float* d, const u32* registers, u64 a, u64 b, bool accumulate, Site site) {
+  collective(Operands{d, registers}, "wgmma", site, [&](auto lanes) {
     Warp& warp = self().warp();
     if (!warp.fenced) fail(site, "a wgmma follows a wait with no wgmma fence between them");
     ++warp.wgmma_count;
     warp.unsettled.emplace_back(sums_of(lanes), shape.n / 2);
-    const Described right(*self().block, b, shape.n, shape.transposed_b, shape.b, site);
-    schedule(warp.wgmmas.open, [&warp, left = left_from_registers(lanes, shape.a), right, shape, accumulate] {
-      multiply(warp.unsettled.front().first.data(), left, right.finish(), shape.a, accumulate);
+    Block& block = *self().block;
+    const Described right(block, b, 0, shape.n, shape.transposed_b, shape.b, site);
+    std::optional<Described> left;
+    if (!registers) left.emplace(block, a, self().index / 32 % 4 * 16, 16, shape.transposed_a, shape.a, site);
+    const auto held = registers ? left_from_registers(lanes, shape.a) : std::vector<Row>();
+    schedule(warp.wgmmas.open, [&warp, left, held, right, shape, accumulate] {
+      multiply(warp.unsettled.front().first.data(), left ? left->finish() : held, right.finish(), shape.a, accumulate);
       warp.unsettled.pop_front();
     });
   });

@@ -11,13 +11,18 @@ void wait_for_earlier_kernels() { self().may_touch_global = true; }
 void sync_warp(Site site) { meet(self().warp().meeting, 32, "their warp", site); }
 void sync_block(Site site) { meet(self().block->meeting, machine.launch.threads, "their block", site); }
 
-u32 shuffle_xor(u32 value, int mask, Site site) {
+void sync_cluster(Site site) {
+  meet(machine.cluster_meeting, machine.launch.cluster * machine.launch.threads, "their cluster", site);
+}
+
+u32 shuffle(u32 value, int source, Site site) {
   struct Operands {
     u32 value, *result;
+    int source;
   };
   u32 result;
-  collective(Operands{value, &result}, "a shuffle", site, [&](auto lanes) {
-    for (int lane = 0; lane < 32; ++lane) *lanes[lane]->result = lanes[lane ^ mask]->value;
+  collective(Operands{value, &result, source}, "a shuffle", site, [&](auto lanes) {
+    for (int lane = 0; lane < 32; ++lane) *lanes[lane]->result = lanes[lanes[lane]->source & 31]->value;
   });
   return result;
 }

@@ -27,7 +27,7 @@ GW_DEVICE Product<Plan, Left, Weight> product(const Left& left, Weight& weight) 
 
 // `left @ weight.T`, where the layer before writes `left` a piece at a time and each piece is multiplied at
 // once. That layer is then never whole, so its width costs no registers.
-template <class Plan, class T, int Depth, bool Relu, class Weight>
+template <class Plan, class T, bool Relu, class Weight>
 struct RunningProduct {
   static_assert(Plan::slices == 1);
 
@@ -36,10 +36,10 @@ struct RunningProduct {
 
   template <int Cols>
   GW_DEVICE void write(Patch<Plan::warp_rows, Cols> patch, const Values<Plan::warp_rows, Cols>& values) {
-    if (patch.col > 0 && patch.col >= Depth) return;
+    if (patch.col > 0 && patch.col >= patch.cols) return;
     Fragment<T, Plan::warp_rows, Cols, Relu> piece;
-    piece.write_from(0, patch, Depth, values);
-    const int steps = Depth > 0 ? (Depth - patch.col + piece.step - 1) / piece.step : 1;
+    piece.write_from(0, patch, values);
+    const int steps = patch.cols > 0 ? (patch.cols - patch.col + piece.step - 1) / piece.step : 1;
     Plan::Mma::multiply(total, piece, weight.block(0, patch.col), steps, patch.col > 0);
     Plan::Mma::commit();
   }
@@ -48,8 +48,8 @@ struct RunningProduct {
   GW_DEVICE auto& sums(int) { return total; }
 };
 
-template <class Plan, class T, int Depth, bool Relu, class Weight>
-GW_DEVICE RunningProduct<Plan, T, Depth, Relu, Weight> running_product(Weight& weight) {
+template <class Plan, class T, bool Relu, class Weight>
+GW_DEVICE RunningProduct<Plan, T, Relu, Weight> running_product(Weight& weight) {
   return {weight};
 }
 
@@ -58,6 +58,7 @@ template <class Plan, class... Products>
 GW_DEVICE auto layer(Patch<Plan::warp_rows, 0> rows, Products&&... products) {
   static_assert(Plan::slice % Plan::piece == 0 && Plan::piece % 16 == 0);
   using Mma = typename Plan::Mma;
+  rows.cols = Plan::width;
   return [rows, &products...](auto epilogue) {
     constexpr int ahead = Plan::overlap ? 1 : 0;
 #pragma unroll

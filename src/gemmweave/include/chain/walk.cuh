@@ -21,7 +21,7 @@ struct Walk {
   GW_DEVICE Patch<Plan::warp_rows, 0> rows(int ahead = 0) const {
     const u32 t = tile + ahead * step;
     const u32 b = Plan::per_batch ? batch : size.batches == 1 ? 0 : t / tiles_a_batch;
-    return {int(b), int((t - b * tiles_a_batch) * tile_rows + first_row), 0, size.rows};
+    return {int(b), int((t - b * tiles_a_batch) * tile_rows + first_row), 0, size.rows, 0};
   }
 };
 

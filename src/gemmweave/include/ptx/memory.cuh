@@ -18,6 +18,26 @@ GW_DEVICE void store_global(T* to, T value) {
   *to = value;
 }
 
+GW_DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// What another block wrote during this kernel, so never from L1.
+GW_DEVICE Vector<float, 4> load_published(const Vector<float, 4>* from) {
+  Vector<float, 4> v;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.at[0]), "=f"(v.at[1]), "=f"(v.at[2]), "=f"(v.at[3])
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+GW_DEVICE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// Each returns the word's previous value.
+GW_DEVICE u64 atomic_add(u64* word, u64 value) { return atomicAdd(word, value); }
+GW_DEVICE u64 atomic_max(u64* word, u64 value) { return atomicMax(word, value); }
+GW_DEVICE u64 atomic_exchange(u64* word, u64 value) { return atomicExch(word, value); }
+GW_DEVICE u64 atomic_compare_exchange(u64* word, u64 expected, u64 value) { return atomicCAS(word, expected, value); }
+
 template <class T>
 GW_DEVICE T load_shared(u32 from) {
   return *static_cast<const T*>(__cvta_shared_to_generic(from));
@@ -66,6 +86,14 @@ GW_DEVICE void copy_async(u32 to, const void* from, int valid) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(valid), "n"(Bytes)
                  : "memory");
   }
+}
+
+GW_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns once all but the last Pending of this thread's groups have landed.
+template <int Pending>
+GW_DEVICE void copy_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 // Arrives at the barrier when this thread's copies so far have landed.

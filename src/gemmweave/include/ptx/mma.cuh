@@ -14,6 +14,10 @@ GW_DEVICE void mma(float* d, const u32* a, const u32* b) {
 #if GW_ARCH >= 80
   if constexpr (same<A, f16>) GW_MMA("m16n8k16.row.col.f32.f16.f16");
   if constexpr (same<A, bf16>) GW_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  if constexpr (same<A, e4m3> && same<B, e4m3>) GW_MMA("m16n8k32.row.col.f32.e4m3.e4m3");
+  if constexpr (same<A, e4m3> && same<B, e5m2>) GW_MMA("m16n8k32.row.col.f32.e4m3.e5m2");
+  if constexpr (same<A, e5m2> && same<B, e4m3>) GW_MMA("m16n8k32.row.col.f32.e5m2.e4m3");
+  if constexpr (same<A, e5m2> && same<B, e5m2>) GW_MMA("m16n8k32.row.col.f32.e5m2.e5m2");
 #else
   static_assert(same<A, f16>, "Turing's tensor cores take fp16 only");
 #pragma unroll
@@ -27,8 +31,9 @@ GW_DEVICE void mma(float* d, const u32* a, const u32* b) {
 
 #undef GW_MMA
 
-// d (64 x N) = a @ b.T over 32 bytes of K, plus d if `accumulate`. An instruction names each of its
-// registers, so the shapes that a kernel uses are generated, into ptx/wgmma_shapes.cuh.
+// d (64 x N) = a @ b.T over 32 bytes of K, plus d if `accumulate`; a is registers or a descriptor.
+// An instruction names each of its registers, so the shapes that a kernel uses are generated, into
+// ptx/wgmma_shapes.cuh.
 template <int N, class A, class B>
 struct Wgmma;
 

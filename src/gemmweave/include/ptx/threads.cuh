@@ -10,7 +10,11 @@ GW_DEVICE int block_count() { return gridDim.x; }
 GW_DEVICE void sync_warp() { __syncwarp(); }
 GW_DEVICE void sync_block() { __syncthreads(); }
 
-GW_DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+GW_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+GW_DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 
 // Lane 0's value. The compiler then knows that the warp agrees, and can use its uniform registers.
 GW_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
@@ -24,6 +28,17 @@ GW_DEVICE bool elect() {
 #else
   return threadIdx.x % 32 == 0;
 #endif
+}
+
+// A warpgroup hands registers back, or waits until it has been handed enough.
+template <int Registers>
+GW_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+GW_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
 // With dependent launch a kernel may start early. It must touch no global memory before this returns.

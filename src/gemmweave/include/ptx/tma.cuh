@@ -16,6 +16,15 @@ GW_DEVICE void tma_load(u32 to, u32 barrier, const TensorMap& map, int inner, in
       : "memory");
 }
 
+// The same, into every block of the cluster whose bit is set, each with its own barrier at this place.
+GW_DEVICE void tma_multicast(u32 to, u32 barrier, const TensorMap& map, int inner, int outer, int batch, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%2, {%3, %4, %5}], [%1], %6;" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(inner), "r"(outer), "r"(batch), "h"(blocks)
+      : "memory");
+}
+
 // Starts storing a box, clipped to the tensor.
 GW_DEVICE void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(from), "l"(&map),

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gemmweave.ir.graph import Graph
 from gemmweave.plan.chain.plan import ChainPlan
+from gemmweave.plan.cost import MMA_SYNC_SHARE, bytes_a_row, joined
 from gemmweave.plan.memory import ceil_div
 
 START = 1500  # from a block's launch to its first data
@@ -14,7 +14,6 @@ IMBALANCE = 0.1  # SMs get unequal shares of memory's speed, the more so the mor
 
 WGMMA_OVERHEAD = 3  # for each instruction, on the tensor cores
 WGMMA_WAIT = 20  # from a group's last wgmma to the epilogue's first instruction
-MMA_SYNC_SHARE = 0.65  # of the peak rate
 MMA_SYNC_ALONE = 1.5  # how much longer one warp takes, with no other to cover its latencies
 PAIRING = 30  # for each piece that goes straight into the next layer
 HIDDEN = 0.9  # the share of an epilogue that its own warpgroup's wgmma can cover
@@ -37,8 +36,8 @@ def clocks(plan: ChainPlan) -> float:
     problem, gpu, tile = plan.problem, plan.problem.gpu, _one_tile(plan)
     tiles_a_batch = ceil_div(problem.rows, plan.tile_rows)
     tiles = tiles_a_batch * problem.batches
-    waves = max(1, tiles // plan.share // plan.max_blocks) if plan.share else 1
-    at_once = min(tiles, plan.max_blocks)
+    waves = max(1, tiles // plan.share // plan.grid.max_blocks) if plan.share else 1
+    at_once = min(tiles, plan.grid.max_blocks)
     a_block = ceil_div(tiles, at_once * waves)
     a_run = min(a_block, tiles_a_batch) if plan.per_batch else a_block
     runs, busy, sharing = waves * a_block / a_run, min(plan.warpgroups, a_run), ceil_div(at_once, gpu.sms)
@@ -56,13 +55,7 @@ def clocks(plan: ChainPlan) -> float:
     loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
     loaded += weights * (problem.batches if plan.per_batch else 1)
     memory = (loaded + stored + IMBALANCE * stored / waves**0.5) / gpu.bytes_a_clock
-    return float((compute**12 + memory**12) ** (1 / 12))  # prefetching keeps these two well apart
-
-
-def bytes_a_row(graph: Graph) -> tuple[int, int]:
-    """Loaded and stored."""
-    loaded = sum(load.width * load.dtype.size for load in graph.loads if graph.by_row(load))
-    return loaded, sum(output.value.width * output.dtype.size for output in graph.outputs)
+    return joined(compute, memory, order=12)  # prefetching keeps these two well apart
 
 
 def _one_tile(plan: ChainPlan) -> Tile:
@@ -93,5 +86,4 @@ def _one_tile(plan: ChainPlan) -> Tile:
 
 
 def _joined(*bounds: float) -> float:
-    """Bounds that are close to each other cost more than the largest alone."""
-    return float(sum(bound**CONTENTION for bound in bounds) ** (1 / CONTENTION))
+    return joined(*bounds, order=CONTENTION)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemmweave.ir.graph import Cast, Matmul, Node, Operand, Weight
+from gemmweave.plan.kernel import Grid, KernelPlan
 from gemmweave.plan.memory import (
     BARRIER_BYTES,
     Copy,
@@ -17,7 +18,6 @@ from gemmweave.plan.memory import (
     padded,
     place,
 )
-from gemmweave.plan.problem import Problem
 from gemmweave.plan.stages import Stage, stages_of
 
 STEP = 16  # columns of one tensor-core step
@@ -68,12 +68,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class ChainPlan:
-    """The fields after `problem` are the choices, which `plan={...}` can pin. The rest follows from them."""
-
-    problem: Problem
-    warpgroups: int
-    blocks_per_sm: int
+class ChainPlan(KernelPlan):
     share: int  # tiles after which a block makes way for a new one, so faster SMs get more; 0 never does
     warp_rows: int
     slice: int  # the most columns that are multiplied at a time
@@ -83,20 +78,12 @@ class ChainPlan:
     staging: int  # bytes a warp for each output's TMA stores; 0 stores from registers
 
     @property
-    def threads(self) -> int:
-        return 128 * self.warpgroups
-
-    @property
     def tile_rows(self) -> int:
         return 4 * self.warp_rows
 
     @property
-    def max_blocks(self) -> int:
-        return self.problem.gpu.sms * self.blocks_per_sm
-
-    @property
-    def register_limit(self) -> int:
-        return self.problem.gpu.register_limit(self.threads * self.blocks_per_sm)
+    def grid(self) -> Grid:
+        return Grid(self.tile_rows, 1, self.problem.gpu.sms * self.blocks_per_sm, self.share)
 
     @cached_property
     def per_batch(self) -> bool:
@@ -194,16 +181,13 @@ class ChainPlan:
                     size, alignment, barriers = tile.bytes, tile.alignment, 1
                 case Table():
                     size, alignment, barriers = 4 * part.padded, 16, 0
-                case Store(tile=Tile() as tile):
-                    size, alignment, barriers = warps * part.stages * tile.bytes, tile.alignment, 0
-                case _:
-                    size, alignment, barriers = 0, 1, 0
+                case Store():
+                    (size, alignment), barriers = part.region(warps), 0
             regions += [(size, alignment), (barriers * BARRIER_BYTES, BARRIER_BYTES)]
         return place(regions)
 
     @cached_property
     def registers(self) -> int:
-        """An estimate of a thread's peak. The compiler's report has the last word."""
         first: dict[Node, int] = {}
         last: dict[Node, int] = {}
         for index, layer in enumerate(self.layers):

@@ -5,9 +5,9 @@ from itertools import product
 from typing import Any
 
 from gemmweave.errors import UnsupportedError
-from gemmweave.plan.chain.cost import bytes_a_row
 from gemmweave.plan.chain.plan import ChainPlan, feeds
 from gemmweave.plan.choices import Choices
+from gemmweave.plan.cost import bytes_a_row
 from gemmweave.plan.gpus import KIB
 from gemmweave.plan.memory import can_tma_store, ceil_div
 from gemmweave.plan.problem import Problem
@@ -27,11 +27,20 @@ def chain_plans(problem: Problem) -> list[ChainPlan]:
     stagings = choices.integer("staging", (0, KIB, 2 * KIB) if staged else (0,), range(16 * KIB + 1))
     choices.finish("chain")
 
-    leanest = [ChainPlan(problem, *(*shape, stages[0], stagings[0])) for shape in shapes]
+    lean: dict[str, Any] = {"stages": stages[0], "staging": stagings[0]}
+    leanest = [ChainPlan(problem, *shape, **lean) for shape in shapes]
     distinct = {(*shape[:4], plan.layers): plan for shape, plan in zip(shapes[::-1], leanest[::-1], strict=True)}
-    plans = [_with_buffers(plan, stages, stagings) for plan in distinct.values() if not _obstacle(plan)]
+    plans = [_with_buffers(plan, stages, stagings) for plan in distinct.values() if not plan.shortage()]
     if not plans:
-        raise UnsupportedError(str(_obstacle(min(leanest, key=lambda plan: (plan.shared_bytes, plan.registers)))))
+        nearest = min(
+            leanest, key=lambda plan: (plan.registers > plan.register_limit, plan.shared_bytes, plan.registers)
+        )
+        remedy = (
+            "pin fewer fields"
+            if problem.options.plan
+            else "no kernel streams or cuts a chain yet, so call its layers apart"
+        )
+        raise UnsupportedError(f"the chain kernel does not fit: {nearest.shortage()}; {remedy}")
     return plans
 
 
@@ -75,7 +84,7 @@ def _with_buffers(lean: ChainPlan, stages: list[int], stagings: list[int]) -> Ch
 
     options = sorted(product(stages, stagings), key=preference)
     plans = (replace(lean, stages=depth, staging=staging) for depth, staging in options)
-    return next(plan for plan in plans if not _obstacle(plan))
+    return next(plan for plan in plans if not plan.shortage())
 
 
 def _pairings(problem: Problem, choices: Choices) -> list[tuple[int, ...]]:
@@ -87,23 +96,6 @@ def _pairings(problem: Problem, choices: Choices) -> list[tuple[int, ...]]:
         if index - 1 not in apart and index + 1 not in apart:
             apart.append(index)
     return choices.subset("paired", list(dict.fromkeys([(), tuple(sorted(apart)), tuple(able)])), able)
-
-
-def _obstacle(plan: ChainPlan) -> str | None:
-    gpu, threads = plan.problem.gpu, plan.threads * plan.blocks_per_sm
-    if threads > gpu.threads_an_sm:
-        return f"the chain kernel would need {threads} threads on an SM, and {gpu.arch} has {gpu.threads_an_sm}"
-    if plan.registers > plan.register_limit:
-        return (
-            f"the chain kernel would need about {plan.registers} registers a thread, and has "
-            f"{plan.register_limit}; no kernel covers layers this wide yet"
-        )
-    if plan.shared_bytes > gpu.shared_limit(plan.blocks_per_sm):
-        return (
-            f"the chain kernel would need {plan.shared_bytes} bytes of shared memory for its weights, and "
-            f"{gpu.arch} has {gpu.shared_limit(plan.blocks_per_sm)}; no kernel streams a chain's weights yet"
-        )
-    return None
 
 
 def _check_covered(problem: Problem) -> None:

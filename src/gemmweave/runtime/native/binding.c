@@ -5,18 +5,18 @@
 
 #include "launcher.h"
 
-/* launch(driver, recipe, rows, batches, strides, values, stream) -> status
+/* launch(driver, recipe, rows, batches, strides, values, stream, workspace, workspace_bytes) -> status
  *
  * `driver` and `recipe` are addresses. `strides` is a packed gw_port for each port, and `values` a list
  * that completes them: an int is an address, and a float a scalar. */
 static PyObject* launch(PyObject* module, PyObject* args) {
-  unsigned long long driver, recipe, stream;
-  long long rows, batches;
+  unsigned long long driver, recipe, stream, workspace;
+  long long rows, batches, workspace_bytes;
   const char* strides;
   Py_ssize_t bytes;
   PyObject* values;
-  if (!PyArg_ParseTuple(args, "KKLLy#O!K", &driver, &recipe, &rows, &batches, &strides, &bytes, &PyList_Type, &values,
-                        &stream)) {
+  if (!PyArg_ParseTuple(args, "KKLLy#O!KKL", &driver, &recipe, &rows, &batches, &strides, &bytes, &PyList_Type, &values,
+                        &stream, &workspace, &workspace_bytes)) {
     return NULL;
   }
   gw_port ports[GW_MAX_PORTS];
@@ -35,11 +35,19 @@ static PyObject* launch(PyObject* module, PyObject* args) {
   }
   if (PyErr_Occurred()) return NULL;
 
-  const gw_call call = {ports, rows, batches, (void*)stream};
+  const gw_call call = {ports, rows, batches, (void*)stream, (void*)workspace, workspace_bytes};
   PyThreadState* state = PyEval_SaveThread(); /* a full launch queue blocks */
   const int status = gw_launch((const gw_driver*)driver, (const gw_recipe*)recipe, &call);
   PyEval_RestoreThread(state);
   return PyLong_FromLong(status);
+}
+
+/* workspace_bytes(recipe, rows, batches) -> bytes, or a negative status */
+static PyObject* workspace_bytes(PyObject* module, PyObject* args) {
+  unsigned long long recipe;
+  long long rows, batches;
+  if (!PyArg_ParseTuple(args, "KLL", &recipe, &rows, &batches)) return NULL;
+  return PyLong_FromLongLong(gw_workspace_bytes((const gw_recipe*)recipe, rows, batches));
 }
 
 typedef struct { /* DLTensor */
@@ -71,6 +79,7 @@ static PyObject* read_dlpack(PyObject* module, PyObject* capsule) {
 
 static PyMethodDef methods[] = {
     {"launch", launch, METH_VARARGS, NULL},
+    {"workspace_bytes", workspace_bytes, METH_VARARGS, NULL},
     {"read_dlpack", read_dlpack, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

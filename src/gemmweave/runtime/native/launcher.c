@@ -22,14 +22,35 @@ static int encode_map(const gw_driver* driver, const gw_field* field, const gw_c
                                    PROMOTE_256_BYTES, 0);
 }
 
-static int fill_field(const gw_driver* driver, const gw_field* field, const gw_call* call, char* to) {
+static int64_t ceil_div(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+
+/* Where region `index` starts. The one after the last gives the total. */
+static int64_t scratch_offset(const gw_variant* variant, int index, int64_t rows, int64_t batches) {
+  int64_t offset = 0;
+  for (const gw_scratch* region = variant->scratch; index > 0; --index, ++region) {
+    const int64_t bytes = region->fixed_bytes + region->unit_bytes * ceil_div(rows, region->unit_rows) * batches;
+    offset += ceil_div(bytes, 128) * 128;
+  }
+  return offset;
+}
+
+static int fill_field(const gw_driver* driver, const gw_variant* variant, const gw_field* field, const gw_call* call,
+                      char* to) {
   const int32_t size[2] = {(int32_t)call->rows, (int32_t)call->batches};
   switch (field->kind) {
     case GW_FIELD_TENSOR_MAP:
       return encode_map(driver, field, call, to);
-    case GW_FIELD_TENSOR:
-      memcpy(to, &call->ports[field->port].tensor, sizeof(gw_tensor));
+    case GW_FIELD_TENSOR: {
+      const gw_tensor given = call->ports[field->port].tensor;
+      const gw_tensor swapped = {given.data, given.batch_stride, given.col_stride, given.row_stride};
+      memcpy(to, field->transposed ? &swapped : &given, sizeof given);
       break;
+    }
+    case GW_FIELD_SCRATCH: {
+      const char* region = (char*)call->workspace + scratch_offset(variant, field->port, call->rows, call->batches);
+      memcpy(to, &region, sizeof region);
+      break;
+    }
     case GW_FIELD_SIZE:
       memcpy(to, size, sizeof size);
       break;
@@ -48,45 +69,58 @@ static uint32_t count_blocks(const gw_kernel* kernel, int64_t tiles) {
   return (uint32_t)(kernel->max_blocks * (waves > 1 ? waves : 1));
 }
 
-static int launch_kernel(const gw_driver* driver, const gw_kernel* kernel, const gw_call* call) {
-  const int64_t tiles = (call->rows + kernel->tile_rows - 1) / kernel->tile_rows * call->batches;
-  if (tiles > MAX_TILES) return GW_TOO_LARGE;
+static int launch_kernel(const gw_driver* driver, const gw_variant* variant, const gw_kernel* kernel,
+                         const gw_call* call) {
+  const int64_t tiles = ceil_div(call->rows, kernel->tile_rows) * call->batches;
+  if (tiles > MAX_TILES / kernel->tiles_across) return GW_TOO_LARGE;
 
   char storage[GW_MAX_PARAMETER_BYTES + 128];
   char* const parameters = storage + (-(uintptr_t)storage & 127); /* the driver wants tensor maps aligned */
   for (int i = 0; i < kernel->field_count; ++i) {
-    const int status = fill_field(driver, &kernel->fields[i], call, parameters + kernel->fields[i].offset);
+    const int status = fill_field(driver, variant, &kernel->fields[i], call, parameters + kernel->fields[i].offset);
     if (status != GW_SUCCESS) return status;
   }
 
-  gw_launch_attribute attributes[1];
-  const uint32_t blocks = count_blocks(kernel, tiles);
+  gw_launch_attribute attributes[2];
+  const uint32_t blocks = count_blocks(kernel, tiles * kernel->tiles_across);
   gw_launch_config config = {
       {blocks, 1, 1}, {(uint32_t)kernel->threads, 1, 1}, (uint32_t)kernel->shared_bytes, call->stream, attributes, 0};
   if (kernel->dependent) {
     const gw_launch_attribute dependent = {GW_ATTRIBUTE_DEPENDENT_LAUNCH, 0, {{1}}};
     attributes[config.attribute_count++] = dependent;
   }
+  if (kernel->cluster > 1) {
+    const gw_launch_attribute cluster = {GW_ATTRIBUTE_CLUSTER, 0, {{(uint32_t)kernel->cluster, 1, 1}}};
+    attributes[config.attribute_count++] = cluster;
+  }
   void* arguments[1] = {parameters};
   return driver->launch_kernel(&config, kernel->function, arguments, NULL);
 }
 
-static const gw_variant* find_variant(const gw_recipe* recipe, const gw_call* call) {
+static const gw_variant* find_variant(const gw_recipe* recipe, int64_t rows, int64_t batches) {
   for (int i = 0; i < recipe->variant_count; ++i) {
     const gw_variant* variant = &recipe->variants[i];
-    if (variant->min_rows <= call->rows && call->rows <= variant->max_rows && variant->min_batches <= call->batches &&
-        call->batches <= variant->max_batches) {
+    if (variant->min_rows <= rows && rows <= variant->max_rows && variant->min_batches <= batches &&
+        batches <= variant->max_batches) {
       return variant;
     }
   }
   return NULL;
 }
 
+int64_t gw_workspace_bytes(const gw_recipe* recipe, int64_t rows, int64_t batches) {
+  if (rows == 0 || batches == 0) return 0;
+  if (rows > MAX_ROWS || batches > MAX_TILES) return GW_TOO_LARGE;
+  const gw_variant* variant = find_variant(recipe, rows, batches);
+  return variant ? scratch_offset(variant, variant->scratch_count, rows, batches) : GW_NO_VARIANT;
+}
+
 int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* call) {
   if (call->rows == 0 || call->batches == 0) return GW_SUCCESS;
-  if (call->rows > MAX_ROWS || call->batches > MAX_TILES) return GW_TOO_LARGE;
-  const gw_variant* variant = find_variant(recipe, call);
-  if (!variant) return GW_NO_VARIANT;
+  const int64_t needed = gw_workspace_bytes(recipe, call->rows, call->batches);
+  if (needed < 0) return (int)needed;
+  if (needed > call->workspace_bytes) return GW_SMALL_WORKSPACE;
+  const gw_variant* variant = find_variant(recipe, call->rows, call->batches);
 
   /* A new thread has no context, and the caller's may be another device's. Either is put back. */
   void* current = NULL;
@@ -95,7 +129,7 @@ int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* c
   if (status == GW_SUCCESS && foreign) status = driver->push_context(driver->context);
   if (status != GW_SUCCESS) return status;
   for (int i = 0; i < variant->kernel_count && status == GW_SUCCESS; ++i) {
-    status = launch_kernel(driver, &variant->kernels[i], call);
+    status = launch_kernel(driver, variant, &variant->kernels[i], call);
   }
   if (foreign) driver->pop_context(&current);
   return status;

@@ -5,11 +5,11 @@
 
 #include "driver.h"
 
-enum { GW_FIELD_TENSOR_MAP, GW_FIELD_TENSOR, GW_FIELD_SIZE, GW_FIELD_SCALAR };
+enum { GW_FIELD_TENSOR_MAP, GW_FIELD_TENSOR, GW_FIELD_SCRATCH, GW_FIELD_SIZE, GW_FIELD_SCALAR };
 enum { GW_RUN_TIME_ROWS = -1, GW_MAX_PARAMETER_BYTES = 32764, GW_MAX_PORTS = 1024 };
 
 /* A positive status is the driver's own CUresult. */
-enum { GW_SUCCESS = 0, GW_NO_VARIANT = -1, GW_TOO_LARGE = -2 };
+enum { GW_SUCCESS = 0, GW_NO_VARIANT = -1, GW_TOO_LARGE = -2, GW_SMALL_WORKSPACE = -3 };
 
 typedef struct {
   void* data;
@@ -23,22 +23,28 @@ typedef union {
 
 /* One member of a kernel's parameter struct. */
 typedef struct {
-  int32_t kind, offset, port;
-  int32_t element_bytes, rows, cols, transposed, box_inner, box_outer; /* for a tensor map */
+  int32_t kind, offset, port, transposed;
+  int32_t element_bytes, rows, cols, box_inner, box_outer; /* for a tensor map */
 } gw_field;
 
 typedef struct {
   void* function;
   const gw_field* fields;
   int32_t field_count, threads, shared_bytes, dependent;
-  int32_t tile_rows, max_blocks, share; /* see count_blocks */
+  int32_t tile_rows, tiles_across, max_blocks, share, cluster; /* see count_blocks */
 } gw_kernel;
+
+/* A region of the workspace: fixed_bytes, and unit_bytes for each unit_rows of each batch. */
+typedef struct {
+  int64_t fixed_bytes, unit_bytes, unit_rows;
+} gw_scratch;
 
 /* The kernels for one range of sizes, in launch order. */
 typedef struct {
   int64_t min_rows, max_rows, min_batches, max_batches;
   const gw_kernel* kernels;
-  int32_t kernel_count;
+  const gw_scratch* scratch;
+  int32_t kernel_count, scratch_count;
 } gw_variant;
 
 typedef struct {
@@ -50,7 +56,12 @@ typedef struct {
   const gw_port* ports;
   int64_t rows, batches;
   void* stream;
+  void* workspace; /* aligned to 16 bytes; it need not be cleared, and is free once the kernels have run */
+  int64_t workspace_bytes;
 } gw_call;
+
+/* The workspace that a call of these sizes needs, or a negative status. */
+int64_t gw_workspace_bytes(const gw_recipe* recipe, int64_t rows, int64_t batches);
 
 int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* call);
 

@@ -20,12 +20,21 @@ using emulated::wait_for_earlier_kernels;
 
 inline void sync_warp(GW_SITE) { emulated::sync_warp(site); }
 inline void sync_block(GW_SITE) { emulated::sync_block(site); }
-inline u32 shuffle_xor(u32 value, int mask, GW_SITE) { return emulated::shuffle_xor(value, mask, site); }
+inline void sync_cluster(GW_SITE) { emulated::sync_cluster(site); }
+inline u32 shuffle(u32 value, int lane, GW_SITE) { return emulated::shuffle(value, lane, site); }
 inline int uniform(int value, GW_SITE) { return emulated::uniform(value, site); }
 inline bool elect() { return thread_index() % 32 == 0; }
 inline void let_next_kernel_start() {}
 
+template <int Registers>
+void shrink_registers() {}
+
+template <int Registers>
+void grow_registers() {}
+
 inline void barrier_init(u32 barrier, int arrivals, GW_SITE) { emulated::barrier_init(barrier, arrivals, site); }
+inline void barrier_arrive(u32 barrier, GW_SITE) { emulated::barrier_arrive(barrier, 0, site); }
+inline void barrier_arrive_at(u32 barrier, int rank, GW_SITE) { emulated::barrier_arrive_at(barrier, rank, site); }
 inline void barrier_arrive_expecting(u32 barrier, int bytes, GW_SITE) {
   emulated::barrier_arrive(barrier, bytes, site);
 }
@@ -42,6 +51,29 @@ template <class T>
 void store_global(T* to, T value, GW_SITE) {
   emulated::access_global(to, sizeof(T), true, site);
   *to = value;
+}
+
+inline void prefetch_global(const void* address, GW_SITE) { emulated::access_global(address, 1, false, site); }
+inline Vector<float, 4> load_published(const Vector<float, 4>* from, GW_SITE) { return load_global(from, site); }
+inline void fence_gpu() {}
+
+// Only one thread runs at a time, so these need no more care.
+inline u64 atomic_exchange(u64* word, u64 value, GW_SITE) {
+  const u64 before = load_global(word, site);
+  store_global(word, value, site);
+  return before;
+}
+
+inline u64 atomic_add(u64* word, u64 value, GW_SITE) {
+  return atomic_exchange(word, load_global(word, site) + value, site);
+}
+
+inline u64 atomic_max(u64* word, u64 value, GW_SITE) {
+  return atomic_exchange(word, load_global(word, site) < value ? value : *word, site);
+}
+
+inline u64 atomic_compare_exchange(u64* word, u64 expected, u64 value, GW_SITE) {
+  return atomic_exchange(word, load_global(word, site) == expected ? value : *word, site);
 }
 
 template <class T>
@@ -71,12 +103,24 @@ void copy_async(u32 to, const void* from, int valid, GW_SITE) {
   emulated::copy_async(to, from, Bytes, valid, site);
 }
 
+using emulated::copy_async_commit;
+
+template <int Pending>
+void copy_async_wait() {
+  emulated::copy_async_wait(Pending);
+}
+
 inline void copy_async_arrive(u32 barrier, GW_SITE) { emulated::copy_async_arrive(barrier, site); }
 
 inline void tma_prefetch_map(const TensorMap&) {}
 
 inline void tma_load(u32 to, u32 barrier, const TensorMap& map, int inner, int outer, int batch, GW_SITE) {
-  emulated::tma_load(to, barrier, map, inner, outer, batch, site);
+  emulated::tma_load(to, barrier, map, inner, outer, batch, 0, site);
+}
+
+inline void tma_multicast(u32 to, u32 barrier, const TensorMap& map, int inner, int outer, int batch, u16 blocks,
+                          GW_SITE) {
+  emulated::tma_load(to, barrier, map, inner, outer, batch, blocks, site);
 }
 
 inline void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch, GW_SITE) {
@@ -101,7 +145,12 @@ struct Wgmma {
 
   template <bool TransposedB>
   static void issue(float (&d)[N / 2], const u32* a, u64 b, bool accumulate, GW_SITE) {
-    emulated::wgmma({N, format_of<A>, format_of<B>, TransposedB}, d, a, b, accumulate, site);
+    emulated::wgmma({N, format_of<A>, format_of<B>, false, TransposedB}, d, a, 0, b, accumulate, site);
+  }
+
+  template <bool TransposedA, bool TransposedB>
+  static void issue(float (&d)[N / 2], u64 a, u64 b, bool accumulate, GW_SITE) {
+    emulated::wgmma({N, format_of<A>, format_of<B>, TransposedA, TransposedB}, d, nullptr, a, b, accumulate, site);
   }
 };
 

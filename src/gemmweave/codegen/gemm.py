@@ -1,0 +1,114 @@
+"""The source of a gemm kernel, and of the one that finishes its sums."""
+
+from collections.abc import Sequence
+
+from gemmweave.codegen.file import KernelFile, call_with, copy_type, indent, tile_type
+from gemmweave.codegen.recipe import Kernel
+from gemmweave.codegen.wgmma import Shape
+from gemmweave.ir.graph import Node, Operand, Output
+from gemmweave.plan.gemm.plan import Feed, GemmPlan, SumsPlan
+from gemmweave.plan.kernel import Scratch
+
+
+def gemm_kernel(plan: GemmPlan, scratch: Sequence[Scratch]) -> Kernel:
+    return _GemmFile(plan, scratch).kernel()
+
+
+def sums_kernel(plan: SumsPlan, scratch: Sequence[Scratch]) -> Kernel:
+    file = KernelFile(plan, "sums", scratch)
+    part = plan.gemm.piece if plan.by_row else 16
+    file.constants("plan", warps=4 * plan.warpgroups, n=plan.output.value.width, part=part, by_row=plan.by_row)
+    arguments = f"p.size, {file.parameters.scratch(plan.scratch[0])}, {file.parameters.tensor(plan.output)}"
+    return file.finish([f"gw::finish_sums<Plan>({arguments});"], [])
+
+
+class _GemmFile(KernelFile):
+    def __init__(self, plan: GemmPlan, scratch: Sequence[Scratch]) -> None:
+        super().__init__(plan, "gemm", scratch)
+        self.plan = plan
+
+    def kernel(self) -> Kernel:
+        plan, stage = self.plan, self.plan.stage
+        self._plan_constants()
+        feeds = [self._feed(index, feed) for index, feed in enumerate(plan.feeds)]
+        sinks = [self.declare_store(*placed) for placed in zip(plan.stores, plan.offsets[2:], strict=True)]
+        sinks += [self._reduction(output, region) for output, region in plan.reductions.items()]
+
+        fetches: list[str] = []
+        reads: dict[Node, str] = {operand: self._operand(operand, fetches) for operand in stage.operands}
+        epilogue = self.epilogue(stage, reads, [(output.value, self.names[output]) for output in stage.outputs])
+        loop = ["while (tiles.next()) {", *indent([*fetches, *call_with("tiles.multiply", epilogue)]), "}"]
+        scratch = self.parameters.scratch(plan.split_scratch) if plan.split_scratch else "nullptr"
+        callee = f"gw::gemm<Plan>({', '.join(['p.size', scratch, *feeds])})"
+        body = call_with(callee, ["[&](auto& tiles) {", *indent([*sinks, *loop]), "}"])
+        return self.finish(
+            body, [Shape(plan.part[1], plan.side(True).dtype, plan.side(False).dtype, in_registers=False)]
+        )
+
+    def _plan_constants(self) -> None:
+        plan = self.plan
+        assert plan.warp_tile
+        producer, consumer = plan.regrouped or (0, 0)
+        self.constants(
+            "plan",
+            Mma=self.mma,
+            Left=tile_type(plan.side(left=True)),
+            Right=tile_type(plan.side(left=False)),
+            n=plan.stage.width,
+            k=plan.k,
+            weights=plan.weights,
+            tile_rows=plan.tile[0],
+            tile_cols=plan.tile[1],
+            cluster_rows=plan.cluster[0],
+            cluster_cols=plan.cluster[1],
+            band=plan.band,
+            k_blocks=plan.k_blocks,
+            splits=plan.split_k,
+            split_warp_bytes=plan.split_warp_bytes if plan.split_k > 1 else None,
+            warps=4 * plan.warpgroups,
+            strips=plan.warp_tile[0],
+            warp_cols=plan.warp_tile[1],
+            part_strips=plan.part[0],
+            part_cols=plan.part[1],
+            piece=plan.piece,
+            stages=plan.stages,
+            stage_bytes=plan.stage_bytes,
+            ring=plan.offsets[0],
+            barriers=plan.offsets[1],
+            producer_registers=producer,
+            consumer_registers=consumer,
+            swap=plan.swap,
+            promote=plan.promote,
+            pingpong=plan.schedule == "pingpong",
+            multistage=not plan.specialised,
+        )
+
+    def _feed(self, index: int, feed: Feed) -> str:
+        constants = self.constants(
+            self.names.give((feed, "feed"), f"{self.names[feed.load]}_feed"),
+            Tile=tile_type(feed.tile),
+            Copy=copy_type(feed.copy, feed.tile),
+            index=index,
+            offset=feed.offset,
+            left=feed.left,
+        )
+        return f"gw::Feed<{constants}>({self.source_of(feed.load, feed.tile, feed.copy)})"
+
+    def _reduction(self, output: Output, region: Scratch) -> str:
+        name, scratch = self.names[output], self.parameters.scratch(region)
+        if output.reduction == "absmax":
+            return f"gw::AbsMax<Plan> {name}({self.parameters.tensor(output)}, {scratch});"
+        return f"const gw::{'RowSums' if output.reduction == 'row_sums' else 'ColumnSums'} {name} = {{{scratch}}};"
+
+    def _operand(self, operand: Operand, fetches: list[str]) -> str:
+        """How the epilogue reads it. What must happen before the mainloop goes into `fetches`."""
+        swap, name = self.plan.swap, self.names[operand]
+        by_row, by_col = self.plan.oriented(self.graph.by_row(operand), operand.width != 1)
+        tensor = self.parameters.tensor(operand, swap)
+        if by_row and by_col:
+            if self.plan.problem.layouts[operand].order == ("col" if swap else "row"):
+                fetches.append(f"gw::prefetch_matrix({tensor}, tiles.mine());")
+            return self.load_matrix(operand, swap)
+        kind = "columns" if by_col else "rows" if by_row else "one"
+        fetches.append(f"const auto {name} = gw::fetch_{kind}({tensor}, tiles.mine());")
+        return name if kind == "one" else f"{name}.read(at)"

@@ -1,0 +1,93 @@
+// A GEMM epilogue's operands. They are fetched before the mainloop, so the epilogue does not wait for memory.
+#pragma once
+
+#include <operand.cuh>
+
+namespace gw {
+
+// A warp's part of a tile: Strips patches of 16 rows, which start Pitch rows apart.
+template <int Strips, int Cols, int Pitch>
+struct WarpTile {
+  Patch<16, Cols> top;
+
+  GW_DEVICE Patch<16, Cols> strip(int index) const {
+    return {top.batch, top.row + index * Pitch, top.col, top.rows, top.cols, index};
+  }
+};
+
+template <class T, int Strips, int Cols, int Pitch>
+GW_DEVICE float fetch_one(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) {
+  return ptx::widen(ptx::load_global(from.data + tile.top.batch * from.batch_stride));
+}
+
+// A value for each row.
+template <int Strips>
+struct RowOperand {
+  RowValues<16> strips[Strips];
+
+  template <int Cols>
+  GW_DEVICE const RowValues<16>& read(Patch<16, Cols> patch) const {
+    return strips[patch.strip];
+  }
+};
+
+template <class T, int Strips, int Cols, int Pitch>
+GW_DEVICE RowOperand<Strips> fetch_rows(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) {
+  RowOperand<Strips> operand;
+#pragma unroll
+  for (int strip = 0; strip < Strips; ++strip) operand.strips[strip] = load_rows(from, tile.strip(strip));
+  return operand;
+}
+
+// A value for each column. The lanes hold different ones, 64 to a round, and hand them out by shuffles.
+template <class T, int Cols>
+struct ColumnOperand {
+  Vector<T, 2> pairs[(Cols + 63) / 64];
+
+  template <int Width>
+  GW_DEVICE Values<16, Width> read(Patch<16, Width> patch) const {
+    Vector<float, 2> blocks[Width / 8];
+#pragma unroll
+    for (int b = 0; b < Width / 8; ++b) {
+      const int col = patch.first + 8 * b, holder = col % 64 / 2 + (lane() & 3);
+      const Vector<T, 2> pair = pairs[col / 64];
+      if constexpr (same<T, float>) {
+        blocks[b] = {shuffle(pair.at[0], holder), shuffle(pair.at[1], holder)};
+      } else {
+        using Bits = decltype(T::bits);
+        const u32 both = ptx::shuffle(pair.at[0].bits | u32(pair.at[1].bits) << 16, holder);
+        blocks[b] = {ptx::widen(T{Bits(both)}), ptx::widen(T{Bits(both >> 16)})};
+      }
+    }
+    return Values<16, Width>::from([&](int, int i) { return blocks[i / 4].at[i % 2]; });
+  }
+};
+
+template <class T, int Strips, int Cols, int Pitch>
+GW_DEVICE ColumnOperand<T, Cols> fetch_columns(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) {
+  ColumnOperand<T, Cols> operand;
+#pragma unroll
+  for (int e = 0; e < (Cols + 63) / 64 * 2; ++e) {
+    const int col = tile.top.col + e / 2 * 64 + 2 * lane() + e % 2;
+    const T* source = from.data + tile.top.batch * from.batch_stride + col * from.col_stride;
+    operand.pairs[e / 2].at[e % 2] = col < tile.top.cols ? ptx::load_global(source) : T{};
+  }
+  return operand;
+}
+
+// A whole matrix does not fit in registers beside the sums, so it only comes as far as L2.
+template <class T, int Strips, int Cols, int Pitch>
+GW_DEVICE void prefetch_matrix(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) {
+  constexpr int line = 128 / sizeof(T), lines = (Cols + line - 1) / line;
+#pragma unroll
+  for (int strip = 0; strip < Strips; ++strip) {
+#pragma unroll
+    for (int first = 0; first < lines; first += 2) {
+      const int row = tile.strip(strip).row + (lane() & 15), col = tile.top.col + (first + (lane() >> 4)) * line;
+      if (row >= tile.top.rows || col >= tile.top.cols) continue;
+      ptx::prefetch_global(from.data + tile.top.batch * from.batch_stride + row * from.row_stride + col);
+    }
+  }
+}
+
+}  // namespace gw

@@ -1,0 +1,1 @@
+"""Plans for the gemm kernel: `plan` derives every number from a few choices, and `search` lists those."""

@@ -1,0 +1,89 @@
+"""How long a gemm plan takes, in clocks. The constants are fitted to sweeps on an H100."""
+
+from gemmweave.plan.cost import MMA_SYNC_SHARE, bytes_a_row, joined
+from gemmweave.plan.gemm.plan import GemmPlan
+from gemmweave.plan.memory import ceil_div
+
+START = 2500  # from the launch to the first stage's arrival
+START_A_CLUSTER = 300
+LOAD_LATENCY = 1100
+SM_BYTES_A_CLOCK = 70  # from L2 into one SM
+L2_BYTES_A_CLOCK = 30  # for each SM of the chip
+SHARED_BYTES_A_CLOCK = 200  # as the tensor cores' operands
+NARROW_BOX = 1.0  # clocks for each line of a TMA box, which matters where lines are short
+STAGE = 120  # a warp's own time for a stage: barriers, and issuing
+DRAIN = 150  # waiting for all wgmmas, where a stage must be finished before the next
+MEETING = 200  # a multistage block's barrier and copies, which no multiplication covers
+EPILOGUE = 1.5  # clocks an instruction
+BOX = 70  # a TMA store
+DIRECT = 1.5  # a column of a strip, stored from registers
+SPLIT = 2500  # the fences and the tally
+CONTENTION = 4.0
+
+
+def clocks(plan: GemmPlan) -> float:
+    problem, gpu, grid = plan.problem, plan.problem.gpu, plan.grid
+    units = ceil_div(problem.rows, grid.tile_rows) * grid.tiles_across * problem.batches
+    blocks = min(units, grid.max_blocks)
+    turns, sharing = ceil_div(units, blocks), ceil_div(blocks, gpu.sms)
+    mainloop = ceil_div(plan.k_blocks, plan.split_k) * _one_stage(plan, min(blocks, gpu.sms), sharing)
+    epilogue = _epilogue(plan)
+    if plan.schedule == "pingpong":
+        compute = mainloop + epilogue + (turns - 1) * joined(mainloop, (mainloop + epilogue) / 2, order=12)
+    else:
+        refill = 0 if plan.specialised else LOAD_LATENCY  # a multistage ring starts empty for every tile
+        compute = turns * (mainloop + (epilogue + refill) / sharing)
+
+    weights = {matmul.weight for matmul in plan.stage.matmuls}
+    moved = problem.rows * problem.batches * sum(bytes_a_row(problem.graph)) + sum(
+        each.shape[-2] * each.width * each.dtype.size * (problem.batches if problem.graph.by_batch(each) else 1)
+        for each in weights
+    )
+    start = START + START_A_CLUSTER * (grid.cluster > 1)
+    return start + joined(compute, moved / gpu.bytes_a_clock + epilogue, order=8)
+
+
+def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
+    """For all the blocks that share an SM."""
+    gpu, (strips, cols) = plan.problem.gpu, plan.sums
+    steps = plan.stage_bytes / (plan.tile_m + plan.weights * plan.tile_n) / 32
+    tensor = plan.warps_a_tile * strips * cols * steps * 512 / gpu.flops_a_clock
+    parts = strips * cols // (plan.part[0] * plan.part[1])
+    if gpu.has_wgmma:
+        read = plan.warps_a_tile / 4 * strips * (64 * cols / plan.part[1] + cols) * 32 * steps
+        alone = tensor * 4 / plan.warps_a_tile + STAGE
+        alone += parts * DRAIN + strips * cols / 2 if plan.promote else 0 if plan.specialised else DRAIN
+        alone -= STAGE if plan.specialised and not plan.promote and tensor > STAGE else 0  # the next is queued
+    else:
+        tensor /= MMA_SYNC_SHARE
+        read = plan.warps_a_tile * (16 * strips * parts + cols) * 32 * steps * SHARED_BYTES_A_CLOCK / 128
+        alone = tensor * 4 / plan.warps_a_tile + STAGE
+    from_l2 = sum(feed.tile.bytes / feed.tile.shares for feed in plan.feeds)
+    loads = max(
+        plan.stage_bytes / SM_BYTES_A_CLOCK,
+        from_l2 * busy_sms / (L2_BYTES_A_CLOCK * gpu.sms),
+        NARROW_BOX * sum(feed.tile.bytes / feed.tile.swizzle for feed in plan.feeds),
+    )
+    shared = sharing * joined(tensor, read / SHARED_BYTES_A_CLOCK, loads, order=CONTENTION)
+    if not plan.specialised:
+        slow = sum(feed.tile.bytes / feed.copy.bytes for feed in plan.feeds if feed.copy.kind != "tma") / plan.threads
+        blocking = LOAD_LATENCY * any(feed.copy.kind == "sync" for feed in plan.feeds)
+        shared += (MEETING + 8 * slow + blocking) / sharing
+    return max(shared, alone, LOAD_LATENCY / max(plan.stages - 1, 1))
+
+
+def _epilogue(plan: GemmPlan) -> float:
+    assert plan.warp_tile
+    (strips, cols), stage = plan.warp_tile, plan.stage
+    # Each of an SM's four schedulers has one warp of each warpgroup that shares the tile.
+    issue = EPILOGUE * strips * cols / 2 * (stage.cost + len(stage.results) / 2 + len(stage.operands) / 2)
+    waits = 0.0
+    for store in plan.stores:
+        if store.tile:
+            waits += BOX * strips * cols / store.tile.cols * (2 if store.stages == 1 else 1)
+        else:
+            issue += DIRECT * strips * cols * (1 if store.aligned else 3)
+    if plan.split_k > 1:
+        partial_bytes = plan.tile_m * plan.tile_n * plan.weights * 4
+        waits += SPLIT + (1 + plan.split_k) * partial_bytes / SM_BYTES_A_CLOCK
+    return issue * plan.warps_a_tile / 4 + waits

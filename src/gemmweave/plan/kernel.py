@@ -1,0 +1,82 @@
+"""What every kernel's plan provides."""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from gemmweave.plan.problem import Problem
+
+ALL_ROWS = (1 << 31) - 1  # as a tile's height: the whole of M, whatever it is
+
+
+class Grid(NamedTuple):
+    """How the launcher counts blocks for any M. Its members are those of gw_kernel in launcher.h."""
+
+    tile_rows: int
+    tiles_across: int  # for each tile_rows of each batch
+    max_blocks: int  # up to here each tile gets a block; beyond, blocks take several
+    share: int = 0  # if not 0, there are as many whole waves of blocks as leave each at least this many tiles
+    cluster: int = 1
+
+
+class Scratch(NamedTuple):
+    """A region of a call's workspace, as gw_scratch in launcher.h. Its contents start out undefined."""
+
+    owner: object
+    fixed_bytes: int = 0
+    unit_bytes: int = 0  # for each unit_rows of each batch
+    unit_rows: int = 1
+
+    def bytes(self, rows: int, batches: int) -> int:
+        return self.fixed_bytes + self.unit_bytes * -(-rows // self.unit_rows) * batches
+
+
+@dataclass(frozen=True, repr=False)
+class KernelPlan:
+    """A subclass's fields are its choices, which `plan={...}` can pin. Everything else follows from them."""
+
+    problem: Problem
+    warpgroups: int
+    blocks_per_sm: int
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """Given as `plan=`, these reproduce the kernel."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "problem"}
+
+    @property
+    def threads(self) -> int:
+        return 128 * self.warpgroups
+
+    @property
+    def register_limit(self) -> int:
+        return self.problem.gpu.register_limit(self.threads * self.blocks_per_sm)
+
+    @property
+    def scratch(self) -> tuple[Scratch, ...]:
+        return ()
+
+    @property
+    def grid(self) -> Grid:
+        raise NotImplementedError
+
+    @property
+    def shared_bytes(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def registers(self) -> int:
+        """An estimate of a thread's peak. The compiler's report has the last word."""
+        raise NotImplementedError
+
+    def shortage(self) -> str | None:
+        """What it needs more of than the GPU has."""
+        gpu = self.problem.gpu
+        for what, needed, limit in (
+            ("threads on an SM", self.threads * self.blocks_per_sm, gpu.threads_an_sm),
+            ("threads in a block", self.threads, 1024),
+            ("registers a thread", self.registers, self.register_limit),
+            ("bytes of shared memory", self.shared_bytes, gpu.shared_limit(self.blocks_per_sm)),
+        ):
+            if needed > limit:
+                return f"it would need {needed} {what}, and {gpu.arch} has {limit}"
+        return None
