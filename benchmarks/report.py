@@ -21,7 +21,9 @@ def table(run: Run) -> str:
         "Shape",
         "gemmweave",
         "Floor",
-        "PyTorch", "Bare GEMM", "Best recorded peer",
+        "PyTorch",
+        "Bare GEMM",
+        "Best recorded peer",
         "Required",
         "Target",
     ]

@@ -137,7 +137,7 @@ def fp8(name: str, m: int, k: int, n: int, gated: bool, fast: bool = True, **fig
     """Per-tensor scales on the device. Plain: a bias and bf16 out. Gated: SwiGLU and e4m3 out."""
 
     def inputs() -> Tensors:
-        scales = [torch.full((), value, device="cuda") for value in (1, k**-0.5)]
+        scales = [torch.full((), value, device="cuda") for value in (1.0, k**-0.5)]
         last = torch.full((), 8.0, device="cuda") if gated else normal(n, dtype=BF16)
         return [normal(m, k, dtype=E4M3), normal(2 * n if gated else n, k, dtype=E4M3), *scales, last]
 

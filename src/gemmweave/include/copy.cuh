@@ -100,20 +100,11 @@ struct CpAsync {
 
   template <class Tile, class Team, class T>
   static GW_DEVICE void issue(u32 to, u32, const Tensor<T>& from, Window at) {
-    constexpr u32 count = Bytes / sizeof(T), across = Tile::inner / count, pieces = Tile::outer * across;
-    // If the team covers whole lines, a thread keeps its column and most of the arithmetic leaves the loop.
-    constexpr bool whole_lines = Team::size % across == 0;
     const Region<Tile> region(from, at);
-    const u32 rank = Team::rank();
-#pragma unroll 8
-    for (u32 first = 0; first < pieces; first += Team::size) {
-      if (pieces % Team::size != 0 && first + rank >= pieces) break;
-      const u32 down = whole_lines ? first / across : 0, piece = whole_lines ? rank : first + rank;
-      const u32 o = piece / across, i = piece % across * count;
-      const int left = region.left(down + o, i), valid = left >= int(count) ? count : left > 0 ? left : 0;
-      const T* source = region.origin + o * region.outer_stride + i + down * region.outer_stride;
-      const u32 place = Tile::unswizzled(down - down % 8, 0) + Tile::offset(down % 8 + o, i);
-      ptx::copy_async<Bytes>(to + place, source, valid * sizeof(T));
+    if (region.outer_left >= Tile::outer && region.inner_left >= Tile::inner) {
+      issue_pieces<false, Team>(to, region);  // a fifth of the instructions
+    } else {
+      issue_pieces<true, Team>(to, region);
     }
   }
 
@@ -133,6 +124,29 @@ struct CpAsync {
     ptx::copy_async_wait<Pending>();
   }
   static constexpr int groups = 1;  // that close_stage commits, and Pending counts
+
+ private:
+  template <bool Clipped, class Team, class Tile>
+  static GW_DEVICE void issue_pieces(u32 to, const Region<Tile>& region) {
+    constexpr u32 count = Bytes / sizeof(typename Tile::Element), across = Tile::inner / count;
+    constexpr u32 pieces = Tile::outer * across;
+    // If the team covers whole lines, a thread keeps its column and most of the arithmetic leaves the loop.
+    constexpr bool whole_lines = Team::size % across == 0;
+    const u32 rank = Team::rank();
+    const auto* line = region.origin + (whole_lines ? rank / across * region.outer_stride : 0);
+#pragma unroll(Clipped ? 2 : 16)
+    for (u32 first = 0; first < pieces; first += Team::size) {
+      if (pieces % Team::size != 0 && first + rank >= pieces) break;
+      const u32 down = whole_lines ? first / across : 0, piece = whole_lines ? rank : first + rank;
+      const u32 o = piece / across, i = piece % across * count;
+      const int left = Clipped ? region.left(down + o, i) : count;
+      const int valid = left >= int(count) ? count : left > 0 ? left : 0;
+      const u32 place = Tile::unswizzled(down - down % 8, 0) + Tile::offset(down % 8 + o, i);
+      ptx::copy_async<Bytes>(to + place, line + (whole_lines ? 0 : o * region.outer_stride) + i,
+                             valid * (Bytes / count));
+      if (whole_lines) line += Team::size / across * region.outer_stride;
+    }
+  }
 };
 
 // Through registers, at any stride and alignment, or 16 bytes at a time if Aligned. It has no barrier,

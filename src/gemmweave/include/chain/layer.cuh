@@ -79,7 +79,7 @@ GW_DEVICE auto layer(Patch<Plan::warp_rows, 0> rows, Products&&... products) {
         epilogue(rows.template columns<Plan::piece>(slice * Plan::slice + col),
                  products.sums(slice).template columns<Plan::piece>(col)...);
       }
-      if (slice + 1 < Plan::slices) ptx::end_schedule(Plan::index << 16 | slice);
+      if (slice + 1 < Plan::slices) ptx::stop_hoisting_and_sinking(Plan::index << 16 | slice);
     }
   };
 }

@@ -110,6 +110,8 @@ class Tiles {
         for (int i = 0; i < Part::strips * Part::count; ++i) {
           sums.at[strip + i / Part::count][first + i % Part::count] += part.at[i / Part::count][i % Part::count];
         }
+        const bool last = strip + Part::strips == Sums::strips && first + Part::count == Sums::count;
+        if (!last) ptx::stop_hoisting(strip << 16 | first);  // or ptxas starts the next part in registers of its own
       }
     }
   }

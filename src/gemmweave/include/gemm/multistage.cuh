@@ -10,8 +10,6 @@ template <class Plan, class... Feeds>
 class Multistage : Feeds... {
   using Team = Block<32 * Plan::warps>;
   static constexpr int ahead = Plan::stages - 1, groups = (Feeds::Copy::groups + ...);
-  // Loading after the multiplication overlaps it with its last instructions, but needs a stage to spare.
-  static constexpr bool loads_last = ahead > 1;
 
  public:
   static constexpr int teams = 1, in_flight = 0;
@@ -37,14 +35,14 @@ class Multistage : Feeds... {
     (Feeds::Copy::template wait_stage<(ahead - 1) * groups>(barrier<Feeds>(next_.index), next_.phase), ...);
     if constexpr (same<typename Plan::Mma, Wgmma>) ptx::fence_async_proxy();
     Team::sync();  // everyone's part has landed, and everyone has left the stage before
-    if (!loads_last) load_next();
+    if (!loads_last_) load_next();
     const auto tiles = next_.tiles();
     next_.advance();
     return tiles;
   }
 
   GW_DEVICE void release() {
-    if (loads_last) load_next();
+    if (loads_last_) load_next();
   }
 
   GW_DEVICE void end(u32) {}
@@ -69,6 +67,9 @@ class Multistage : Feeds... {
   }
 
   const Order<Plan>& order_;
+  // Every other warpgroup loads after it multiplies, so the tensor cores have work while either is loading.
+  // That takes a stage to spare.
+  const bool loads_last_ = ahead > 1 && (Plan::warps == 4 || warp_index() / 4 % 2 == 0);
   Unit unit_ = {};
   Stage<Plan> next_, free_;
   int loaded_ = 0;

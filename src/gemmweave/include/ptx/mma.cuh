@@ -50,14 +50,20 @@ GW_DEVICE void wgmma_wait() {
 GW_DEVICE void pin_sum(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 GW_DEVICE void pin(u32 value) { asm volatile("" ::"r"(value) : "memory"); }
 
-// Ends a basic block, with a branch that is never taken. Within one block ptxas delays every conversion
-// until its use, which keeps a whole layer in fp32 registers and makes wide chains spill. Calls with the
-// same `id` would be merged.
-GW_DEVICE void end_schedule(int id) {
-  asm volatile(
-      "{ .reg .pred never; .reg .s32 bytes; mov.u32 bytes, %%dynamic_smem_size;\n"
-      "setp.eq.s32 never, bytes, %0; @never trap; }" ::"r"(-1 - id)
-      : "memory");
-}
+// ptxas moves work around wgmmas with little regard for registers, and then spills. Each of these is a
+// branch that is never taken, to stop that. Calls with the same `id` would be merged.
+#define GW_NEVER(instruction)                                                      \
+  asm volatile(                                                                    \
+      "{ .reg .pred never; .reg .s32 bytes; mov.u32 bytes, %%dynamic_smem_size;\n" \
+      "setp.eq.s32 never, bytes, %0; @never " instruction "; }" ::"r"(-1 - id)     \
+      : "memory")
+
+// Later wgmmas do not move above this.
+GW_DEVICE void stop_hoisting(int id) { GW_NEVER("exit"); }
+
+// Nor do earlier conversions move below this. A trap makes ptxas forget what grow_registers has given.
+GW_DEVICE void stop_hoisting_and_sinking(int id) { GW_NEVER("trap"); }
+
+#undef GW_NEVER
 
 }  // namespace gw::ptx

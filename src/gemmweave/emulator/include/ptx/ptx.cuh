@@ -164,7 +164,8 @@ void wgmma_wait(GW_SITE) {
 
 inline void pin_sum(float& value, GW_SITE) { emulated::check_settled(&value, site); }
 inline void pin(u32) {}
-inline void end_schedule(int) {}
+inline void stop_hoisting(int) {}
+inline void stop_hoisting_and_sinking(int) {}
 
 template <class T>
 u32 pack(float low, float high) {
