@@ -90,6 +90,8 @@ class Tensor(ops.Symbolic):
 
     @property
     def T(self) -> "Tensor":
+        if self.reduction:
+            self.recorder.node_of(self, ".T")
         if len(self.node.shape) < 2:
             return self
         if isinstance(self.node, Operand):
@@ -111,8 +113,10 @@ class Tensor(ops.Symbolic):
             return self
         return replace(self, node=self.recorder.add(Cast(value.shape, value, wanted)))
 
-    def sum(self, axis: int) -> "Tensor":
+    def sum(self, axis: int | None = None, **others: object) -> "Tensor":
         rank = len(self.recorder.node_of(self, ".sum").shape)
+        if others:
+            raise ProgramError(f"`{self}`.sum takes no {', '.join(others)}; give it only an axis, as in .sum(-1)")
         if not isinstance(axis, int) or axis not in (-1, -2, rank - 1, rank - 2) or not -rank <= axis < rank:
             raise ProgramError(f"`{self}`.sum: axis is {axis!r}; only one of the last two axes can be summed")
         return replace(self, reduction="row_sums" if axis in (-1, rank - 1) else "column_sums")
@@ -149,6 +153,9 @@ class Tensor(ops.Symbolic):
     def __neg__(self) -> "Tensor":
         return self._apply(ops.negative, (self,))
 
+    def __pos__(self) -> "Tensor":
+        return self
+
     __add__, __radd__ = _operator(ops.add), _operator(ops.add, reflected=True)
     __sub__, __rsub__ = _operator(ops.subtract), _operator(ops.subtract, reflected=True)
     __mul__, __rmul__ = _operator(ops.multiply), _operator(ops.multiply, reflected=True)
@@ -163,6 +170,8 @@ class Tensor(ops.Symbolic):
     __abs__ = _refusal("abs", "use gw.maximum(x, -x)")
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusal("// or %", _OPERATIONS)
     __and__ = __or__ = __xor__ = __invert__ = _refusal("a bitwise operator", "comparisons give 0 or 1, so use *")
+    __rand__ = __ror__ = __rxor__ = __lshift__ = __rshift__ = __and__
+    __round__ = _refusal("round", "use .to for a narrower type")
     __setitem__ = _refusal("assignment", "return the new value")
     __iter__ = __len__ = _refusal("iteration or len", "use .shape and constant indices")
     __array__ = __array_function__ = _refusal("a NumPy function", _OPERATIONS)
