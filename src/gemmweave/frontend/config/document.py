@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -130,6 +131,8 @@ def _syntax_cause(error: json.JSONDecodeError) -> str:
         return "the file is empty"
     if after.startswith(("//", "/*", "#")):
         return "JSON has no comments; remove this one"
+    if after.startswith("```"):
+        return "this is a Markdown fence; remove the lines that start with ```"
     if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("}", "]"))):
         return "JSON allows no trailing comma; remove the one before the bracket"
     if after.startswith(("'", "\u201c", "\u201d", "\u2018")):
@@ -138,7 +141,7 @@ def _syntax_cause(error: json.JSONDecodeError) -> str:
 
 
 def _plain(word: str) -> str:
-    return "".join(character for character in word.lower() if character not in "_- ")
+    return "".join(character for character in unicodedata.normalize("NFKC", word).lower() if character not in "_- ")
 
 
 def _shorten(text: str) -> str:
