@@ -1,6 +1,7 @@
 """A program named on the command line, with the arguments to call it on."""
 
 import runpy
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -113,6 +114,7 @@ def load_job(program: str, m: int | None, batch: int | None, options: Mapping[st
 def _compiled_in(file: str, name: str) -> Compiled:
     if not Path(file).is_file():
         raise ArgumentError(f"{file}: there is no such file")
+    sys.path.insert(0, str(Path(file).resolve().parent))  # as `python file.py` does, so it finds its neighbours
     try:
         found = {key: value for key, value in runpy.run_path(file).items() if isinstance(value, Compiled)}
     except Error:
