@@ -1,0 +1,259 @@
+"""The plans of chains: what fits, what is pinned, and how operands are copied."""
+
+import os
+import re
+import subprocess
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from harness import Data, laid_out
+from programs import biased_chain, biased_integers, chain_arrays, chain_specs, relu_chain
+
+import gemmweave as gw
+from gemmweave.plan.chain.plan import Resident, Stream, Table
+from gemmweave.plan.chain.search import chain_plans
+from gemmweave.plan.planner import choices_of
+from gemmweave.runtime import cuda
+from gemmweave.runtime.device import Target
+from gemmweave.runtime.nvrtc import Binary
+
+# From the CUDA programming guide: KiB of shared memory a block, KiB an SM, and threads an SM.
+LIMITS = {
+    "sm_75": (64, 64, 1024),
+    "sm_80": (163, 164, 2048),
+    "sm_86": (99, 100, 1536),
+    "sm_89": (99, 100, 1536),
+    "sm_90": (227, 228, 2048),
+    "sm_100": (227, 228, 2048),
+    "sm_120": (99, 100, 1536),
+}
+
+
+@pytest.fixture(autouse=True)
+def plan_for_a_typical_card_and_compile_nothing(monkeypatch):
+    monkeypatch.setattr(cuda, "why_no_gpu", lambda: "the test hides it")
+    monkeypatch.setattr(Target, "compile", lambda self, kernel: Binary(b""))
+
+
+def compile_chain(widths=(64, 128, 32), m=4096, dtype="fp16", **options):
+    return gw.fuse(relu_chain).compile(*chain_specs(m, widths, dtype), **options)
+
+
+def kernel_of(compiled):
+    (kernel,) = compiled.plan.kernels
+    return kernel
+
+
+def copies(compiled):
+    return dict(re.findall(r"^ +(\w+) +copy (.*)$", compiled.explain(), re.MULTILINE))
+
+
+# Shared memory
+
+
+def regions(plan):
+    """(offset, bytes, alignment) of all that the device library will touch."""
+    warps = 4 * plan.warpgroups
+    for part, (offset, barriers) in plan.places.items():
+        if isinstance(part, Table):
+            yield offset, 4 * part.padded, 16
+        elif tile := part.tile:
+            count = 1 if isinstance(part, Resident) else warps * (plan if isinstance(part, Stream) else part).stages
+            size = tile.rows * tile.cols * tile.dtype.size
+            yield from ((offset + index * size, size, 8 * tile.swizzle) for index in range(count))
+            if isinstance(part, Resident | Stream):
+                yield barriers, 8 * count, 8
+
+
+@pytest.mark.parametrize("arch", LIMITS)
+@pytest.mark.parametrize(
+    ("m", "widths", "batch"),
+    [(1 << 20, (32, 256, 64), ()), (300, (5, 77, 130, 3), (40,)), (1, (128, 112, 128), ())],
+    ids=["long", "ragged", "one row"],
+)
+def test_every_candidate_fits_and_its_regions_are_aligned_and_apart(arch, m, widths, batch):
+    specs = [gw.Spec((*batch, m, widths[0]), "fp16")]
+    specs += [gw.Spec(array.shape, "fp16") for array in biased_integers(Data(), 1, widths, batch)[1:]]
+    chosen = kernel_of(gw.fuse(biased_chain).compile(*specs, arch=arch))
+    a_block, an_sm, threads = LIMITS[arch]
+    for plan in [chosen, *chain_plans(chosen.problem)]:
+        assert plan.shared_bytes <= a_block * 1024
+        assert (plan.shared_bytes + (an_sm - a_block) * 1024) * plan.blocks_per_sm <= an_sm * 1024
+        assert plan.threads <= 1024 and plan.threads * plan.blocks_per_sm <= threads
+        assert plan.registers <= 255 and plan.registers * plan.threads * plan.blocks_per_sm <= 65536
+        laid = [*sorted(regions(plan)), (plan.shared_bytes, 0, 1)]
+        for (offset, size, alignment), (following, _, _) in pairwise(laid):
+            assert offset % alignment == 0 and offset + size <= following, choices_of(plan)
+
+
+@pytest.mark.parametrize("arch", LIMITS)
+def test_a_chain_fits_or_is_refused_by_the_size_of_its_weights(arch):
+    limit = LIMITS[arch][0] * 1024
+    fitting = (limit - 1024) // (2 * 128 * 128)
+    assert kernel_of(compile_chain([128] * (fitting + 1), 64, arch=arch)).shared_bytes > limit - 34 * 1024
+    with pytest.raises(gw.UnsupportedError, match=f"shared memory.*{arch} has {limit}"):
+        compile_chain([128] * (fitting + 3), 64, arch=arch)
+
+
+def test_a_weight_that_two_layers_share_is_held_once():
+    x, w, other = chain_specs(64, (128, 128, 128))
+    tied = gw.fuse(lambda x, w: relu_chain(x, w, w)).compile(x, w)
+    apart = gw.fuse(relu_chain).compile(x, w, other, plan=choices_of(kernel_of(tied)))
+    assert kernel_of(apart).shared_bytes - kernel_of(tied).shared_bytes >= w.nbytes
+
+
+# Architectures
+
+
+@pytest.mark.parametrize("arch", LIMITS)
+def test_each_architecture_gets_its_instructions_and_its_best_copy(arch):
+    compiled = compile_chain(arch=arch)
+    assert compiled.plan.arch == arch
+    assert ("Wgmma" in compiled.source) == (arch == "sm_90")
+    assert f"on {'wgmma' if arch == 'sm_90' else 'mma.sync'}" in compiled.explain()
+    best = "sync" if arch == "sm_75" else "cp_async" if arch.startswith("sm_8") else "tma"
+    assert {re.match(r"\w+", text)[0] for text in copies(compiled).values()} == {best}
+
+
+def test_without_a_gpu_the_default_is_hopper():
+    assert compile_chain().plan.arch == "sm_90"
+
+
+def test_types_that_an_architecture_lacks():
+    with pytest.raises(gw.UnsupportedError, match="x is bf16, which needs sm_80 or later, and arch is sm_75"):
+        compile_chain(dtype="bf16", arch="sm_75")
+    to_fp8 = gw.fuse(lambda *arrays: relu_chain(*arrays).to("e4m3"))
+    with pytest.raises(gw.UnsupportedError, match="e4m3, which needs sm_89"):
+        to_fp8.compile(*chain_specs(64, (16, 16, 16)), arch="sm_86")
+
+
+# Pins
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"warpgroups": 3},
+        {"blocks_per_sm": 2},
+        {"share": 5},
+        {"warp_rows": 32},
+        {"slice": 48},
+        {"paired": (0,)},
+        {"paired": ()},
+        {"overlap": True, "slice": 32},
+        {"stages": 0},
+        {"stages": 7, "staging": 0},
+    ],
+    ids=str,
+)
+def test_pins_are_honoured(pins):
+    assert pins.items() <= choices_of(kernel_of(compile_chain(plan=pins))).items()
+
+
+def test_a_plans_own_choices_reproduce_its_source():
+    free = compile_chain(m=1 << 20)
+    assert compile_chain(m=1 << 20, plan=choices_of(kernel_of(free))).source == free.source
+
+
+@pytest.mark.parametrize(
+    ("pins", "cause"),
+    [
+        ({"stage": 2}, "no field 'stage'; did you mean 'stages'"),
+        ({"stages": -1}, "stages is -1; use a whole number from 0"),
+        ({"stages": "2"}, "stages is '2'"),
+        ({"warpgroups": True}, "warpgroups is True"),
+        ({"slice": 40}, "slice is 40.*in steps of 16"),
+        ({"warp_rows": 24}, "warp_rows is 24; use one of 16, 32"),
+        ({"overlap": 1}, "overlap is 1; use True or False"),
+        ({"paired": [1]}, r"paired is \[1\]; use a list of any of \[0\]"),
+    ],
+    ids=str,
+)
+def test_illegal_pins_are_refused_by_name(pins, cause):
+    with pytest.raises(gw.ArgumentError, match=f"plan: .*{cause}"):
+        compile_chain(plan=pins)
+
+
+@pytest.mark.parametrize(
+    ("pins", "resource"),
+    [
+        ({"warpgroups": 8, "blocks_per_sm": 4}, "threads"),
+        ({"warpgroups": 8, "warp_rows": 64}, "registers"),
+        ({"warpgroups": 2, "stages": 16}, "shared memory"),
+    ],
+    ids=str,
+)
+def test_pins_that_do_not_fit_name_what_runs_out(pins, resource):
+    with pytest.raises(gw.UnsupportedError, match=resource):
+        compile_chain(plan=pins)
+
+
+# Copies
+
+
+@pytest.mark.parametrize(("copy", "kind"), [("tma", "Tma"), ("cp_async", "CpAsync"), ("sync", "Sync")])
+def test_a_chosen_copy_serves_every_operand(copy, kind):
+    compiled = compile_chain(copy=copy)
+    named = {name: re.match(r"\w+", text)[0] for name, text in copies(compiled).items()}
+    assert named == dict.fromkeys(["x", "weights0", "weights1"], copy)
+    assert set(re.findall(r"gw::(Tma|CpAsync|Sync)<", compiled.source)) == {kind}
+
+
+@pytest.mark.parametrize(
+    ("arch", "copy", "since"),
+    [("sm_89", "tma", "sm_90"), ("sm_80", "tma", "sm_90"), ("sm_75", "tma", "sm_90"), ("sm_75", "cp_async", "sm_80")],
+)
+def test_a_copy_that_the_architecture_lacks_is_an_error(arch, copy, since):
+    with pytest.raises(gw.UnsupportedError, match=f"copy='{copy}'.*{arch} has none.*{since}.*use .*'sync'"):
+        compile_chain(arch=arch, copy=copy)
+
+
+@pytest.mark.parametrize(
+    ("layout", "ruled_out", "why", "fallback"),
+    [
+        ({"shift": 2}, "tma", "multiples of 16 bytes", "cp_async"),
+        ({"pad": 4}, "tma", "multiples of 16 bytes", "cp_async"),
+        ({"shift": 1}, "cp_async", "multiples of 4 bytes", "sync"),
+        ({"pad": 1}, "cp_async", "multiples of 4 bytes", "sync"),
+        ({"step": 2}, "cp_async", "contiguous along neither", "sync"),
+    ],
+    ids=str,
+)
+def test_a_copy_that_a_layout_rules_out_is_an_error_and_auto_says_why_it_took_another(layout, ruled_out, why, fallback):
+    x, first, second = chain_arrays(Data(), 64, (32, 32, 32))
+    arrays = x, first, laid_out(second, **layout)
+    with pytest.raises(gw.UnsupportedError, match=f"copy='{ruled_out}' cannot load weights1: .*{why}.*'{fallback}'"):
+        gw.fuse(relu_chain).compile(*arrays, copy=ruled_out)
+    chosen = copies(gw.fuse(relu_chain).compile(*arrays))
+    assert chosen["x"].startswith("tma") and chosen["weights0"].startswith("tma")
+    assert chosen["weights1"].startswith(fallback) and why in chosen["weights1"]
+
+
+# The source
+
+
+def test_the_source_is_the_same_in_every_process():
+    script = "import test_planner; print(test_planner.branching_source(), end='')"
+    path = os.pathsep.join([str(Path(gw.__file__).parents[1]), str(Path(__file__).parent)])
+    for seed in ("1", "2"):
+        environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+        assert done.stdout == branching_source(), done.stderr
+
+
+def branching_source():
+    @gw.fuse
+    def branching(x, gate, up, down, bias, scale):
+        h = gw.silu(x @ gate.T + bias) * (x @ up.T)
+        return h @ down.T * scale + x, h
+
+    shapes = [(4096, 32), (32, 32), (32, 32), (32, 32), (32,)]
+    return branching.compile(*(gw.Spec(shape, "fp16") for shape in shapes), 2.0).source
+
+
+def test_a_generated_file_is_short_and_holds_no_loop():
+    source = branching_source()
+    assert len(source.splitlines()) <= 150
+    assert not re.search(r"\b(for|while) \(|\basm\b", source)
