@@ -1,0 +1,186 @@
+"""Proof that the emulator catches faults: each mutant of the device library must fail, and for its own reason."""
+
+import re
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import pytest
+from harness import Bench, Data
+from programs import biased_chain, biased_integers, relu_chain
+
+import gemmweave as gw
+from gemmweave.emulator import compiler, emulator
+from gemmweave.runtime.nvrtc import library_headers
+
+PATHS = {
+    "tma": {"arch": "sm_90", "copy": "tma"},
+    "cp_async": {"arch": "sm_90", "copy": "cp_async"},
+    "sync": {"arch": "sm_90", "copy": "sync"},
+    "mma.sync": {"arch": "sm_80", "copy": "cp_async"},
+}
+
+
+class Mutant(NamedTuple):
+    path: str
+    header: str
+    old: str
+    new: str
+    report: str
+
+
+MUTANTS = {
+    "no TMA wait": Mutant("tma", "copy.cuh", "ptx::barrier_wait(barrier, phase);", "", "not been waited for"),
+    "no cp.async wait": Mutant("mma.sync", "copy.cuh", "ptx::barrier_wait(barrier, phase);", "", "not been waited for"),
+    "a stale phase": Mutant("tma", "chain/sources.cuh", "phase_ ^= 1", "phase_ ^= 0", "not been waited for|deadlock"),
+    "no wgmma wait": Mutant("tma", "multiply.cuh", "ptx::wgmma_wait<Pending>();", "", "wgmma"),
+    "no wgmma fence": Mutant("tma", "multiply.cuh", "ptx::wgmma_fence();", "", "fence"),
+    "no wait to reuse a store's box": Mutant(
+        "tma", "store.cuh", "ptx::tma_store_wait<Plan::stages - 1>()", "", "store that is still reading"
+    ),
+    "no wait for the last store": Mutant(
+        "tma", "store.cuh", "ptx::tma_store_wait<0>()", "", "TMA store has not been waited for"
+    ),
+    "no proxy fence before a store": Mutant("tma", "store.cuh", "ptx::fence_async_proxy();", "", "proxy fence"),
+    "no proxy fence after cp.async": Mutant("cp_async", "copy.cuh", "ptx::fence_async_proxy();", "", "proxy fence"),
+    "no proxy fence after a plain copy": Mutant("sync", "copy.cuh", "ptx::fence_async_proxy();", "", "proxy fence"),
+    "no block sync after barriers are made": Mutant(
+        "mma.sync", "chain/kernel.cuh", "ptx::sync_block();", "", "never initialised"
+    ),
+    "no block sync after a table is written": Mutant(
+        "tma", "chain/sources.cuh", "ptx::sync_block();", "", "nothing written there"
+    ),
+    "no block sync between batches": Mutant("tma", "chain/walk.cuh", "ptx::sync_block()", "", "races|arrivals"),
+    "no sync after a plain copy": Mutant("sync", "copy.cuh", "Team::sync();", "", "nothing written there"),
+    "a barrier count too high": Mutant(
+        "tma", "copy.cuh", "barrier_init(barrier, 1)", "barrier_init(barrier, 2)", r"deadlock.*barrier at copy.cuh:\d+"
+    ),
+    "too many bytes expected": Mutant(
+        "tma", "copy.cuh", "(barrier, Tile::bytes)", "(barrier, Tile::bytes + 16)", r"deadlock.*copy.cuh:\d+"
+    ),
+    "a shared index past the end": Mutant(
+        "mma.sync",
+        "tile.cuh",
+        "registers, address +",
+        "registers, 65536 + address +",
+        r"shared.*out of bounds, at tile.cuh:\d+",
+    ),
+    "a shifted global read": Mutant(
+        "mma.sync", "copy.cuh", "o < outer_left", "o <= outer_left", r"read.*global.*out of bounds, at copy.cuh:\d+"
+    ),
+    "a shifted global write": Mutant(
+        "mma.sync",
+        "store.cuh",
+        "row < patch.rows",
+        "row <= patch.rows",
+        r"write.*global.*out of bounds, at store.cuh:\d+",
+    ),
+}
+
+
+def check(name, path):
+    """Runs enough tiles and batches to wrap every ring. The name makes it a kernel that is not loaded yet."""
+
+    def program(*arrays):
+        # A table of biases brings a block sync, which would hide the lack of the plain copy's own.
+        return relu_chain(arrays[0], *arrays[1::2]) if path == "sync" else biased_chain(*arrays)
+
+    program.__name__ = name
+    arrays = biased_integers(Data(), 300, (32, 64, 32), batch=(3,))
+    plan = {"warpgroups": 2, "blocks_per_sm": 1, "share": 0, "warp_rows": 16, "stages": 1, "staging": 1024}
+    Bench("emulator").check(program, *arrays, exact=True, plan=plan, **PATHS[path])
+
+
+def mutate(monkeypatch, header, old, new):
+    headers = dict(library_headers())
+    headers[header], count = re.subn(r"\s*".join(map(re.escape, old.split())), new, headers[header])
+    assert count, f"{header} no longer holds `{old}`"
+    monkeypatch.setattr(compiler, "library_headers", lambda: headers)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_the_library_itself_passes(path):
+    check("unchanged", path)
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutant_is_reported_with_its_cause(monkeypatch, name):
+    path, header, old, new, report = MUTANTS[name]
+    mutate(monkeypatch, header, old, new)
+    with pytest.raises(gw.DeviceError, match=f"the emulator found a fault: .*({report})"):
+        check(name, path)
+
+
+@pytest.mark.parametrize(
+    ("path", "header", "old", "new"),
+    [
+        ("mma.sync", "tile.cuh", "(lane() & 7)", "((lane() + 1) & 7)"),
+        ("tma", "multiply.cuh", "swizzle << 62", "(swizzle % 3 + 1) << 62"),
+    ],
+    ids=["a shifted shared index", "a descriptor with another swizzle"],
+)
+def test_a_mutant_that_stays_in_bounds_gives_wrong_numbers(monkeypatch, path, header, old, new):
+    mutate(monkeypatch, header, old, new)
+    with pytest.raises(AssertionError, match="mismatches=[1-9]"):
+        check(f"wrong numbers from {header}", path)
+
+
+def test_a_fault_names_the_very_line_and_the_next_kernel_runs(monkeypatch):
+    mutate(monkeypatch, *MUTANTS["a barrier count too high"][1:4])
+    with pytest.raises(gw.DeviceError) as caught:
+        check("a barrier count too high", "tma")
+    line = int(re.search(r"copy.cuh:(\d+)", str(caught.value))[1])
+    assert "barrier_wait" in library_headers()["copy.cuh"].splitlines()[line - 1]
+    monkeypatch.undo()
+    check("unchanged", "tma")
+
+
+@pytest.fixture(autouse=True)
+def usual_completion_afterwards():
+    yield
+    emulator().completion = "late"
+
+
+# Conversions
+
+TYPES = [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+
+
+def converted(values, dtype):
+    """Through a kernel, as the operand of a product that is zero."""
+    values = np.resize(values, (-(-values.size // 64), 64))
+    x, a, b = (np.zeros(shape, np.float16) for shape in [(len(values), 16), (16, 16), (64, 16)])
+    convert = gw.fuse(lambda x, a, b, v: gw.where(x @ a.T @ b.T, 0, v).to(dtype), device="emulator")
+    return values, convert(x, a, b, values)
+
+
+def every_value(dtype):
+    size = np.dtype(dtype).itemsize
+    return np.arange(256**size, dtype=f"u{size}").view(dtype)
+
+
+def assert_same_numbers(got, wanted):
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        got, wanted = got.astype(np.float32), wanted.astype(np.float32)
+    np.testing.assert_array_equal(got, wanted)
+    np.testing.assert_array_equal(np.signbit(got[wanted == 0]), np.signbit(wanted[wanted == 0]))
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_every_bit_pattern_widens_as_in_ml_dtypes(dtype):
+    values, widened = converted(every_value(dtype), "fp32")
+    assert_same_numbers(widened, values)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@np.errstate(over="ignore", invalid="ignore")
+def test_every_tie_and_its_neighbours_round_as_in_ml_dtypes(dtype):
+    exact = np.unique(every_value(dtype).astype(np.float64))
+    exact = exact[np.isfinite(exact)]
+    beyond = 2 * exact[-1] - exact[-2]
+    ties = ((np.append(-beyond, exact) + np.append(exact, beyond)) / 2).astype(np.float32)
+    special = [np.inf, -np.inf, np.nan, -0.0, 1e-45, 3.4e38]
+    points = np.concatenate([exact, ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf), special])
+    values, rounded = converted(points.astype(np.float32), dtype)
+    saturated = np.clip(values, exact[0], exact[-1]) if rounded.itemsize == 1 else values
+    assert_same_numbers(rounded, saturated.astype(dtype))
