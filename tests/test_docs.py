@@ -1,0 +1,52 @@
+"""The examples of the README and the manual run as they are written."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from gemmweave.frontend.config.chain import ACTIVATIONS
+from gemmweave.frontend.config.schema import LAYER_KEYS, VERSION
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+ON_GPU = 'device="cuda"'
+
+
+def blocks(page, language):
+    """Each is padded to its line in the page, so that a traceback points there."""
+    text = page.read_text()
+    found = (block for block in BLOCK.finditer(text) if block[1] == language)
+    return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in found]
+
+
+def runs():
+    for page in PAGES:
+        needs = {ON_GPU in code for code in blocks(page, "python")}
+        if False in needs:
+            yield pytest.param(page, False, id=page.name)
+        if True in needs:
+            yield pytest.param(page, True, id=f"{page.name}-gpu", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("page", "gpu"), list(runs()))
+def test_python_examples(page, gpu, tmp_path, monkeypatch):
+    """A page's blocks share their names. They find examples/, and the page's first JSON block as config.json."""
+    if gpu and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    for config in blocks(page, "json")[:1]:
+        Path("config.json").write_text(config)
+    names = {"__name__": "example"}
+    for code in blocks(page, "python"):
+        if gpu or ON_GPU not in code:
+            exec(compile(code, str(page), "exec"), names)
+
+
+def test_the_config_page_names_every_key_and_activation():
+    text = (ROOT / "docs" / "config.md").read_text()
+    assert f"format version {VERSION}" in text
+    assert [word for word in (*LAYER_KEYS, *ACTIVATIONS) if not re.search(f"`{word}[`.]", text)] == []
