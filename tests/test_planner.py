@@ -14,7 +14,6 @@ from programs import biased_chain, biased_integers, chain_arrays, chain_specs, r
 import gemmweave as gw
 from gemmweave.plan.chain.plan import Resident, Stream, Table
 from gemmweave.plan.chain.search import chain_plans
-from gemmweave.plan.planner import choices_of
 from gemmweave.runtime import cuda
 from gemmweave.runtime.device import Target
 from gemmweave.runtime.nvrtc import Binary
@@ -85,7 +84,7 @@ def test_every_candidate_fits_and_its_regions_are_aligned_and_apart(arch, m, wid
         assert plan.registers <= 255 and plan.registers * plan.threads * plan.blocks_per_sm <= 65536
         laid = [*sorted(regions(plan)), (plan.shared_bytes, 0, 1)]
         for (offset, size, alignment), (following, _, _) in pairwise(laid):
-            assert offset % alignment == 0 and offset + size <= following, choices_of(plan)
+            assert offset % alignment == 0 and offset + size <= following, plan.choices
 
 
 @pytest.mark.parametrize("arch", LIMITS)
@@ -100,7 +99,7 @@ def test_a_chain_fits_or_is_refused_by_the_size_of_its_weights(arch):
 def test_a_weight_that_two_layers_share_is_held_once():
     x, w, other = chain_specs(64, (128, 128, 128))
     tied = gw.fuse(lambda x, w: relu_chain(x, w, w)).compile(x, w)
-    apart = gw.fuse(relu_chain).compile(x, w, other, plan=choices_of(kernel_of(tied)))
+    apart = gw.fuse(relu_chain).compile(x, w, other, plan=kernel_of(tied).choices)
     assert kernel_of(apart).shared_bytes - kernel_of(tied).shared_bytes >= w.nbytes
 
 
@@ -149,12 +148,12 @@ def test_types_that_an_architecture_lacks():
     ids=str,
 )
 def test_pins_are_honoured(pins):
-    assert pins.items() <= choices_of(kernel_of(compile_chain(plan=pins))).items()
+    assert pins.items() <= kernel_of(compile_chain(plan=pins)).choices.items()
 
 
 def test_a_plans_own_choices_reproduce_its_source():
     free = compile_chain(m=1 << 20)
-    assert compile_chain(m=1 << 20, plan=choices_of(kernel_of(free))).source == free.source
+    assert compile_chain(m=1 << 20, plan=kernel_of(free).choices).source == free.source
 
 
 @pytest.mark.parametrize(
