@@ -165,6 +165,12 @@ def test_an_fp32_input_is_converted_only_where_asked():
     assert (y.dtype, y.item()) == (BF16, -1)
 
 
+def test_to_sets_an_outputs_type_even_where_it_changes_nothing():
+    x, c = np.ones((2, 2), np.float16), np.full((2, 2), 2049, np.float32)
+    results = gw.fuse(lambda x, c: (x @ x, c, c.to("fp32"), c.to("fp32").T))(x, c)
+    assert [float(each[0, 0]) for each in results] == [2, 2048, 2049, 2049]
+
+
 def test_empty_axes():
     fused, bias = gw.fuse(lambda x, w, b: gw.relu(x @ w.T + b)), np.array([-1, 2], np.float16)
     assert fused(np.ones((0, 4), np.float16), np.ones((2, 4), np.float16), bias).shape == (0, 2)

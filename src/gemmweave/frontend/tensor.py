@@ -70,6 +70,7 @@ class Tensor(ops.Symbolic):
     transposed: bool = False
     reduction: Reduction | None = None
     order: str = "row"
+    keeps_type: bool = False  # an input after a `.to` that changed nothing
 
     __array_ufunc__ = None  # so that `np.float32(2) * tensor` reaches __rmul__
 
@@ -95,7 +96,7 @@ class Tensor(ops.Symbolic):
         if len(self.node.shape) < 2:
             return self
         if isinstance(self.node, Operand):
-            return self.recorder.load(self.node.argument, self.node.view.transposed())
+            return replace(self, node=self.recorder.load(self.node.argument, self.node.view.transposed()).node)
         return replace(self, transposed=not self.transposed)
 
     mT = T
@@ -104,13 +105,14 @@ class Tensor(ops.Symbolic):
         if not isinstance(self.node, Operand) or self.reduction:
             raise ProgramError(f"`{self}` is computed, and only an input can be sliced; slice its weight instead")
         argument = self.node.argument
-        return self.recorder.load(argument, self.node.view.indexed(key, argument.shape, self.node.label))
+        view = self.node.view.indexed(key, argument.shape, self.node.label)
+        return replace(self, node=self.recorder.load(argument, view).node)
 
     def to(self, dtype: object) -> "Tensor":
         wanted = as_dtype(dtype, f"`{self}`.to")
         value = self.recorder.node_of(replace(self, transposed=False), ".to")
         if isinstance(value, Operand | Cast) and value.dtype is wanted:
-            return self
+            return replace(self, keeps_type=True)
         return replace(self, node=self.recorder.add(Cast(value.shape, value, wanted)))
 
     def sum(self, axis: int | None = None, **others: object) -> "Tensor":

@@ -87,4 +87,4 @@ def _output(result: Tensor, default: DType) -> Output:
         return Output(result.node, FP32, result.reduction)
     if isinstance(result.node, Cast):
         return Output(result.node.value, result.node.dtype, None, result.transposed, result.order)
-    return Output(result.node, default, None, result.transposed, result.order)
+    return Output(result.node, result.dtype if result.keeps_type else default, None, result.transposed, result.order)
