@@ -124,9 +124,9 @@ def _on_gpu(job: Job) -> tuple[Results, float]:
 
 
 def _judge(job: Job, results: Results) -> Verdict:
-    outputs = job.graph.outputs
+    outputs, fast_accum = job.graph.outputs, job.function._options.fast_accum
     if job.m <= CHECKED_AT_ONCE or any(each.reduction or len(each.value.shape) < 2 for each in outputs):
-        return judge(job.graph, list(job.arguments.values()), results)
+        return judge(job.graph, list(job.arguments.values()), results, fast_accum)
 
     def some_rows(start: int) -> Verdict:
         rows = slice(start, start + CHECKED_AT_ONCE)
@@ -134,7 +134,7 @@ def _judge(job: Job, results: Results) -> Verdict:
             result[..., rows] if each.transposed else result[..., rows, :]
             for each, result in zip(outputs, results, strict=True)
         ]
-        return judge(job.graph, list(job.rows(rows.start, rows.stop).arguments.values()), parts)
+        return judge(job.graph, list(job.rows(rows.start, rows.stop).arguments.values()), parts, fast_accum)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         return sum(pool.map(some_rows, range(0, job.m, CHECKED_AT_ONCE)), Verdict())
