@@ -70,6 +70,7 @@ class Tensor(ops.Symbolic):
     transposed: bool = False
     reduction: Reduction | None = None
     order: str = "row"
+    keeps_type: bool = False  # an input after a `.to` that changed nothing
 
     __array_ufunc__ = None  # so that `np.float32(2) * tensor` reaches __rmul__
 
@@ -90,10 +91,12 @@ class Tensor(ops.Symbolic):
 
     @property
     def T(self) -> "Tensor":
+        if self.reduction:
+            self.recorder.node_of(self, ".T")
         if len(self.node.shape) < 2:
             return self
         if isinstance(self.node, Operand):
-            return self.recorder.load(self.node.argument, self.node.view.transposed())
+            return replace(self, node=self.recorder.load(self.node.argument, self.node.view.transposed()).node)
         return replace(self, transposed=not self.transposed)
 
     mT = T
@@ -102,17 +105,20 @@ class Tensor(ops.Symbolic):
         if not isinstance(self.node, Operand) or self.reduction:
             raise ProgramError(f"`{self}` is computed, and only an input can be sliced; slice its weight instead")
         argument = self.node.argument
-        return self.recorder.load(argument, self.node.view.indexed(key, argument.shape, self.node.label))
+        view = self.node.view.indexed(key, argument.shape, self.node.label)
+        return replace(self, node=self.recorder.load(argument, view).node)
 
     def to(self, dtype: object) -> "Tensor":
         wanted = as_dtype(dtype, f"`{self}`.to")
         value = self.recorder.node_of(replace(self, transposed=False), ".to")
         if isinstance(value, Operand | Cast) and value.dtype is wanted:
-            return self
+            return replace(self, keeps_type=True)
         return replace(self, node=self.recorder.add(Cast(value.shape, value, wanted)))
 
-    def sum(self, axis: int) -> "Tensor":
+    def sum(self, axis: int | None = None, **others: object) -> "Tensor":
         rank = len(self.recorder.node_of(self, ".sum").shape)
+        if others:
+            raise ProgramError(f"`{self}`.sum takes no {', '.join(others)}; give it only an axis, as in .sum(-1)")
         if not isinstance(axis, int) or axis not in (-1, -2, rank - 1, rank - 2) or not -rank <= axis < rank:
             raise ProgramError(f"`{self}`.sum: axis is {axis!r}; only one of the last two axes can be summed")
         return replace(self, reduction="row_sums" if axis in (-1, rank - 1) else "column_sums")
@@ -149,6 +155,9 @@ class Tensor(ops.Symbolic):
     def __neg__(self) -> "Tensor":
         return self._apply(ops.negative, (self,))
 
+    def __pos__(self) -> "Tensor":
+        return self
+
     __add__, __radd__ = _operator(ops.add), _operator(ops.add, reflected=True)
     __sub__, __rsub__ = _operator(ops.subtract), _operator(ops.subtract, reflected=True)
     __mul__, __rmul__ = _operator(ops.multiply), _operator(ops.multiply, reflected=True)
@@ -163,6 +172,8 @@ class Tensor(ops.Symbolic):
     __abs__ = _refusal("abs", "use gw.maximum(x, -x)")
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusal("// or %", _OPERATIONS)
     __and__ = __or__ = __xor__ = __invert__ = _refusal("a bitwise operator", "comparisons give 0 or 1, so use *")
+    __rand__ = __ror__ = __rxor__ = __lshift__ = __rshift__ = __and__
+    __round__ = _refusal("round", "use .to for a narrower type")
     __setitem__ = _refusal("assignment", "return the new value")
     __iter__ = __len__ = _refusal("iteration or len", "use .shape and constant indices")
     __array__ = __array_function__ = _refusal("a NumPy function", _OPERATIONS)
