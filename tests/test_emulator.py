@@ -52,6 +52,9 @@ MUTANTS = {
     ),
     "no block sync between batches": Mutant("tma", "chain/walk.cuh", "ptx::sync_block()", "", "races|arrivals"),
     "no sync after a plain copy": Mutant("sync", "copy.cuh", "Team::sync();", "", "nothing written there"),
+    "a barrier count too low": Mutant(
+        "mma.sync", "copy.cuh", "(barrier, Team::size)", "(barrier, Team::size - 1)", "not been waited for|deadlock"
+    ),
     "a barrier count too high": Mutant(
         "tma", "copy.cuh", "barrier_init(barrier, 1)", "barrier_init(barrier, 2)", r"deadlock.*barrier at copy.cuh:\d+"
     ),
@@ -61,7 +64,7 @@ MUTANTS = {
     "a shared index past the end": Mutant(
         "mma.sync",
         "tile.cuh",
-        "registers, address +",
+        "registers, address_ +",
         "registers, 65536 + address +",
         r"shared.*out of bounds, at tile.cuh:\d+",
     ),

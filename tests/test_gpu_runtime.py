@@ -139,6 +139,66 @@ def test_sizes_beyond_a_grids_limits(torch, batch, m):
     assert torch.equal(y, (torch.relu(x.float() @ w1.float().mT) @ w2.float().mT).half())
 
 
+def test_more_than_two_to_the_31_elements(torch):
+    x, w = (torch.randint(-2, 3, (rows, 64), device="cuda").bfloat16() for rows in (76_000, 28_672))
+    y = gw.fuse(lambda x, w: x @ w.T)(x, w)
+    for rows in (slice(200), slice(-1200, None)):
+        assert torch.equal(y[rows], (x[rows].float() @ w.float().T).bfloat16())
+
+
+@pytest.mark.parametrize("arch", [None, "sm_80"])
+def test_split_k_replayed_on_two_streams_at_once(torch, arch):
+    fused = gw.fuse(lambda x, w: (x @ w.T).to("fp32"), arch=arch)
+    x, w = torch.randn(1, 7168, device="cuda").half(), torch.randn(384, 7168, device="cuda").half()
+    assert fused.compile(x, w).plan.kernels[0].split_k > 1
+    first = fused(x, w)
+    torch.testing.assert_close(first, (x.double() @ w.double().T).float(), atol=2e-3, rtol=0)
+    graphs, changed = [torch.cuda.CUDAGraph() for _ in range(2)], torch.zeros(2, device="cuda")
+    for index, graph in enumerate(graphs):
+        with torch.cuda.graph(graph):
+            changed[index] += (fused(x, w) != first).sum()
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for _ in range(1000):
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    assert changed.tolist() == [0, 0]
+
+
+def test_a_gemm_sees_x_bias_and_scale_rewritten_just_before(torch):
+    fused = gw.fuse(lambda x, w, b, scale: x @ w.T * scale + b)
+    identity = torch.eye(64, device="cuda", dtype=torch.half)
+    zero, one = identity.new_zeros(64), identity.new_ones(64)
+    states = [identity.new_zeros(8, 64) for _ in range(2)]
+    results = identity.new_zeros(40, 8, 64)
+
+    def steps():
+        for step, result in enumerate(results):
+            state = fused(states[step % 2], identity, one, one[0], out=states[1 - step % 2])
+            fused(state, identity, state[1], state[2, 0], out=result)
+
+    steps(), fused(states[0], identity, zero, one[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        steps()
+    count = torch.arange(1, 41, device="cuda").half()[:, None, None]
+    for _ in range(250):
+        states[0].zero_()
+        graph.replay()
+        assert bool((results == count * count + count).all())
+
+
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_a_workspace_from_other_libraries(library):
+    module = pytest.importorskip(library)
+    x, w = Data().integers(3, 2048), Data(1).integers(64, 2048)
+    y, largest = gw.fuse(lambda x, w: (x @ w.T, gw.absmax(x @ w.T)), plan={"split_k": 4})(*map(module.asarray, (x, w)))
+    expected = x.astype(np.float32) @ w.astype(np.float32).T
+    assert y.tolist() == expected.tolist()
+    assert float(largest) == np.abs(expected).max()
+
+
 def test_the_command_line_needs_no_framework():
     script = "import sys; sys.modules.update(torch=None, cupy=None, jax=None); from gemmweave.cli import main; main()"
     arguments = ["run", "examples/mlp.json", "--m", "5000", "--batch", "2", "--device", "cuda"]

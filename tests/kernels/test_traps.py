@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import ARCHS, Data, laid_out, poisoned
-from programs import biased_chain, biased_integers, block, chain_arrays, relu_chain
+from programs import biased_chain, biased_integers, block, chain_arrays, linear, linear_integers, relu_chain
 
 import gemmweave as gw
 
@@ -86,6 +86,72 @@ def test_any_other_overlap_is_refused_and_writes_nothing(bench):
 def test_results_are_the_same_from_run_to_run(bench):
     fused, arrays = bench.fuse(relu_chain), chain_arrays(Data(), 600, [64, 128, 32])
     outs = [poisoned((600, 32), np.float16) for _ in range(2)]
+    for out, completion in zip(outs, ("late", "early"), strict=True):
+        bench.run(fused, arrays, (out,), completion)
+    assert np.array_equal(*outs)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_89"])
+def test_fp8_sums_are_promoted(bench, arch):
+    x = Data(dtype="e4m3").integers(1, 16384)
+    x[...], x[0, 0] = 1, 256
+    y = bench.check(lambda x, w: (x @ w.T).to("fp32"), x, x, arch=arch, plan={"split_k": 1})
+    assert abs(y.item() - 81919) <= 128
+
+
+def test_the_emulator_loses_small_fp8_terms_without_promotion():
+    """Or the test above would prove nothing there."""
+    x = Data(dtype="e4m3").integers(1, 2048)
+    x[...], x[0, 0] = 1, 256
+    fused = gw.fuse(lambda x, w: (x @ w.T).to("fp32"), device="emulator", fast_accum=True, plan={"split_k": 1})
+    assert fused(x, x).item() == 65536
+
+
+def test_gate_and_up_keep_their_own_scales(bench):
+    def program(x, gate, up, s_gate, s_up):
+        return (gw.silu(x @ gate.T * s_gate) * (x @ up.T * s_up)).to("fp32")
+
+    one = ONE.astype(Data(dtype="e4m3").integers().dtype)
+    assert bench.check(program, one, one, one, 2, 0.5).item() == pytest.approx(0.8808, abs=5e-5)
+
+
+def test_a_pre_activation_with_a_pitch_of_its_own(bench):
+    def program(x, w, b):
+        z = x @ w.T + b
+        return gw.gelu(z), z
+
+    x, w, b = np.full((24, 16), 0.25, np.float16), np.full((32, 16), 0.25, np.float16), np.full(32, -4, np.float16)
+    y, aux = bench.check(program, x, w, b, out=(poisoned((24, 32), np.float16), poisoned((24, 32), np.float16, pad=8)))
+    assert (aux == -3).all()
+    assert (y == np.float16(-0.004050)).all()
+
+
+def test_fp8_row_scales_at_a_ragged_edge(bench):
+    m, k, n = (8352, 4096, 1536) if bench.device == "gpu" else (160, 256, 96)
+    data = Data(dtype="e4m3")
+    arrays = data.normal(m, k), data.normal(n, k), data.normal(m, 1, dtype="fp32"), data.normal(n, dtype="fp32")
+    bench.check(lambda x, w, rows, columns: x @ w.T * rows * columns, *arrays)
+
+
+def test_a_gemm_on_quarters_of_one_buffer(bench):
+    half = 512 if bench.device == "gpu" else 128
+    buffer = laid_out(Data().normal(2 * half, 2 * half))
+    bench.check(lambda x, w: x @ w.T, buffer[:half, :half], buffer[half:, half:], out=buffer[:half, half:])
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_gemm_may_overwrite_c_but_not_x(bench, arch):
+    x, w, _ = linear_integers(Data(), 200, 96, 96)
+    c = Data(1).integers(200, 96)
+    bench.check(linear, x, w, c, out=c, exact=True, arch=arch)
+    with pytest.raises(gw.ArgumentError, match="out overlaps x"):
+        bench.run(bench.fuse(linear, arch=arch), (x, w, c), (x,))
+
+
+def test_split_k_gives_the_same_bits_whoever_finishes_last(bench):
+    data = Data()
+    fused = bench.fuse(lambda x, w: (x @ w.T).to("fp32"), plan={"split_k": 7})
+    arrays, outs = (data.normal(1, 7168), data.normal(384, 7168)), [poisoned((1, 384), np.float32) for _ in range(2)]
     for out, completion in zip(outs, ("late", "early"), strict=True):
         bench.run(fused, arrays, (out,), completion)
     assert np.array_equal(*outs)

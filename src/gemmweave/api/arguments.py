@@ -10,6 +10,7 @@ from gemmweave.errors import ArgumentError
 from gemmweave.frontend.trace import Program, Static
 from gemmweave.ir.dtypes import DTYPES
 from gemmweave.ir.graph import Graph
+from gemmweave.ir.ops import Symbolic
 from gemmweave.ir.spec import Spec
 from gemmweave.runtime.aliasing import check_distinct
 from gemmweave.runtime.arrays import HOST, Array
@@ -36,6 +37,8 @@ def _read(argument: Any, name: str) -> Value:
             raise ArgumentError(f"{name} is too large for a float") from None
     if isinstance(argument, np.bool_):
         return bool(argument)
+    if isinstance(argument, Symbolic):
+        raise ArgumentError(f"{name} is a traced value; inside a fused function, call the plain one (`.__wrapped__`)")
     advice = "; to pass several arrays, take them as *args" if isinstance(argument, list | tuple) else ""
     raise ArgumentError(f"{name} is a {type(argument).__name__}; pass an array or a number{advice}")
 
@@ -68,12 +71,12 @@ def read_outs(graph: Graph, out: Any, specs: Sequence[Spec], lead: Array) -> lis
     if len(given) != len(specs) or (graph.returns_tuple and not several):
         wanted = f"a tuple of {len(specs)} arrays" if graph.returns_tuple else "one array"
         raise ArgumentError(f"out holds {len(given)} for the {len(specs)} outputs of {graph.name}; pass {wanted}")
-    arrays = []
+    arrays: list[Array] = []
     for value, spec, name in zip(given, specs, out_names(graph), strict=True):
         library = library_of(value)
         if library is None:
             raise ArgumentError(f"{name} is a {type(value).__name__}; pass an array")
-        library.check_writable(value, name)
+        library.before_write(value, name)
         array = library.read(value, name)
         if array.shape != spec.shape or array.dtype is not spec.dtype:
             raise ArgumentError(
@@ -81,6 +84,6 @@ def read_outs(graph: Graph, out: Any, specs: Sequence[Spec], lead: Array) -> lis
                 f"{spec.shape}; they must match"
             )
         check_together("the inputs", lead, name, array)
-        check_distinct(array, name)
+        check_distinct(array, name, zip(arrays, out_names(graph), strict=False))
         arrays.append(array)
     return arrays

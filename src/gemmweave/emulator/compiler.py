@@ -49,9 +49,8 @@ def build_machine() -> bytes:
     return _build("the emulator", files, "-O2")
 
 
-def build_kernel(kernel: Kernel, headers: Mapping[str, str] | None = None) -> bytes:
-    """`headers` stands in for the device library."""
-    library = {name: text for name, text in (headers or library_headers()).items() if not name.startswith("ptx/")}
+def build_kernel(kernel: Kernel) -> bytes:
+    library = {name: text for name, text in library_headers().items() if not name.startswith("ptx/")}
     entry = f'extern "C" void {ENTRY}(const Params* p) {{ {kernel.name}(*p); }}'
     files = {f"{kernel.name}.cu": kernel.source, "unit.cpp": f'#include "{kernel.name}.cu"\n{entry}\n'}
     return _build(kernel.name, {**library, **_read(HERE / "include"), **files}, "-Og")

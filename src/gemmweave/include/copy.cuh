@@ -1,5 +1,10 @@
 // The ways in which a tile reaches shared memory. Each brings its own wait, and a Slot hands out its tile
 // only through that wait, so one kind's copy can never meet another kind's synchronisation.
+//
+// A kind of copy has:
+//   Reader       a tile's place in its tensor; `issue` moves that tile, or starts to, and `advance` steps along K
+//   close, wait  the first follows `issue`, and the second returns once the tile can be read
+//   close_stage, wait_stage   the same for a ring that a whole block fills in order, meeting after each wait
 #pragma once
 
 #include <tile.cuh>
@@ -11,30 +16,36 @@ struct Window {
   int batch, row, col, rows, cols;
 };
 
-// A window in the terms of a tile's inner and outer axes.
+// A caller with other work to do may spread one `issue` over several turns.
+struct Turn {
+  int index = 0, count = 1;
+};
+
+// A window in the terms of a tile's inner and outer axes, for the kinds that compute their own addresses.
 template <class Tile>
 struct Region {
   const typename Tile::Element* origin;
   i64 outer_stride, inner_stride;
   int outer_left, inner_left;
 
-  GW_DEVICE Region(const Tensor<typename Tile::Element>& from, Window at)
+  GW_DEVICE Region(const Tensor<typename Tile::Element>& from, Window at, bool contiguous)
       : origin(from.data + at.batch * from.batch_stride + at.row * from.row_stride + at.col * from.col_stride),
         outer_stride(Tile::transposed ? from.col_stride : from.row_stride),
-        inner_stride(Tile::transposed ? from.row_stride : from.col_stride),
+        inner_stride(contiguous         ? 1
+                     : Tile::transposed ? from.row_stride
+                                        : from.col_stride),
         outer_left(Tile::transposed ? at.cols - at.col : at.rows - at.row),
         inner_left(Tile::transposed ? at.rows - at.row : at.cols - at.col) {}
+
+  GW_DEVICE void advance() {
+    origin += Tile::cols * (Tile::transposed ? outer_stride : inner_stride);
+    (Tile::transposed ? outer_left : inner_left) -= Tile::cols;
+  }
 
   // How many elements of the line lie inside the tensor from (o, i) on; it may be negative. Compare this,
   // never a clamped copy: for sm_90, ptxas 13.0 folds `clamp(n, 0, 8) == 8` into one instruction, wrongly.
   GW_DEVICE int left(int o, int i) const { return o < outer_left ? inner_left - i : 0; }
 };
-
-// A kind of copy has:
-//   issue   moves a tile, or starts to
-//   close   says that a tile has been issued, and  wait  returns once it can be read
-//   close_stage and wait_stage<Pending>   do the same for a ring that a whole block fills in order, and whose
-//           threads meet after the wait
 
 // One thread starts the copy engine, which counts the bytes into a barrier. A box has Box outer rows.
 template <int Box>
@@ -42,18 +53,20 @@ struct Tma {
   template <class T>
   using Source = TensorMap;
 
-  template <class Team>
-  static GW_DEVICE void prepare(u32 barrier, const TensorMap& from) {
-    ptx::barrier_init(barrier, 1);
-    ptx::tma_prefetch_map(from);
-  }
-
   template <class Tile, class Team>
-  static GW_DEVICE void issue(u32 to, u32 barrier, const TensorMap& from, Window at) {
-    if (!Team::leads()) return;
-    ptx::barrier_arrive_expecting(barrier, Tile::bytes);
-    load_share<Tile, 1>(to, barrier, from, at, 0, 0);
-  }
+  struct Reader {
+    const TensorMap* from;
+    Window at;
+
+    GW_DEVICE Reader(const TensorMap& map, Window window) : from(&map), at(window) {}
+    GW_DEVICE void advance() { at.col += Tile::cols; }
+
+    GW_DEVICE void issue(u32 to, u32 barrier, Turn turn) const {
+      if (turn.index > 0 || !Team::leads()) return;
+      ptx::barrier_arrive_expecting(barrier, Tile::bytes);
+      load_share<Tile, 1>(to, barrier, *from, at, 0, 0);
+    }
+  };
 
   // Where Shares blocks need the same tile, each loads its share into all of them: those of `blocks`.
   template <class Tile, int Shares>
@@ -76,15 +89,21 @@ struct Tma {
   }
 
   template <class Team>
+  static GW_DEVICE void prepare(u32 barrier, const TensorMap& from) {
+    ptx::barrier_init(barrier, 1);
+    ptx::tma_prefetch_map(from);
+  }
+
+  template <class Team>
   static GW_DEVICE void close(u32) {}
   static GW_DEVICE void wait(u32 barrier, int phase) { ptx::barrier_wait(barrier, phase); }
 
+  static constexpr int groups = 0;
   static GW_DEVICE void close_stage() {}
   template <int Pending>
   static GW_DEVICE void wait_stage(u32 barrier, int phase) {
     wait(barrier, phase);
   }
-  static constexpr int groups = 0;
 };
 
 // Every thread starts copies of Bytes each, and later learns that its own have landed.
@@ -93,19 +112,49 @@ struct CpAsync {
   template <class T>
   using Source = Tensor<T>;
 
+  template <class Tile, class Team>
+  class Reader : public Region<Tile> {
+    using T = typename Tile::Element;
+    static constexpr u32 count = Bytes / sizeof(T), across = Tile::inner / count, pieces = Tile::outer * across;
+    static constexpr u32 rounds = (pieces + Team::size - 1) / Team::size;
+    // If the team covers whole lines, a thread keeps its column, and its own offset goes into the origin.
+    static constexpr bool whole_lines = Team::size % across == 0;
+
+   public:
+    GW_DEVICE Reader(const Tensor<T>& from, Window at) : Region<Tile>(from, at, true) {
+      const u32 rank = Team::rank();
+      if (whole_lines) this->origin += rank / across * this->outer_stride + rank % across * count;
+    }
+
+    GW_DEVICE void issue(u32 to, u32, Turn turn) const {
+      if (this->outer_left >= Tile::outer && this->inner_left >= Tile::inner) {  // a fifth of the instructions
+        issue_rounds<false>(to, rounds * turn.index / turn.count, rounds * (turn.index + 1) / turn.count);
+      } else if (turn.index == 0) {
+        issue_rounds<true>(to, 0, rounds);
+      }
+    }
+
+   private:
+    template <bool Clipped>
+    GW_DEVICE void issue_rounds(u32 to, u32 begin, u32 end) const {
+      const u32 rank = Team::rank();
+#pragma unroll(Clipped ? 2 : 16)
+      for (u32 first = begin * Team::size; first < end * Team::size; first += Team::size) {
+        if (pieces % Team::size != 0 && first + rank >= pieces) break;
+        const u32 down = whole_lines ? first / across : 0, piece = whole_lines ? rank : first + rank;
+        const u32 o = piece / across, i = piece % across * count;
+        const int left = Clipped ? this->left(down + o, i) : count;
+        const int valid = left >= int(count) ? count : left > 0 ? left : 0;
+        const T* source = this->origin + (whole_lines ? down * this->outer_stride : o * this->outer_stride + i);
+        const u32 place = Tile::unswizzled(down - down % 8, 0) + Tile::offset(down % 8 + o, i);
+        ptx::copy_async<Bytes>(to + place, source, valid * sizeof(T));
+      }
+    }
+  };
+
   template <class Team, class T>
   static GW_DEVICE void prepare(u32 barrier, const Tensor<T>&) {
     ptx::barrier_init(barrier, Team::size);
-  }
-
-  template <class Tile, class Team, class T>
-  static GW_DEVICE void issue(u32 to, u32, const Tensor<T>& from, Window at) {
-    const Region<Tile> region(from, at);
-    if (region.outer_left >= Tile::outer && region.inner_left >= Tile::inner) {
-      issue_pieces<false, Team>(to, region);  // a fifth of the instructions
-    } else {
-      issue_pieces<true, Team>(to, region);
-    }
   }
 
   template <class Team>
@@ -118,34 +167,11 @@ struct CpAsync {
     ptx::fence_async_proxy();  // to wgmma, cp.async's writes are ordinary ones
   }
 
+  static constexpr int groups = 1;  // that close_stage commits, and Pending counts
   static GW_DEVICE void close_stage() { ptx::copy_async_commit(); }
   template <int Pending>
   static GW_DEVICE void wait_stage(u32, int) {
     ptx::copy_async_wait<Pending>();
-  }
-  static constexpr int groups = 1;  // that close_stage commits, and Pending counts
-
- private:
-  template <bool Clipped, class Team, class Tile>
-  static GW_DEVICE void issue_pieces(u32 to, const Region<Tile>& region) {
-    constexpr u32 count = Bytes / sizeof(typename Tile::Element), across = Tile::inner / count;
-    constexpr u32 pieces = Tile::outer * across;
-    // If the team covers whole lines, a thread keeps its column and most of the arithmetic leaves the loop.
-    constexpr bool whole_lines = Team::size % across == 0;
-    const u32 rank = Team::rank();
-    const auto* line = region.origin + (whole_lines ? rank / across * region.outer_stride : 0);
-#pragma unroll(Clipped ? 2 : 16)
-    for (u32 first = 0; first < pieces; first += Team::size) {
-      if (pieces % Team::size != 0 && first + rank >= pieces) break;
-      const u32 down = whole_lines ? first / across : 0, piece = whole_lines ? rank : first + rank;
-      const u32 o = piece / across, i = piece % across * count;
-      const int left = Clipped ? region.left(down + o, i) : count;
-      const int valid = left >= int(count) ? count : left > 0 ? left : 0;
-      const u32 place = Tile::unswizzled(down - down % 8, 0) + Tile::offset(down % 8 + o, i);
-      ptx::copy_async<Bytes>(to + place, line + (whole_lines ? 0 : o * region.outer_stride) + i,
-                             valid * (Bytes / count));
-      if (whole_lines) line += Team::size / across * region.outer_stride;
-    }
   }
 };
 
@@ -156,28 +182,48 @@ struct Sync {
   template <class T>
   using Source = Tensor<T>;
 
-  template <class Team, class T>
-  static GW_DEVICE void prepare(u32, const Tensor<T>&) {}
+  template <class Tile, class Team>
+  class Reader : public Region<Tile> {
+   public:
+    GW_DEVICE Reader(const Tensor<typename Tile::Element>& from, Window at) : Region<Tile>(from, at, Aligned) {}
 
-  template <class Tile, class Team, class T>
-  static GW_DEVICE void issue(u32 to, u32, const Tensor<T>& from, Window at) {
-    constexpr int across = Tile::inner / Tile::chunk, chunks = Tile::outer * across;
-    constexpr int rounds = (chunks + Team::size - 1) / Team::size, most = Aligned ? 4 : 2;
-    constexpr int together = rounds < most ? rounds : most;  // loads in flight before the first store
-    const Region<Tile> region(from, at);
+    GW_DEVICE void issue(u32 to, u32, Turn turn) const {
+      if (turn.index > 0) return;
+      constexpr int across = Tile::inner / Tile::chunk, chunks = Tile::outer * across;
+      constexpr int rounds = (chunks + Team::size - 1) / Team::size, most = Aligned ? 4 : 2;
+      constexpr int together = rounds < most ? rounds : most;  // loads in flight before the first store
 #pragma unroll 1
-    for (u32 first = Team::rank(); first < chunks; first += together * Team::size) {
-      Vector<u32, 4> data[together];
+      for (u32 first = Team::rank(); first < chunks; first += together * Team::size) {
+        Vector<u32, 4> data[together];
 #pragma unroll
-      for (u32 j = 0, c = first; j < together; ++j, c += Team::size) {
-        if (c < chunks) data[j] = load(region, c / across, c % across * Tile::chunk);
-      }
+        for (u32 j = 0, c = first; j < together; ++j, c += Team::size) {
+          if (c < chunks) data[j] = load(c / across, c % across * Tile::chunk);
+        }
 #pragma unroll
-      for (u32 j = 0, c = first; j < together; ++j, c += Team::size) {
-        if (c < chunks) ptx::store_shared(to + Tile::offset(c / across, c % across * Tile::chunk), data[j]);
+        for (u32 j = 0, c = first; j < together; ++j, c += Team::size) {
+          if (c < chunks) ptx::store_shared(to + Tile::offset(c / across, c % across * Tile::chunk), data[j]);
+        }
       }
     }
-  }
+
+   private:
+    GW_DEVICE Vector<u32, 4> load(int o, int i) const {
+      constexpr int a_word = Tile::chunk / 4, bits = 32 / a_word;
+      const int left = this->left(o, i);
+      const i64 step = this->inner_stride;
+      const auto* source = this->origin + o * this->outer_stride + i * step;
+      if (Aligned && left >= Tile::chunk) return ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(source));
+      Vector<u32, 4> data = {};
+#pragma unroll
+      for (int e = 0; e < Tile::chunk; ++e) {
+        if (e < left) data.at[e / a_word] |= u32(ptx::load_global(source + e * step).bits) << e % a_word * bits;
+      }
+      return data;
+    }
+  };
+
+  template <class Team, class T>
+  static GW_DEVICE void prepare(u32, const Tensor<T>&) {}
 
   template <class Team>
   static GW_DEVICE void close(u32) {
@@ -186,26 +232,10 @@ struct Sync {
   }
   static GW_DEVICE void wait(u32, int) {}
 
+  static constexpr int groups = 0;
   static GW_DEVICE void close_stage() {}
   template <int Pending>
   static GW_DEVICE void wait_stage(u32, int) {}
-  static constexpr int groups = 0;
-
- private:
-  template <class Tile>
-  static GW_DEVICE Vector<u32, 4> load(const Region<Tile>& region, int o, int i) {
-    constexpr int a_word = Tile::chunk / 4, bits = 32 / a_word;
-    const int left = region.left(o, i);
-    const i64 step = Aligned ? 1 : region.inner_stride;
-    const auto* source = region.origin + o * region.outer_stride + i * step;
-    if (Aligned && left >= Tile::chunk) return ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(source));
-    Vector<u32, 4> data = {};
-#pragma unroll
-    for (int e = 0; e < Tile::chunk; ++e) {
-      if (e < left) data.at[e / a_word] |= u32(ptx::load_global(source + e * step).bits) << e % a_word * bits;
-    }
-    return data;
-  }
 };
 
 // Room for one tile, which Team fills by Copy again and again.
@@ -221,7 +251,7 @@ class Slot {
 
   // Called by the whole team, once everyone has finished with the previous tile.
   GW_DEVICE void start(const Source& from, Window at) const {
-    Copy::template issue<Tile, Team>(address_, barrier_, from, at);
+    typename Copy::template Reader<Tile, Team>(from, at).issue(address_, barrier_, {});
     Copy::template close<Team>(barrier_);
   }
 

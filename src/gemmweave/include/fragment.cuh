@@ -50,6 +50,16 @@ struct Values {
     return Values<Height, Cols>::from([&](int strip, int i) { return at[first_strip + strip][i]; });
   }
 
+  // Adds `part` to the values from this strip and column on.
+  template <int Height, int Width>
+  GW_DEVICE void add(const Values<Height, Width>& part, int first_strip = 0, int first = 0) {
+#pragma unroll
+    for (int strip = 0; strip < part.strips; ++strip) {
+#pragma unroll
+      for (int i = 0; i < part.count; ++i) at[first_strip + strip][first / 2 + i] += part.at[strip][i];
+    }
+  }
+
   // As a whole layer that a later epilogue needs unrounded. Padding past Cols is dropped, and read as 0.
   template <int Width>
   GW_DEVICE void write(Patch<Rows, Width> patch, const Values<Rows, Width>& values) {

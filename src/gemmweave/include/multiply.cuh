@@ -1,7 +1,6 @@
 // The two families of tensor-core instructions, behind one interface:
 //
 //   multiply(sums, a, b, steps, accumulate)   starts sums (+)= a @ b.T over the first `steps` steps of a
-//   multiply<Steps>(sums, a, b, accumulate)   the same from shared memory: a(strip) and b(column) give the place
 //   commit()                                  closes a group of those
 //   wait<Pending>(sums...)                    returns once all but the last Pending groups have finished
 #pragma once
@@ -28,11 +27,10 @@ struct Wgmma {
     }
   }
 
-  // A strip is 64 rows of a, of which each warp sums 16. The columns must be adjacent rows of b.
-  template <int Steps, int Rows, int Cols, class Left, class Right>
-  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, Left a, Right b, bool accumulate) {
+  // Both from shared memory, the left at a(strip). A strip is 64 rows of a, of which each warp sums 16.
+  template <int Steps, int Rows, int Cols, class Left, class B>
+  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, Left a, Ready<B> b, bool accumulate) {
     using A = typename decltype(a(0))::Layout;
-    using B = typename decltype(b(0))::Layout;
     using Instruction = ptx::Wgmma<Cols, typename A::Element, typename B::Element>;
     ptx::wgmma_fence();
 #pragma unroll
@@ -40,7 +38,7 @@ struct Wgmma {
 #pragma unroll
       for (int strip = 0; strip < Rows / 16; ++strip) {
         Instruction::template issue<A::transposed, B::transposed>(sums.at[strip], descriptor(a(strip).from(0, k)),
-                                                                  descriptor(b(0).from(0, k)), accumulate || k > 0);
+                                                                  descriptor(b.from(0, k)), accumulate || k > 0);
       }
     }
   }
@@ -65,8 +63,7 @@ struct Wgmma {
   static GW_DEVICE u64 descriptor(Ready<Tile> tile) {
     constexpr u64 swizzle = Tile::swizzle == 128 ? 1 : Tile::swizzle == 64 ? 2 : 3;
     constexpr u32 panels = Tile::transposed ? Tile::panel_bytes / 16 : 1;
-    const u32 offset = Tile::transposed ? Tile::unswizzled(tile.col, tile.row) : Tile::unswizzled(tile.row, tile.col);
-    const u32 low = ((tile.address & 0x3FFFF) >> 4) + (offset >> 4) + (panels << 16);
+    const u32 low = ((tile.address() & 0x3FFFF) >> 4) + (tile.offset() >> 4) + (panels << 16);
     return swizzle << 62 | u64(8 * Tile::swizzle / 16) << 32 | low;
   }
 };
@@ -79,22 +76,40 @@ struct MmaSync {
     if (!accumulate) sums = {};
 #pragma unroll
     for (int k = 0; k < a.steps; ++k) {
-      if (k < steps) step(sums, a, k, [&](int col) { return b.from(col, k * a.step); });
+#pragma unroll
+      for (int n = 0; n < Cols; n += 16) {
+        if (k >= steps) continue;
+        u32 right[4];
+        b.from(n, k * a.step).template load_matrices<false>(right);
+#pragma unroll
+        for (int strip = 0; strip < Rows / 16; ++strip) {
+          add<A, typename Tile::Element>(sums.at[strip] + n / 2, a.at[strip] + 4 * k, right);
+        }
+      }
     }
   }
 
-  template <int Steps, int Rows, int Cols, class Left, class Right>
-  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, Left a, Right b, bool accumulate) {
-    using A = typename decltype(a(0))::Layout;
-    if (!accumulate) sums = {};
+  // One step of both operands, in registers. a(strip) and b(column) give their places in shared memory.
+  template <class A, class B, int Rows, int Cols>
+  struct Step {
+    u32 left[Rows / 16][4], right[Cols / 16][4];
+
+    template <class Left, class Right>
+    GW_DEVICE void load(Left a, Right b, int k) {
 #pragma unroll
-    for (int k = 0; k < Steps * A::step; k += A::step) {
-      Fragment<typename A::Element, Rows, A::step> left;
+      for (int strip = 0; strip < Rows / 16; ++strip) a(strip).from(0, k).load_matrices(left[strip]);
 #pragma unroll
-      for (int strip = 0; strip < Rows / 16; ++strip) a(strip).from(0, k).load_matrices(left.at[strip]);
-      step(sums, left, 0, [&](int col) { return b(col).from(0, k); });
+      for (int n = 0; n < Cols; n += 16) b(n).from(0, k).template load_matrices<false>(right[n / 16]);
     }
-  }
+
+    GW_DEVICE void add_to(Values<Rows, Cols>& sums) const {
+#pragma unroll
+      for (int n = 0; n < Cols; n += 16) {
+#pragma unroll
+        for (int strip = 0; strip < Rows / 16; ++strip) add<A, B>(sums.at[strip] + n / 2, left[strip], right[n / 16]);
+      }
+    }
+  };
 
   static GW_DEVICE void commit() {}
 
@@ -102,19 +117,11 @@ struct MmaSync {
   static GW_DEVICE void wait(Sums&...) {}
 
  private:
-  template <int Rows, int Cols, class A, int Width, bool Relu, class Right>
-  static GW_DEVICE void step(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, int k, Right b) {
-    using B = typename decltype(b(0))::Layout::Element;
-#pragma unroll
-    for (int n = 0; n < Cols; n += 16) {
-      u32 right[4];
-      b(n).template load_matrices<false>(right);
-#pragma unroll
-      for (int strip = 0; strip < Rows / 16; ++strip) {
-        ptx::mma<A, B>(sums.at[strip] + n / 2, a.at[strip] + 4 * k, right);
-        ptx::mma<A, B>(sums.at[strip] + n / 2 + 4, a.at[strip] + 4 * k, right + 2);
-      }
-    }
+  // To 16 x 16 sums.
+  template <class A, class B>
+  static GW_DEVICE void add(float* sums, const u32* a, const u32* b) {
+    ptx::mma<A, B>(sums, a, b);
+    ptx::mma<A, B>(sums + 4, a, b + 2);
   }
 };
 

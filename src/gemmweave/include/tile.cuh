@@ -49,14 +49,19 @@ template <class Tile>
 class Ready {
  public:
   using Layout = Tile;
-  const u32 address;
-  const int row, col;
 
-  GW_DEVICE Ready from(int down, int along) const { return {address, row + down, col + along}; }
+  GW_DEVICE u32 address() const { return address_; }
+
+  // Of (row, col) within the tile, as wgmma wants it.
+  GW_DEVICE u32 offset() const {
+    return Tile::transposed ? Tile::unswizzled(col_, row_) : Tile::unswizzled(row_, col_);
+  }
+
+  GW_DEVICE Ready from(int down, int along) const { return {address_, row_ + down, col_ + along}; }
 
   template <bool RowsFirst = true>
   GW_DEVICE void load_matrices(u32* registers) const {
-    ptx::load_matrices<Tile::transposed>(registers, address + Tile::template matrices<RowsFirst>(row, col));
+    ptx::load_matrices<Tile::transposed>(registers, address_ + Tile::template matrices<RowsFirst>(row_, col_));
   }
 
  private:
@@ -64,7 +69,10 @@ class Ready {
   friend class Slot;
   template <class>
   friend class Stage;
-  GW_DEVICE Ready(u32 address, int row, int col) : address(address), row(row), col(col) {}
+  GW_DEVICE Ready(u32 address, int row, int col) : address_(address), row_(row), col_(col) {}
+
+  u32 address_;
+  int row_, col_;
 };
 
 }  // namespace gw

@@ -32,7 +32,9 @@ class Choices:
     def subset(self, name: str, usual: list[tuple[int, ...]], legal: Sequence[int]) -> list[tuple[int, ...]]:
         if not self._pinned(name):
             return usual
-        if not isinstance(self._pins[name], list | tuple) or any(each not in legal for each in self._pins[name]):
+        if not isinstance(self._pins[name], list | tuple) or any(
+            type(each) is not int or each not in legal for each in self._pins[name]
+        ):
             self._refuse(name, f"a list of any of {list(legal)}")
         return [tuple(sorted(set(self._pins[name])))]
 

@@ -31,7 +31,7 @@ class Options:
         if not isinstance(pins, Mapping):
             raise ArgumentError(f"plan is {pins!r}; give a dict of the fields to pin, such as {{'stages': 2}}")
         changed = replace(self, **options, plan=dict(pins))
-        _check("arch", changed.arch or "sm_90", list(GPUS))
+        _check("arch", "sm_90" if changed.arch is None else changed.arch, list(GPUS))
         _check("copy", changed.copy, COPIES)
         _check("device", changed.device, DEVICES)
         if not isinstance(changed.fast_accum, bool):

@@ -1,6 +1,6 @@
 """Refuses an `out` whose writes could change what the same call still has to read or write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,11 @@ from gemmweave.runtime.arrays import Array
 EFFORT = 100_000  # of NumPy's exact search, beyond which an overlap is assumed
 
 
-def check_distinct(out: Array, name: str) -> None:
+def check_distinct(out: Array, name: str, others: Iterable[tuple[Array, str]]) -> None:
+    """No two elements of the outputs may lie in one place."""
+    for other, other_name in others:
+        if _overlap(out, other):
+            raise ArgumentError(f"{name} overlaps {other_name}; give each output memory of its own")
     reach = 0
     for stride, size in sorted(
         (abs(stride), size) for stride, size in zip(out.strides, out.shape, strict=True) if size > 1
@@ -23,10 +27,7 @@ def check_distinct(out: Array, name: str) -> None:
 
 
 def check_overlap(graph: Graph, arguments: Mapping[int, Array], outs: Sequence[Array], names: Sequence[str]) -> None:
-    for index, (output, out, name) in enumerate(zip(graph.outputs, outs, names, strict=True)):
-        for other, other_name in zip(outs[:index], names, strict=False):
-            if _overlap(out, other):
-                raise ArgumentError(f"{name} overlaps {other_name}; give each output memory of its own")
+    for output, out, name in zip(graph.outputs, outs, names, strict=True):
         for load in graph.loads:
             read = _viewed(load, arguments[load.argument.index])
             if _overlap(out, read) and not _in_place(graph, output, out, load, read):

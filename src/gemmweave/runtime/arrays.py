@@ -70,8 +70,8 @@ class Library(ABC):
         yield array.address
         self.written(array)
 
-    def check_writable(self, value: Any, name: str) -> None:  # noqa: B027
-        """Raises if `value` cannot be an `out`."""
+    def before_write(self, value: Any, name: str) -> None:  # noqa: B027
+        """Called on an `out`. Raises if it cannot be one."""
 
     def written(self, array: Array) -> None:  # noqa: B027
         """Called on an output once its computation is under way."""

@@ -62,7 +62,7 @@ class NumPy(Library):
     def empty(self, spec: Spec, like: Array) -> Any:
         return _empty(np, spec)
 
-    def check_writable(self, value: Any, name: str) -> None:
+    def before_write(self, value: Any, name: str) -> None:
         if not value.flags.writeable:
             raise ArgumentError(f"{name} is read-only; pass a writable array")
 
@@ -91,6 +91,10 @@ class PyTorch(Library):
 
     def stream(self, array: Array) -> int:
         return int(self._torch._C._cuda_getCurrentRawStream(array.device))
+
+    def before_write(self, value: Any, name: str) -> None:
+        if not value.is_inference():  # so that autograd notices if it had saved the old contents
+            self._torch.autograd.graph.increment_version(value)
 
 
 class CuPy(Library):
@@ -165,7 +169,7 @@ class Jax(DLPack):
         _dtype(value.dtype, name)
         return super().read(value, name)
 
-    def check_writable(self, value: Any, name: str) -> None:
+    def before_write(self, value: Any, name: str) -> None:
         raise ArgumentError(f"{name} is a JAX array, which cannot change; leave out= away and use the result")
 
 

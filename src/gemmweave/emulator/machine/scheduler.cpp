@@ -83,9 +83,11 @@ bool land_a_copy(std::vector<Thread>& threads) {
   for (Thread& thread : threads) {
     if (thread.done || !thread.barrier || thread.barrier->in_flight.empty()) continue;
     machine.current = &thread;
-    std::vector<Deferred> landing;
-    landing.swap(thread.barrier->in_flight);
-    for (const Deferred& copy : landing) copy();
+    // No more than the waiter needs: a barrier that completes too soon then leaves a copy in flight.
+    std::vector<Deferred>& queue = thread.barrier->in_flight;
+    size_t landed = 0;
+    while (landed < queue.size() && !thread.ready()) queue[landed++]();
+    queue.erase(queue.begin(), queue.begin() + landed);
     return true;
   }
   return false;

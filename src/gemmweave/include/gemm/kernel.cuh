@@ -1,9 +1,9 @@
 // The gemm kernel: x times one weight, or times several that share it, and an epilogue on their sums.
 #pragma once
 
-#include <gemm/mainloop.cuh>
 #include <gemm/multistage.cuh>
 #include <gemm/reductions.cuh>
+#include <gemm/tiles.cuh>
 #include <gemm/tma_ring.cuh>
 #include <store.cuh>
 
@@ -22,7 +22,7 @@ GW_DEVICE auto gemm(Size size, u8* scratch, const Feeds&... feeds) {
     };
 
     if constexpr (Plan::multistage) {
-      Multistage<Plan, Feeds...> ring(order, feeds...);
+      Multistage<Plan, Feeds...> ring(feeds...);
       consume(ring);
     } else {
       // A further warpgroup produces. It needs few registers, and gives the others the rest.

@@ -6,15 +6,24 @@
 
 namespace gw {
 
+// A feed, and how far it has come in the current unit.
+template <class Gemm, class Feed>
+struct Reading {
+  using Reader = typename Feed::Copy::template Reader<typename Feed::Tile, Block<32 * Gemm::warps>>;
+
+  Feed feed;
+  Reader reader;
+};
+
 template <class Plan, class... Feeds>
-class Multistage : Feeds... {
+class Multistage : Reading<Plan, Feeds>... {
   using Team = Block<32 * Plan::warps>;
   static constexpr int ahead = Plan::stages - 1, groups = (Feeds::Copy::groups + ...);
 
  public:
   static constexpr int teams = 1, in_flight = 0;
 
-  GW_DEVICE Multistage(const Order<Plan>& order, const Feeds&... feeds) : Feeds(feeds)..., order_(order) {
+  GW_DEVICE explicit Multistage(const Feeds&... feeds) : Reading<Plan, Feeds>{feeds, {feeds.from, {}}}... {
     if (Team::leads()) {
       for (int stage = 0; stage < Plan::stages; ++stage) {
         (Feeds::Copy::template prepare<Team>(barrier<Feeds>(stage), feeds.from), ...);
@@ -23,56 +32,51 @@ class Multistage : Feeds... {
     }
   }
 
-  GW_DEVICE void begin(const Order<Plan>&, u32, const Unit& unit) {
+  GW_DEVICE void begin(const Order<Plan>& order, u32, const Unit& unit) {
     Team::sync();  // the barriers exist, and the last unit's stages are free
-    unit_ = unit;
-    loaded_ = 0;
+    ((reading<Feeds>().reader = {reading<Feeds>().feed.from, Feeds::window(order, unit, 0)}), ...);
+    unloaded_ = unit.blocks;
 #pragma unroll 1
-    for (int stage = 0; stage < ahead; ++stage) load_next();
+    for (int stage = 0; stage < ahead; ++stage) refill();
   }
 
   GW_DEVICE auto acquire() {
     (Feeds::Copy::template wait_stage<(ahead - 1) * groups>(barrier<Feeds>(next_.index), next_.phase), ...);
     if constexpr (same<typename Plan::Mma, Wgmma>) ptx::fence_async_proxy();
     Team::sync();  // everyone's part has landed, and everyone has left the stage before
-    if (!loads_last_) load_next();
     const auto tiles = next_.tiles();
     next_.advance();
     return tiles;
   }
 
-  GW_DEVICE void release() {
-    if (loads_last_) load_next();
+  // Refills the stage before the one acquired last. It is closed even past the end of K, so that the number
+  // of pending groups stays the same.
+  GW_DEVICE void refill(Turn turn = {}) {
+    if (unloaded_ > 0) {
+      (reading<Feeds>().reader.issue(free_.address() + Feeds::offset, barrier<Feeds>(free_.index), turn), ...);
+    }
+    if (turn.index + 1 < turn.count) return;
+    (Feeds::Copy::close_stage(), ...);
+    (reading<Feeds>().reader.advance(), ...);
+    if (unloaded_-- > 0) free_.advance();
   }
 
-  GW_DEVICE void end(u32) {}
+  GW_DEVICE void release() {}
+  GW_DEVICE void end() {}
 
  private:
+  template <class Feed>
+  GW_DEVICE Reading<Plan, Feed>& reading() {
+    return *this;
+  }
+
   template <class Feed>
   static GW_DEVICE u32 barrier(int stage) {
     return ptx::shared_base() + Plan::barriers + 8 * (Feed::index * Plan::stages + stage);
   }
 
-  // A stage is closed even past the end of K, so that the number of pending groups stays the same.
-  GW_DEVICE void load_next() {
-    if (loaded_ < unit_.blocks) {
-      (Feeds::Copy::template issue<typename Feeds::Tile, Team>(free_.address() + Feeds::offset,
-                                                               barrier<Feeds>(free_.index), Feeds::from,
-                                                               Feeds::window(order_, unit_, loaded_)),
-       ...);
-      free_.advance();
-      ++loaded_;
-    }
-    (Feeds::Copy::close_stage(), ...);
-  }
-
-  const Order<Plan>& order_;
-  // Every other warpgroup loads after it multiplies, so the tensor cores have work while either is loading.
-  // That takes a stage to spare.
-  const bool loads_last_ = ahead > 1 && (Plan::warps == 4 || warp_index() / 4 % 2 == 0);
-  Unit unit_ = {};
   Stage<Plan> next_, free_;
-  int loaded_ = 0;
+  int unloaded_ = 0;
 };
 
 }  // namespace gw

@@ -56,6 +56,7 @@ class TmaRing {
   // The consumers' side. `begin` and `end` bracket a unit's stages.
   GW_DEVICE void begin(const Order<Plan>& order, u32 number, const Unit&) {
     if constexpr (Plan::pingpong) {
+      other_team_ = ~number & 1;
       if (number == 0) return;
       next_.skip(order.unit(number - 1).blocks);
       oldest_ = next_;
@@ -70,6 +71,8 @@ class TmaRing {
     return tiles;
   }
 
+  GW_DEVICE void refill() {}  // the producer does
+
   GW_DEVICE void release() {
     if constexpr (cluster > 1) {
       if (lane() < cluster) ptx::barrier_arrive_at(empty(oldest_.index), lane());
@@ -79,8 +82,8 @@ class TmaRing {
     oldest_.advance();
   }
 
-  GW_DEVICE void end(u32 number) {
-    if (Plan::pingpong && lane() == 0) ptx::barrier_arrive(turn(~number & 1));
+  GW_DEVICE void end() {
+    if (Plan::pingpong && lane() == 0) ptx::barrier_arrive(turn(other_team_));
   }
 
  private:
@@ -100,6 +103,7 @@ class TmaRing {
   }
 
   Stage<Plan> next_, oldest_;
+  int other_team_ = 0;
 };
 
 }  // namespace gw

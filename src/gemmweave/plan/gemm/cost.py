@@ -1,24 +1,27 @@
 """How long a gemm plan takes, in clocks. The constants are fitted to sweeps on an H100."""
 
 from gemmweave.plan.cost import MMA_SYNC_SHARE, bytes_a_row, joined
-from gemmweave.plan.gemm.plan import GemmPlan
+from gemmweave.plan.gemm.plan import Feed, GemmPlan
 from gemmweave.plan.memory import ceil_div
 
-START = 2500  # from the launch to the first stage's arrival
-START_A_CLUSTER = 300
+START = 4300  # from the launch to the first stage's arrival
+START_A_CLUSTER = 530
 LOAD_LATENCY = 1100
-SM_BYTES_A_CLOCK = 70  # from L2 into one SM
-L2_BYTES_A_CLOCK = 30  # for each SM of the chip
-SHARED_BYTES_A_CLOCK = 200  # as the tensor cores' operands
+SM_BYTES_A_CLOCK = 76  # from L2 into one SM
+L2_BYTES_A_CLOCK = 42  # for each SM of the chip
+NEIGHBOURS = 16  # SMs that reach L2 together
+COALESCING = 0.44
+SHARED_BYTES_A_CLOCK = 130  # as the tensor cores' operands
 NARROW_BOX = 1.0  # clocks for each line of a TMA box, which matters where lines are short
-STAGE = 120  # a warp's own time for a stage: barriers, and issuing
-DRAIN = 150  # waiting for all wgmmas, where a stage must be finished before the next
+STAGE = 72  # a warp's own time for a stage: barriers, and issuing
+DRAIN = 55  # waiting for all wgmmas, where a stage must be finished before the next
 MEETING = 200  # a multistage block's barrier and copies, which no multiplication covers
-EPILOGUE = 1.5  # clocks an instruction
-BOX = 70  # a TMA store
-DIRECT = 1.5  # a column of a strip, stored from registers
-SPLIT = 2500  # the fences and the tally
-CONTENTION = 4.0
+A_COPY = 6.0  # one instruction of those
+EPILOGUE = 0.93  # clocks an instruction
+BOX = 62  # a TMA store
+DIRECT = 3.4  # a column of a strip, stored from registers
+SPLIT = 2200  # the fences and the tally
+CONTENTION = 4.5
 
 
 def clocks(plan: GemmPlan) -> float:
@@ -58,18 +61,26 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
         tensor /= MMA_SYNC_SHARE
         read = plan.warps_a_tile * (16 * strips * parts + cols) * 32 * steps * SHARED_BYTES_A_CLOCK / 128
         alone = tensor * 4 / plan.warps_a_tile + STAGE
-    from_l2 = sum(feed.tile.bytes / feed.tile.shares for feed in plan.feeds)
-    loads = max(
+    from_l2 = sum(feed.tile.bytes / _readers(plan, feed) for feed in plan.feeds)
+    into_sm = max(
         plan.stage_bytes / SM_BYTES_A_CLOCK,
-        from_l2 * busy_sms / (L2_BYTES_A_CLOCK * gpu.sms),
         NARROW_BOX * sum(feed.tile.bytes / feed.tile.swizzle for feed in plan.feeds),
     )
-    shared = sharing * joined(tensor, read / SHARED_BYTES_A_CLOCK, loads, order=CONTENTION)
+    from_l2 *= busy_sms / (L2_BYTES_A_CLOCK * gpu.sms)
+    shared = sharing * joined(tensor, read / SHARED_BYTES_A_CLOCK, into_sm, from_l2, order=CONTENTION)
     if not plan.specialised:
         slow = sum(feed.tile.bytes / feed.copy.bytes for feed in plan.feeds if feed.copy.kind != "tma") / plan.threads
         blocking = LOAD_LATENCY * any(feed.copy.kind == "sync" for feed in plan.feeds)
-        shared += (MEETING + 8 * slow + blocking) / sharing
+        shared += (MEETING + blocking) / sharing + A_COPY * slow * plan.warpgroups
     return max(shared, alone, LOAD_LATENCY / max(plan.stages - 1, 1))
+
+
+def _readers(plan: GemmPlan, feed: Feed) -> float:
+    """How many blocks one read from L2 serves. Without multicast, neighbouring SMs still share some."""
+    rows = plan.oriented(plan.problem.rows, plan.stage.width)[0]
+    down = max(1, min(ceil_div(rows, plan.tile[0]), plan.band * plan.cluster[0], NEIGHBOURS // plan.cluster[1]))
+    alongside = 1 if plan.split_k > 1 else NEIGHBOURS / down if feed.left else down
+    return float(feed.tile.shares * max(1, alongside / feed.tile.shares) ** COALESCING)
 
 
 def _epilogue(plan: GemmPlan) -> float:

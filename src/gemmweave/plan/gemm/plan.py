@@ -119,10 +119,9 @@ class GemmPlan(KernelPlan):
     def part(self) -> tuple[int, int]:
         """The share of those that is multiplied at a time. Promotion needs registers for it twice."""
         strips, cols = self.sums
-        if not self.promote or strips * cols <= 128:
+        if not (self.promote and self.problem.gpu.has_wgmma) or strips * cols <= 128:
             return strips, cols
-        strips, unit = (1, 8) if self.problem.gpu.has_wgmma else (strips, 16)
-        return strips, max((each for each in range(unit, 128 // strips + 1, unit) if cols % each == 0), default=unit)
+        return 1, max(each for each in range(8, 129, 8) if cols % each == 0)
 
     @property
     def piece(self) -> int:
@@ -145,7 +144,7 @@ class GemmPlan(KernelPlan):
             by_row, by_col = self.oriented(self.problem.graph.by_row(operand), operand.width != 1)
             vectors += 2 * strips if by_row else ceil_div(cols * operand.dtype.size, 128) if by_col else 1
         mainloop = part_strips * part_cols // 2 if self.promote else 0
-        mainloop += 0 if self.problem.gpu.has_wgmma else 4 * strips + 8
+        mainloop += 0 if self.problem.gpu.has_wgmma else 8 * strips + cols // 2  # two steps of both operands
         mainloop += 0 if self.specialised else 20
         epilogue = self.piece // 4 * (len(self.stage.results) - 1 + self._matrix_operands) + 8
         return strips * cols // 2 + vectors + max(mainloop, epilogue) + BOOKKEEPING_REGISTERS
@@ -219,8 +218,8 @@ class GemmPlan(KernelPlan):
     def grid(self) -> Grid:
         cluster, gpu = self.cluster_m * self.cluster_n, self.problem.gpu
         across = max(1, ceil_div(self.stage.width, self.tile_n * self.cluster_n)) * cluster * self.split_k
-        # Clusters cannot span the chip's groups of SMs, whose sizes are only sure to be even.
-        usable = gpu.sms if cluster <= 2 or gpu.sms < 16 else gpu.sms // 16 * 16
+        # A cluster cannot span the chip's groups of SMs, whose sizes are only sure to be even.
+        usable = gpu.sms if cluster <= 2 else gpu.sms - gpu.sms // 8
         blocks = max(1, usable * self.blocks_per_sm // cluster) * cluster
         return Grid(self.tile_m * self.cluster_m, across, blocks, cluster=cluster)
 

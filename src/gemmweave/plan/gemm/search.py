@@ -16,6 +16,7 @@ from gemmweave.plan.stages import stages_of
 MAX_SPLIT_SCRATCH = 64_000_000
 MAX_STAGES = 12
 BAND_ROWS = 2048  # a wave of blocks then covers about a square
+THIN_STAGE = 18 * KIB
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 SIZES = range(16, 513, 16)
 
@@ -102,14 +103,17 @@ def _with_buffers(lean: GemmPlan, stages: list[int], stagings: list[int]) -> Gem
     )
     useful = turns * ceil_div(lean.k_blocks, lean.split_k) + 1 if lean.specialised else 4
 
+    if lean.stage_bytes <= THIN_STAGE:  # leave room for the next kernel's block to start beside this one
+        room = min(room, lean.problem.gpu.shared_limit(2) - lean.shared_bytes - 512)
+
     def depth_beside(staging: int) -> int:
         left = room - (staging - lean.staging) * 4 * lean.warpgroups * len(lean.stores)
         return min(lean.stages + left // lean.stage_bytes, stages[0], max(useful, lean.stages))
 
     wanted = min(4, max(depth_beside(lean.staging), lean.stages))
     staging = next((each for each in stagings if depth_beside(each) >= wanted), lean.staging)
-    if lean.swap and turns == 1:
-        staging = lean.staging  # a few rows, once: staging would only add latency
+    if lean.swap and lean.tile_m <= 32:
+        staging = lean.staging  # for so few rows, staging would only add latency
     return replace(lean, stages=max(depth_beside(staging), lean.stages), staging=staging)
 
 

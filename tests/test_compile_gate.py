@@ -1,0 +1,101 @@
+"""A spread of default plans must compile cleanly: a spill or a serialised wgmma is right, but slow."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from programs import block, chain_specs, gated, linear, relu_chain
+
+import gemmweave as gw
+from gemmweave.codegen.generate import generate
+from gemmweave.plan.gpus import GPUS
+from gemmweave.runtime.nvrtc import compile_kernel
+
+
+def specs(dtype, *shapes):
+    return [gw.Spec(shape, dtype) for shape in shapes]
+
+
+def leaky_chain(x, *weights, slope=1.3):
+    for w in weights:
+        x = gw.leaky_relu(x @ w.T, slope)
+    return x
+
+
+def everything(x, w, b, c, rows):
+    z = x @ w.T * rows + b
+    return gw.gelu(z) + c, z.to("fp32"), gw.absmax(z), z.sum(0)
+
+
+def fp8_gated(x, gate, up, scale):
+    return (gw.silu(x @ gate.T * scale) * (x @ up.T)).to("e4m3")
+
+
+ANYWHERE = {
+    "narrow chain": (relu_chain, chain_specs(1 << 22, [32, 64, 64, 16])),
+    "ragged chain": (relu_chain, chain_specs(5000, [13, 100, 37, 3])),
+    "linear": (linear, specs("fp16", (4096, 1024), (4096, 1024), (4096,))),
+    "one row": (linear, specs("fp16", (1, 7168), (384, 7168), (384,))),
+    "ragged gemm": (linear, specs("fp16", (1000, 999), (777, 999), (777,))),
+}
+ON_HOPPER = {
+    "three wide layers": (leaky_chain, chain_specs(1 << 20, [32, 256, 128, 64])),
+    "three wide layers, few rows": (leaky_chain, chain_specs(1024, [32, 256, 128, 64])),
+    "five layers": (relu_chain, chain_specs(1 << 20, [128] * 6, "bf16")),
+    "the widest layers": (relu_chain, chain_specs(1 << 16, [256, 256, 192])),
+    "residual block": (block, specs("bf16", (1 << 18, 96), (384, 96), (384,), (96, 384), (96,))),
+    "gated": (gated, specs("bf16", (4096, 4096), (14336, 4096), (14336, 4096), (14336,), (14336,))),
+    "a crowded epilogue": (everything, specs("bf16", (8192, 2048), (2048, 2048), (2048,), (8192, 2048), (8192, 1))),
+    "promoted FP8": (fp8_gated, [*specs("e4m3", (4096, 4096), (14336, 4096), (14336, 4096)), 0.5]),
+    "promoted FP8, few rows": (fp8_gated, [*specs("e4m3", (16, 4096), (14336, 4096), (14336, 4096)), 0.5]),
+}
+CASES = [
+    *((name, arch) for name in ANYWHERE for arch in ("sm_75", "sm_80", "sm_90")),
+    *((name, arch) for name in ("narrow chain", "linear") for arch in ("sm_86", "sm_89", "sm_100", "sm_120")),
+    *((name, "sm_90") for name in ON_HOPPER),
+    ("three wide layers", "sm_80"),
+    ("promoted FP8", "sm_89"),
+    ("promoted FP8", "sm_120"),
+]
+
+
+def compiled_for(name, arch):
+    program, arguments = (ANYWHERE | ON_HOPPER)[name]
+    kernels = generate(gw.fuse(program).compile(*arguments, arch=arch).plan)
+    return [compile_kernel(kernel, GPUS[arch].version) for kernel in kernels]
+
+
+@pytest.mark.parametrize(("name", "arch"), CASES)
+def test_no_spill_and_no_serialised_wgmma(name, arch):
+    for binary in compiled_for(name, arch):
+        assert binary.registers, "ptxas's report is missing, so nothing was checked"
+        assert binary.flaw is None
+
+
+def test_the_gate_sees_a_kernel_that_is_short_of_registers():
+    plan = gw.fuse(relu_chain).compile(*chain_specs(1 << 20, [128] * 6), arch="sm_90").plan
+    (kernel,) = generate(plan)
+    bounds = f"__launch_bounds__({kernel.threads}, "
+    assert bounds in kernel.source
+    starved = type(kernel)(**vars(kernel) | {"source": kernel.source.replace(bounds, "__launch_bounds__(640, ")})
+    assert compile_kernel(starved, 90).flaw
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "instructions"),
+    [
+        ("three wide layers", "sm_90", ["HGMMA", "UTMALDG", "UTMASTG"]),
+        ("promoted FP8", "sm_90", ["QGMMA", "UTMALDG", "USETMAXREG"]),
+        ("linear", "sm_80", ["HMMA.16816", "LDGSTS"]),
+        ("linear", "sm_75", ["HMMA.1688"]),
+    ],
+)
+def test_the_machine_code_has_the_instructions_meant(name, arch, instructions, tmp_path):
+    import nvidia
+
+    packaged = (path for root in nvidia.__path__ for path in Path(root).glob("*/bin/nvdisasm"))
+    (tmp_path / "kernel.cubin").write_bytes(compiled_for(name, arch)[0].image)
+    command = [next(packaged, None) or shutil.which("nvdisasm"), "-c", tmp_path / "kernel.cubin"]
+    code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert [each for each in instructions if each not in code] == []
