@@ -16,11 +16,6 @@ struct Window {
   int batch, row, col, rows, cols;
 };
 
-// A caller with other work to do may spread one `issue` over several turns.
-struct Turn {
-  int index = 0, count = 1;
-};
-
 // A window in the terms of a tile's inner and outer axes, for the kinds that compute their own addresses.
 template <class Tile>
 struct Region {
@@ -61,8 +56,8 @@ struct Tma {
     GW_DEVICE Reader(const TensorMap& map, Window window) : from(&map), at(window) {}
     GW_DEVICE void advance() { at.col += Tile::cols; }
 
-    GW_DEVICE void issue(u32 to, u32 barrier, Turn turn) const {
-      if (turn.index > 0 || !Team::leads()) return;
+    GW_DEVICE void issue(u32 to, u32 barrier) const {
+      if (!Team::leads()) return;
       ptx::barrier_arrive_expecting(barrier, Tile::bytes);
       load_share<Tile, 1>(to, barrier, *from, at, 0, 0);
     }
@@ -126,12 +121,20 @@ struct CpAsync {
       if (whole_lines) this->origin += rank / across * this->outer_stride + rank % across * count;
     }
 
-    GW_DEVICE void issue(u32 to, u32, Turn turn) const {
-      if (this->outer_left >= Tile::outer && this->inner_left >= Tile::inner) {  // a fifth of the instructions
-        issue_rounds<false>(to, rounds * turn.index / turn.count, rounds * (turn.index + 1) / turn.count);
-      } else if (turn.index == 0) {
-        issue_rounds<true>(to, 0, rounds);
-      }
+    GW_DEVICE void issue(u32 to, u32) const {
+      if (whole_tiles() > 0) return issue_whole(to, 0, 1);
+      issue_rounds<true>(to, 0, rounds);
+    }
+
+    // How many tiles from here on lie wholly inside the tensor. Those take a fifth of the instructions
+    // and no branch, so a caller can spread each over several turns, between its other work.
+    GW_DEVICE int whole_tiles() const {
+      const int rows = Tile::transposed ? this->inner_left : this->outer_left;
+      return rows >= Tile::rows ? (Tile::transposed ? this->outer_left : this->inner_left) / Tile::cols : 0;
+    }
+
+    GW_DEVICE void issue_whole(u32 to, int turn, int turns) const {
+      issue_rounds<false>(to, rounds * turn / turns, rounds * (turn + 1) / turns);
     }
 
    private:
@@ -187,8 +190,7 @@ struct Sync {
    public:
     GW_DEVICE Reader(const Tensor<typename Tile::Element>& from, Window at) : Region<Tile>(from, at, Aligned) {}
 
-    GW_DEVICE void issue(u32 to, u32, Turn turn) const {
-      if (turn.index > 0) return;
+    GW_DEVICE void issue(u32 to, u32) const {
       constexpr int across = Tile::inner / Tile::chunk, chunks = Tile::outer * across;
       constexpr int rounds = (chunks + Team::size - 1) / Team::size, most = Aligned ? 4 : 2;
       constexpr int together = rounds < most ? rounds : most;  // loads in flight before the first store
@@ -251,7 +253,7 @@ class Slot {
 
   // Called by the whole team, once everyone has finished with the previous tile.
   GW_DEVICE void start(const Source& from, Window at) const {
-    typename Copy::template Reader<Tile, Team>(from, at).issue(address_, barrier_, {});
+    typename Copy::template Reader<Tile, Team>(from, at).issue(address_, barrier_);
     Copy::template close<Team>(barrier_);
   }
 

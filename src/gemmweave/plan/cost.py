@@ -2,8 +2,6 @@
 
 from gemmweave.ir.graph import Graph
 
-MMA_SYNC_SHARE = 0.62  # of the tensor cores' peak rate
-
 
 def bytes_a_row(graph: Graph) -> tuple[int, int]:
     """Loaded and stored."""

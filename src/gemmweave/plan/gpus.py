@@ -17,7 +17,7 @@ class Gpu:
     shared_a_block: int  # bytes
     shared_an_sm: int
     threads_an_sm: int
-    flops_a_clock: int  # dense 16-bit with fp32 sums, on one SM
+    flops_a_clock: int  # on one SM: dense 16-bit with fp32 sums, by the instructions that its plans use
     bytes_a_clock: int  # from device memory, for the whole chip
 
     @property
@@ -65,6 +65,7 @@ GPUS = {
         Gpu("sm_120", 170, 99 * KIB, 100 * KIB, 1536, 512, 680),  # RTX 5090
     )
 }
+HOPPER_MMA_SYNC_FLOPS = 2730  # an instruction every six clocks
 DEFAULT_ARCH = "sm_90"
 
 
@@ -94,4 +95,5 @@ class Card:
             raise DeviceError(f"arch is {arch}, but {self.name} is sm_{self.version}; it runs plans for {choices}")
         if self.shared_a_block < gpu.shared_a_block:
             gpu = replace(gpu, shared_a_block=self.shared_a_block, shared_an_sm=self.shared_an_sm)
-        return replace(gpu, sms=self.sms, bytes_a_clock=own.bytes_a_clock * self.sms // own.sms)
+        flops = HOPPER_MMA_SYNC_FLOPS if own.has_wgmma and not gpu.has_wgmma else own.flops_a_clock
+        return replace(gpu, sms=self.sms, flops_a_clock=flops, bytes_a_clock=own.bytes_a_clock * self.sms // own.sms)

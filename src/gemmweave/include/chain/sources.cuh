@@ -90,25 +90,19 @@ class ResidentWeight : public Source {
   GW_DEVICE void start(const Walk<Chain>& walk) {
     if (!Plan::per_batch && walk.run > 0) return;
     phase_ = Plan::per_batch ? walk.run & 1 : 0;
-    landed_ = false;
     slot_.start(from_, {Plan::per_batch ? walk.batch : 0, 0, 0, Plan::height, Plan::width});
   }
 
   // Warps that had no tile wait too: none may leave while its share of the copy is in flight.
   GW_DEVICE void finish() { slot_.wait(phase_); }
 
-  // The weight from row n and column k on. Even a wait that passes at once costs 1 to 2% a layer.
-  GW_DEVICE Ready<Tile> block(int n, int k) {
-    const Ready<Tile> whole = slot_.wait(phase_, landed_);
-    landed_ = true;
-    return whole.from(n, k);
-  }
+  // The weight from row n and column k on. A layer asks for (0, 0) first.
+  GW_DEVICE Ready<Tile> block(int n, int k) const { return slot_.wait(phase_, n > 0 || k > 0).from(n, k); }
 
  private:
   const typename Whole::Source& from_;
   const Whole slot_;
   int phase_ = 0;
-  bool landed_ = false;
 };
 
 // A per-column operand, such as a bias. It is widened once, and ordered so that a lane gets its four

@@ -59,22 +59,35 @@ GW_DEVICE void mainloop(MmaSync, Values<Rows, Cols>& sums, Ring& ring, int block
                             [&](int col) { return tiles.right.from(right(col), 0); }, step * Plan::Left::step);
   };
 
-  load(0);
-#pragma unroll 1
-  for (int block = 0; block < blocks; ++block) {
+  const auto multiply_stage = [&](bool last, auto after_step) {
     Values<Rows, Cols> stage_sums = {};
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
       if (step + 1 < steps) {
         load(step + 1);
-      } else if (block + 1 < blocks) {
+      } else if (!last) {
         tiles = ring.acquire();
         load(0);
       }
       operands[step % 2].add_to(Plan::promote ? stage_sums : sums);
-      if (step + 1 < steps) ring.refill({step, steps - 1});
+      if (step + 1 < steps) after_step(step);
     }
     if constexpr (Plan::promote) sums.add(stage_sums);
+  };
+
+  load(0);
+  int block = 0;
+  if constexpr (Ring::takes_turns) {  // a loop without a branch, which is 10% faster on an H100
+#pragma unroll 1
+    for (const int whole = ring.whole_refills(); block < whole; ++block) {
+      multiply_stage(false, [&](int step) { ring.refill_whole(step, steps - 1); });
+    }
+  }
+#pragma unroll 1
+  for (; block < blocks; ++block) {
+    multiply_stage(block + 1 == blocks, [&](int step) {
+      if (step == 0) ring.refill();
+    });
   }
 }
 

@@ -51,20 +51,37 @@ class Multistage : Reading<Plan, Feeds>... {
 
   // Refills the stage before the one acquired last. It is closed even past the end of K, so that the number
   // of pending groups stays the same.
-  GW_DEVICE void refill(Turn turn = {}) {
-    if (unloaded_ > 0) {
-      (reading<Feeds>().reader.issue(free_.address() + Feeds::offset, barrier<Feeds>(free_.index), turn), ...);
-    }
-    if (turn.index + 1 < turn.count) return;
-    (Feeds::Copy::close_stage(), ...);
-    (reading<Feeds>().reader.advance(), ...);
-    if (unloaded_-- > 0) free_.advance();
+  GW_DEVICE void refill() {
+    if (unloaded_ > 0)
+      (reading<Feeds>().reader.issue(free_.address() + Feeds::offset, barrier<Feeds>(free_.index)), ...);
+    close();
+  }
+
+  // Where every feed uses cp.async, this many of the coming refills can be made in turns instead.
+  static constexpr bool takes_turns = groups == sizeof...(Feeds);
+
+  GW_DEVICE int whole_refills() {
+    int count = unloaded_;
+    const auto limit = [&](int whole) { count = whole < count ? whole : count; };
+    (limit(reading<Feeds>().reader.whole_tiles()), ...);
+    return count;
+  }
+
+  GW_DEVICE void refill_whole(int turn, int turns) {
+    (reading<Feeds>().reader.issue_whole(free_.address() + Feeds::offset, turn, turns), ...);
+    if (turn + 1 == turns) close();
   }
 
   GW_DEVICE void release() {}
   GW_DEVICE void end() {}
 
  private:
+  GW_DEVICE void close() {
+    (Feeds::Copy::close_stage(), ...);
+    (reading<Feeds>().reader.advance(), ...);
+    if (unloaded_-- > 0) free_.advance();
+  }
+
   template <class Feed>
   GW_DEVICE Reading<Plan, Feed>& reading() {
     return *this;

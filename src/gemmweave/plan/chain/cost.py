@@ -3,25 +3,25 @@
 from typing import NamedTuple
 
 from gemmweave.plan.chain.plan import ChainPlan
-from gemmweave.plan.cost import MMA_SYNC_SHARE, bytes_a_row, joined
+from gemmweave.plan.cost import bytes_a_row, joined
 from gemmweave.plan.memory import ceil_div
 
-START = 1500  # from a block's launch to its first data
-START_A_WARPGROUP = 250
-WEIGHT_BYTES_A_CLOCK = 50  # from L2 into one SM
-LOAD_LATENCY = 400  # of device memory under load
-IMBALANCE = 0.1  # SMs get unequal shares of memory's speed, the more so the more they write
+START = 1700  # from a block's launch to its first data
+START_A_WARPGROUP = 140
+WEIGHT_BYTES_A_CLOCK = 82  # from L2 into one SM
+LOAD_LATENCY = 1000  # of device memory under load
+IMBALANCE = 0.12  # SMs get unequal shares of memory's speed, the more so the more they write
 
-WGMMA_OVERHEAD = 3  # for each instruction, on the tensor cores
-WGMMA_WAIT = 20  # from a group's last wgmma to the epilogue's first instruction
-MMA_SYNC_ALONE = 1.5  # how much longer one warp takes, with no other to cover its latencies
-PAIRING = 30  # for each piece that goes straight into the next layer
-HIDDEN = 0.9  # the share of an epilogue that its own warpgroup's wgmma can cover
-EPILOGUE = 1.35  # clocks an instruction
-TILE = 30  # a tile's bookkeeping
-BOX = 15  # a TMA store
-DIRECT = 0.7  # a column of a strip, stored from registers
-CONTENTION = 1.8  # the order of the norm that joins bounds; a lower one lets them add up more
+WGMMA_OVERHEAD = 5.2  # for each instruction, on the tensor cores
+WGMMA_WAIT = 35  # from a group's last wgmma to the epilogue's first instruction
+MMA_SYNC_ALONE = 0.37  # how much longer one warp takes, with no other to cover its latencies
+PAIRING = 55  # for each piece that goes straight into the next layer
+HIDDEN = 0.43  # the share of an epilogue that its own warpgroup's wgmma can cover
+EPILOGUE = 1.2  # clocks an instruction
+TILE = 36  # a tile's bookkeeping
+BOX = 17  # a TMA store
+DIRECT = 0.91  # a column of a strip, stored from registers
+CONTENTION = 1.6  # the order of the norm that joins bounds; a lower one lets them add up more
 
 
 class Tile(NamedTuple):
@@ -72,7 +72,7 @@ def _one_tile(plan: ChainPlan) -> Tile:
             idle += WGMMA_WAIT * (1 if layer.overlap else layer.slices) + PAIRING * pieces
             idle -= HIDDEN * min(multiply, epilogue) * (1 - 1 / parts)
         else:  # every warp reads the weight from shared memory for itself
-            multiply = max(multiply / MMA_SYNC_SHARE, layer.padded * steps)
+            multiply = max(multiply, layer.padded * steps)
             issue += layer.padded / 16 * steps * (1 + 2 * strips)
             idle += (MMA_SYNC_ALONE - 1) * multiply
         tensor, issue = tensor + multiply, issue + epilogue

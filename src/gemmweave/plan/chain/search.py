@@ -13,8 +13,8 @@ from gemmweave.plan.memory import can_tma_store, ceil_div
 from gemmweave.plan.problem import Problem
 from gemmweave.plan.stages import stages_of
 
-# More loads in flight than this make device memory slower, and fewer leave it idle (measured on an H100).
-BYTES_IN_FLIGHT = 36 * KIB
+# On an SM. Fewer leave device memory idle, and twice as many make it 5% slower (measured on an H100).
+BYTES_IN_FLIGHT = 24 * KIB
 BYTES_A_SHARE = 160 * KIB  # enough to pay for starting a block
 
 
@@ -74,7 +74,7 @@ def _with_buffers(lean: ChainPlan, stages: list[int], stagings: list[int]) -> Ch
     rows = lean.warpgroups * lean.blocks_per_sm * lean.tile_rows
     a_stage = rows * sum(each.width * each.dtype.size for each in lean.inputs)
     rounds = ceil_div(lean.problem.rows * lean.problem.batches, rows * lean.problem.gpu.sms)
-    ideal = min(BYTES_IN_FLIGHT / max(a_stage, 1), rounds)
+    ideal = min(ceil_div(BYTES_IN_FLIGHT, max(a_stage, 1)), rounds)
 
     def preference(pair: tuple[int, int]) -> tuple[float, ...]:
         depth, staging = pair

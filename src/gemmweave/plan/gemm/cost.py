@@ -1,27 +1,28 @@
 """How long a gemm plan takes, in clocks. The constants are fitted to sweeps on an H100."""
 
-from gemmweave.plan.cost import MMA_SYNC_SHARE, bytes_a_row, joined
+from gemmweave.plan.cost import bytes_a_row, joined
 from gemmweave.plan.gemm.plan import Feed, GemmPlan
 from gemmweave.plan.memory import ceil_div
 
-START = 4300  # from the launch to the first stage's arrival
-START_A_CLUSTER = 530
-LOAD_LATENCY = 1100
-SM_BYTES_A_CLOCK = 76  # from L2 into one SM
-L2_BYTES_A_CLOCK = 42  # for each SM of the chip
+START = 2300  # from the launch to the first stage's arrival
+START_A_CLUSTER = 34
+LOAD_LATENCY = 1600
+L2_BYTES_A_CLOCK = 34  # for each SM of the chip
 NEIGHBOURS = 16  # SMs that reach L2 together
-COALESCING = 0.44
-SHARED_BYTES_A_CLOCK = 130  # as the tensor cores' operands
-NARROW_BOX = 1.0  # clocks for each line of a TMA box, which matters where lines are short
-STAGE = 72  # a warp's own time for a stage: barriers, and issuing
-DRAIN = 55  # waiting for all wgmmas, where a stage must be finished before the next
-MEETING = 200  # a multistage block's barrier and copies, which no multiplication covers
-A_COPY = 6.0  # one instruction of those
-EPILOGUE = 0.93  # clocks an instruction
-BOX = 62  # a TMA store
-DIRECT = 3.4  # a column of a strip, stored from registers
-SPLIT = 2200  # the fences and the tally
-CONTENTION = 4.5
+COALESCING = 0.7
+SHARED_BYTES_A_CLOCK = 120  # as the tensor cores' operands
+LINE = 1.7  # for each line of a tile, of up to 128 bytes, from L2 into the SM
+EMPTY_LINE = 5.8  # TMA is slow to fill a row past the end of x with zeros
+STAGE = 42  # a warp's own time for a stage: barriers, and issuing
+DRAIN = 170  # waiting for all wgmmas, where a stage must be finished before the next
+MEETING = 95  # a multistage block's barrier and copies, which no multiplication covers
+A_COPY = 31  # one instruction of those
+EPILOGUE = 2.8  # clocks an instruction
+BOX = 26  # a TMA store
+DIRECT = 8.7  # a column of a strip, stored from registers
+SPLIT = 3000  # the fences and the tally
+PARTIAL_BYTES_A_CLOCK = 35
+CONTENTION = 3.6
 
 
 def clocks(plan: GemmPlan) -> float:
@@ -58,21 +59,23 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
         alone += parts * DRAIN + strips * cols / 2 if plan.promote else 0 if plan.specialised else DRAIN
         alone -= STAGE if plan.specialised and not plan.promote and tensor > STAGE else 0  # the next is queued
     else:
-        tensor /= MMA_SYNC_SHARE
-        read = plan.warps_a_tile * (16 * strips * parts + cols) * 32 * steps * SHARED_BYTES_A_CLOCK / 128
+        read = plan.warps_a_tile * (16 * strips + cols) * 32 * steps * SHARED_BYTES_A_CLOCK / 128
         alone = tensor * 4 / plan.warps_a_tile + STAGE
     from_l2 = sum(feed.tile.bytes / _readers(plan, feed) for feed in plan.feeds)
     into_sm = max(
         plan.stage_bytes / SM_BYTES_A_CLOCK,
         NARROW_BOX * sum(feed.tile.bytes / feed.tile.swizzle for feed in plan.feeds),
     )
+    into_sm += EMPTY_LINE * max(0, plan.tile_m - plan.problem.rows) * plan.specialised
     from_l2 *= busy_sms / (L2_BYTES_A_CLOCK * gpu.sms)
     shared = sharing * joined(tensor, read / SHARED_BYTES_A_CLOCK, into_sm, from_l2, order=CONTENTION)
     if not plan.specialised:
         slow = sum(feed.tile.bytes / feed.copy.bytes for feed in plan.feeds if feed.copy.kind != "tma") / plan.threads
         blocking = LOAD_LATENCY * any(feed.copy.kind == "sync" for feed in plan.feeds)
         shared += (MEETING + blocking) / sharing + A_COPY * slow * plan.warpgroups
-    return max(shared, alone, LOAD_LATENCY / max(plan.stages - 1, 1))
+    # A multistage ring issues its loads during the stage, which leaves them that much less time.
+    ahead = plan.stages - 1 if plan.specialised else plan.stages - 1.6
+    return joined(shared, alone, LOAD_LATENCY / ahead, order=CONTENTION * 2)
 
 
 def _readers(plan: GemmPlan, feed: Feed) -> float:
@@ -96,5 +99,5 @@ def _epilogue(plan: GemmPlan) -> float:
             issue += DIRECT * strips * cols * (1 if store.aligned else 3)
     if plan.split_k > 1:
         partial_bytes = plan.tile_m * plan.tile_n * plan.weights * 4
-        waits += SPLIT + (1 + plan.split_k) * partial_bytes / SM_BYTES_A_CLOCK
+        waits += SPLIT + (1 + plan.split_k) * partial_bytes / PARTIAL_BYTES_A_CLOCK
     return issue * plan.warps_a_tile / 4 + waits

@@ -89,9 +89,9 @@ def _covering(sizes: list[int], extent: int) -> list[int]:
 
 
 def _clusters(choices: Choices, tiles: tuple[int, int]) -> list[tuple[int, int]]:
-    """Pairs, unless pinned: larger clusters leave SMs unused."""
+    """Pairs, unless pinned: larger clusters leave SMs unused. A short x is not worth sharing: L2 holds it."""
     down = choices.integer("cluster_m", (1, 2)[: tiles[0]], (1, 2, 4))
-    across = choices.integer("cluster_n", (1, 2)[: tiles[1]], (1, 2, 4))
+    across = choices.integer("cluster_n", (1, 2)[: tiles[1]] if tiles[0] >= 8 else (1,), (1, 2, 4))
     return [(m, n) for m, n in product(down, across) if m * n <= max(2, down[0] * across[0])]
 
 
