@@ -22,7 +22,7 @@ ROUNDS = 3  # contenders take turns, since a card's speed drifts with its power 
 def measure(workload: Workload, ceilings: Ceilings, compile_mode: str) -> dict[str, Any]:
     case, fused = Case(workload), gw.fuse(workload.program, **workload.options)
     peers = dict(workload.peers)
-    if compile_mode != "off":
+    if compile_mode != "off" and "/" not in workload.name:  # a variation has the same peers as its row
         peers["torch.compile"] = torch.compile(next(iter(peers.values())), mode=compile_mode, dynamic=False)
     functions = {"gemmweave": fused, **peers} | ({"bare": workload.bare} if workload.bare else {})
     contenders = {name: Captured(function, case.copies) for name, function in functions.items()}

@@ -207,10 +207,11 @@ def test_any_layout(bench, arch, layout):
     bench.check(biased_chain, *arrays, exact=True, out_layout=layout, arch=arch)
 
 
-def test_ragged_widths_in_padded_buffers(bench):
-    """TMA then clips in the middle of its 16-byte pieces."""
+@pytest.mark.parametrize("path", PATHS)
+def test_ragged_widths_in_padded_buffers(bench, path):
+    """Every kind of copy then clips in the middle of its 16-byte pieces."""
     arrays = [laid_out(each, pad=-each.shape[-1] % 8) for each in biased_integers(Data(), 99, [13, 37, 21])]
-    bench.check(biased_chain, *arrays, exact=True, out_layout={"pad": 3}, copy="tma")
+    bench.check(biased_chain, *arrays, exact=True, out_layout={"pad": 3}, **path)
 
 
 def test_reversed_and_repeated_rows(bench):

@@ -97,6 +97,12 @@ def test_any_layout(bench, arch, layout):
     bench.check(linear, *arrays, exact=True, out_layout=layout, arch=arch)
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_ragged_sizes_in_padded_buffers(bench, path):
+    arrays = [laid_out(each, pad=-each.shape[-1] % 8) for each in linear_integers(Data(), 150, 77, 333)]
+    bench.check(linear, *arrays, exact=True, out_layout={"pad": 3}, **path)
+
+
 def test_gate_and_up_in_different_orders(bench):
     x, gate, up, *biases = gated_integers(Data(), 70, 48, 96)
     bench.check(gated, x, laid_out(gate, "col"), up, *biases, exact=True)

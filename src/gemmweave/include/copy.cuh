@@ -147,11 +147,22 @@ struct CpAsync {
         const u32 down = whole_lines ? first / across : 0, piece = whole_lines ? rank : first + rank;
         const u32 o = piece / across, i = piece % across * count;
         const int left = Clipped ? this->left(down + o, i) : count;
-        const int valid = left >= int(count) ? count : left > 0 ? left : 0;
         const T* source = this->origin + (whole_lines ? down * this->outer_stride : o * this->outer_stride + i);
         const u32 place = Tile::unswizzled(down - down % 8, 0) + Tile::offset(down % 8 + o, i);
-        ptx::copy_async<Bytes>(to + place, source, valid * sizeof(T));
+        if (left > 0 && left < int(count)) {
+          copy_cut_piece(to + place, source, left);
+        } else {
+          ptx::copy_async<Bytes>(to + place, source, left > 0);
+        }
       }
+    }
+
+    // cp.async can read part of a piece, but compute-sanitizer counts that as a read of all of it.
+    static GW_DEVICE void copy_cut_piece(u32 to, const T* from, int valid) {
+#pragma unroll 1
+      for (int e = 0; e < int(count); ++e)
+        ptx::store_shared(to + e * sizeof(T), e < valid ? ptx::load_global(from + e) : T{});
+      ptx::fence_block();  // the wait for cp.async then covers these stores too
     }
   };
 

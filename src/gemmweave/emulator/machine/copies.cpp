@@ -46,7 +46,6 @@ void land(Block& block, const Chunk& chunk, int bytes) {
 }  // namespace
 
 void copy_async(u32 to, const void* from, int bytes, int valid, Site site) {
-  if (valid < 0 || valid > bytes) fail(site, "cp.async is told to read more than it copies");
   if (valid && reinterpret_cast<u64>(from) % bytes != 0) fail(site, "cp.async's source is misaligned");
   if (valid) access_global(from, valid, false, site);
   Block& block = *self().block;

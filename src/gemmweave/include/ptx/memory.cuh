@@ -30,6 +30,7 @@ GW_DEVICE Vector<float, 4> load_published(const Vector<float, 4>* from) {
   return v;
 }
 
+GW_DEVICE void fence_block() { asm volatile("fence.acq_rel.cta;" ::: "memory"); }
 GW_DEVICE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // Each returns the word's previous value.
@@ -77,9 +78,10 @@ GW_DEVICE void store_matrices(u32 row, const u32* r) {
   }
 }
 
-// Starts a copy of `valid` bytes, filled up to Bytes with zeros.
+// Starts a copy, or if not `inside`, a fill with zeros that reads nothing.
 template <int Bytes>
-GW_DEVICE void copy_async(u32 to, const void* from, int valid) {
+GW_DEVICE void copy_async(u32 to, const void* from, bool inside) {
+  const int valid = inside ? Bytes : 0;
   if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
   } else {

@@ -14,7 +14,7 @@ IMBALANCE = 0.12  # SMs get unequal shares of memory's speed, the more so the mo
 
 WGMMA_OVERHEAD = 5.2  # for each instruction, on the tensor cores
 WGMMA_WAIT = 35  # from a group's last wgmma to the epilogue's first instruction
-MMA_SYNC_ALONE = 0.37  # how much longer one warp takes, with no other to cover its latencies
+MMA_SYNC_HIDDEN = 0.63  # the share of a warp's multiplying that overlaps its own other instructions
 PAIRING = 55  # for each piece that goes straight into the next layer
 HIDDEN = 0.43  # the share of an epilogue that its own warpgroup's wgmma can cover
 EPILOGUE = 1.2  # clocks an instruction
@@ -74,7 +74,7 @@ def _one_tile(plan: ChainPlan) -> Tile:
         else:  # every warp reads the weight from shared memory for itself
             multiply = max(multiply, layer.padded * steps)
             issue += layer.padded / 16 * steps * (1 + 2 * strips)
-            idle += (MMA_SYNC_ALONE - 1) * multiply
+            idle -= MMA_SYNC_HIDDEN * multiply
         tensor, issue = tensor + multiply, issue + epilogue
     for store in plan.stores:
         width = store.output.value.width

@@ -52,7 +52,7 @@ def _shapes(problem: Problem, choices: Choices) -> list[tuple[Any, ...]]:
     blocks = [
         (warpgroups, blocks_per_sm, share)
         for warpgroups in choices.integer("warpgroups", range(1, min(tiles_an_sm, 6) + 1), range(1, 9))
-        for blocks_per_sm in choices.integer("blocks_per_sm", (1, 2, 4), range(1, 9))
+        for blocks_per_sm in choices.integer("blocks_per_sm", (1, 2, 4) if problem.batches > 1 else (1, 2), range(1, 9))
         for share in choices.integer("share", (0, usual_share), range(1 << 16))
         # Several blocks on an SM pay only where blocks load weights often: one computes while another waits.
         if "share" in pins or not share or (blocks_per_sm > 1 and tiles_an_sm > 8 * share)

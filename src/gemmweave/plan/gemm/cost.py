@@ -5,24 +5,23 @@ from gemmweave.plan.gemm.plan import Feed, GemmPlan
 from gemmweave.plan.memory import ceil_div
 
 START = 2300  # from the launch to the first stage's arrival
-START_A_CLUSTER = 34
-LOAD_LATENCY = 1600
-L2_BYTES_A_CLOCK = 34  # for each SM of the chip
+START_A_CLUSTER = 130
+LOAD_LATENCY = 1500
+L2_BYTES_A_CLOCK = 31  # for each SM of the chip
 NEIGHBOURS = 16  # SMs that reach L2 together
-COALESCING = 0.7
-SHARED_BYTES_A_CLOCK = 120  # as the tensor cores' operands
-LINE = 1.7  # for each line of a tile, of up to 128 bytes, from L2 into the SM
-EMPTY_LINE = 5.8  # TMA is slow to fill a row past the end of x with zeros
-STAGE = 42  # a warp's own time for a stage: barriers, and issuing
-DRAIN = 170  # waiting for all wgmmas, where a stage must be finished before the next
-MEETING = 95  # a multistage block's barrier and copies, which no multiplication covers
-A_COPY = 31  # one instruction of those
-EPILOGUE = 2.8  # clocks an instruction
-BOX = 26  # a TMA store
-DIRECT = 8.7  # a column of a strip, stored from registers
-SPLIT = 3000  # the fences and the tally
-PARTIAL_BYTES_A_CLOCK = 35
-CONTENTION = 3.6
+COALESCING = 0.47
+SHARED_BYTES_A_CLOCK = 140  # as the tensor cores' operands
+LINE = 1.6  # for each line of a tile, of up to 128 bytes, from L2 into the SM
+EMPTY_LINE = 4.6  # TMA is slow to fill a row past the end of x with zeros
+STAGE = 33  # a warp's own time for a stage: barriers, and issuing
+DRAIN = 210  # waiting for all wgmmas, where a stage must be finished before the next
+A_COPY = 9.2  # one copy instruction of a multistage ring
+EPILOGUE = 2.9  # clocks an instruction
+BOX = 22  # a TMA store
+DIRECT = 6.2  # a column of a strip, stored from registers
+SPLIT = 2800  # the fences and the tally
+PARTIAL_BYTES_A_CLOCK = 42
+CONTENTION = 3.7
 
 
 def clocks(plan: GemmPlan) -> float:
@@ -62,9 +61,8 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
         read = plan.warps_a_tile * (16 * strips + cols) * 32 * steps * SHARED_BYTES_A_CLOCK / 128
         alone = tensor * 4 / plan.warps_a_tile + STAGE
     from_l2 = sum(feed.tile.bytes / _readers(plan, feed) for feed in plan.feeds)
-    into_sm = max(
-        plan.stage_bytes / SM_BYTES_A_CLOCK,
-        NARROW_BOX * sum(feed.tile.bytes / feed.tile.swizzle for feed in plan.feeds),
+    into_sm = LINE * sum(
+        feed.tile.bytes / (feed.tile.swizzle if feed.copy.kind == "tma" else 128) for feed in plan.feeds
     )
     into_sm += EMPTY_LINE * max(0, plan.tile_m - plan.problem.rows) * plan.specialised
     from_l2 *= busy_sms / (L2_BYTES_A_CLOCK * gpu.sms)
@@ -72,7 +70,7 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
     if not plan.specialised:
         slow = sum(feed.tile.bytes / feed.copy.bytes for feed in plan.feeds if feed.copy.kind != "tma") / plan.threads
         blocking = LOAD_LATENCY * any(feed.copy.kind == "sync" for feed in plan.feeds)
-        shared += (MEETING + blocking) / sharing + A_COPY * slow * plan.warpgroups
+        shared += blocking / sharing + A_COPY * slow * plan.warpgroups
     # A multistage ring issues its loads during the stage, which leaves them that much less time.
     ahead = plan.stages - 1 if plan.specialised else plan.stages - 1.6
     return joined(shared, alone, LOAD_LATENCY / ahead, order=CONTENTION * 2)
@@ -80,6 +78,8 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
 
 def _readers(plan: GemmPlan, feed: Feed) -> float:
     """How many blocks one read from L2 serves. Without multicast, neighbouring SMs still share some."""
+    if not plan.specialised:  # a multistage ring is too slow for the order of its tiles to matter
+        return float(NEIGHBOURS ** (COALESCING / 2))
     rows = plan.oriented(plan.problem.rows, plan.stage.width)[0]
     down = max(1, min(ceil_div(rows, plan.tile[0]), plan.band * plan.cluster[0], NEIGHBOURS // plan.cluster[1]))
     alongside = 1 if plan.split_k > 1 else NEIGHBOURS / down if feed.left else down

@@ -74,7 +74,7 @@ def _shapes(problem: Problem, choices: Choices, stages: int, staging: int) -> It
 def _tiles(problem: Problem, choices: Choices, swap: bool, warpgroups: int) -> Iterator[tuple[int, int]]:
     stage, least = stages_of(problem.graph)[0], 64 * warpgroups  # what the warps need along one side
     if not problem.gpu.has_wgmma:
-        sizes_m = _covering([16, 32, 64, 128, 256], problem.rows)
+        sizes_m = _covering([16, 32, 64, 128, 256], problem.rows)[::-1]  # on a tie, tall is 2% faster
         sizes_n = _covering([16, 32, 64, 96, 128, 192, 256], max(stage.width, least))
     else:  # any multiple of 16 columns is one instruction, and an odd one may fill the chip
         rows, cols = (stage.width, problem.rows) if swap else (problem.rows, stage.width)

@@ -55,6 +55,7 @@ void store_global(T* to, T value, GW_SITE) {
 
 inline void prefetch_global(const void* address, GW_SITE) { emulated::access_global(address, 1, false, site); }
 inline Vector<float, 4> load_published(const Vector<float, 4>* from, GW_SITE) { return load_global(from, site); }
+inline void fence_block() {}
 inline void fence_gpu() {}
 
 // Only one thread runs at a time, so these need no more care.
@@ -99,8 +100,8 @@ void store_matrices(u32 row, const u32* r, GW_SITE) {
 }
 
 template <int Bytes>
-void copy_async(u32 to, const void* from, int valid, GW_SITE) {
-  emulated::copy_async(to, from, Bytes, valid, site);
+void copy_async(u32 to, const void* from, bool inside, GW_SITE) {
+  emulated::copy_async(to, from, Bytes, inside ? Bytes : 0, site);
 }
 
 using emulated::copy_async_commit;
