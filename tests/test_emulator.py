@@ -65,7 +65,7 @@ MUTANTS = {
         "mma.sync",
         "tile.cuh",
         "registers, address_ +",
-        "registers, 65536 + address +",
+        "registers, 65536 + address_ +",
         r"shared.*out of bounds, at tile.cuh:\d+",
     ),
     "a shifted global read": Mutant(

@@ -90,10 +90,10 @@ def test_every_candidate_fits_and_its_regions_are_aligned_and_apart(arch, m, wid
 @pytest.mark.parametrize("arch", LIMITS)
 def test_a_chain_fits_or_is_refused_by_the_size_of_its_weights(arch):
     limit = LIMITS[arch][0] * 1024
-    fitting = (limit - 1024) // (2 * 128 * 128)
-    assert kernel_of(compile_chain([128] * (fitting + 1), 64, arch=arch)).shared_bytes > limit - 34 * 1024
+    fitting = (limit - 1024) // (2 * 64 * 64)
+    assert kernel_of(compile_chain([64] * (fitting + 1), 64, arch=arch)).shared_bytes > limit - 10 * 1024
     with pytest.raises(gw.UnsupportedError, match=f"shared memory.*{arch} has {limit}"):
-        compile_chain([128] * (fitting + 3), 64, arch=arch)
+        compile_chain([64] * (fitting + 3), 64, arch=arch)
 
 
 def test_a_weight_that_two_layers_share_is_held_once():
