@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave.api.arguments import read_arguments
 from gemmweave.emulator import emulator
 from gemmweave.ir.dtypes import as_dtype
 from gemmweave.ir.tolerance import judge
 from gemmweave.plan.gpus import GPUS
 from gemmweave.runtime import cuda
 from gemmweave.runtime.buffers import Buffer
+from gemmweave.runtime.device import Target
 
 POISON = 0xFF  # NaN in every type
 GUARD = 64  # elements before and after every array
@@ -27,6 +29,7 @@ PATHS = [
     for copy in copies
 ]
 ARCHS = ["sm_90", "sm_80", "sm_75"]
+FUSED = {"cuts": []}  # one kernel, even where the planner would cut for so few rows
 
 
 class Data:
@@ -85,15 +88,23 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
 
 
+def problem_of(fused, *args):
+    """What the planner is given for these arguments. Nothing is compiled."""
+    values = read_arguments(fused._program, fused._program.flatten(args, {}))
+    call = fused._call_for(values)
+    executable, geometry = fused._prepare(call.graph, values, call.outputs, Target())
+    return executable.problem(geometry)
+
+
 class Bench:
     def __init__(self, device):
-        self.device = device
+        self.device, self.defaults = device, {}
 
     def fuse(self, program, **options):
         if self.device == "gpu" and not cuda.card(0).runs(GPUS[options.get("arch", "sm_90")]):
             pytest.skip(f"{cuda.card(0).name} cannot run this plan")
         function = program._function if isinstance(program, gw.Fused) else program
-        return gw.fuse(function, **options, device="emulator" if self.device == "emulator" else "auto")
+        return gw.fuse(function, **self.defaults | options, device="emulator" if self.device == "emulator" else "auto")
 
     def check(self, program, *args, exact=False, out=None, out_layout=None, **options):
         """Returns the results. `exact` demands NumPy's very values, for inputs whose sums are exact."""

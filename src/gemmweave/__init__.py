@@ -14,7 +14,7 @@ from gemmweave.errors import (
 from gemmweave.frontend.functions import absmax, gelu, layer_norm, rms_norm
 from gemmweave.ir.ops import clamp, exp, leaky_relu, maximum, minimum, relu, sigmoid, silu, tanh, where
 from gemmweave.ir.spec import Spec
-from gemmweave.plan.planner import Plan
+from gemmweave.plan.program import Plan
 
 __version__ = "0.1.0"
 

@@ -2,10 +2,17 @@
 
 import numpy as np
 import pytest
-from harness import ARCHS, PATHS, Data, laid_out
+from harness import ARCHS, FUSED, PATHS, Data, laid_out
 from programs import biased_chain, biased_integers, block, chain_arrays, relu_chain
 
 import gemmweave as gw
+
+
+@pytest.fixture
+def bench(bench):
+    bench.defaults = {"plan": FUSED}
+    return bench
+
 
 SMALL = {"warpgroups": 2, "stages": 2}  # the emulator's few SMs then go round every ring
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import pairwise
 
 import pytest
-from harness import ARCHS, Data, laid_out
+from harness import ARCHS, FUSED, Data, laid_out, problem_of
 
 import gemmweave as gw
 from gemmweave.plan.gpus import GPUS
-from gemmweave.plan.planner import ranked_plans
+from gemmweave.plan.partition import partition
+from gemmweave.plan.planner import candidates
 
 EPILOGUES = [
     lambda h, operand: h + operand,
@@ -68,7 +69,7 @@ def random_chain(seed):
         "overlap": choose.random() < 0.5,
         "paired": [each for each in range(len(widths) - 2) if choose.random() < 0.4],
     }
-    plan = {name: value for name, value in pins.items() if choose.random() < 0.5}
+    plan = FUSED | {name: value for name, value in pins.items() if choose.random() < 0.5}
     options = {
         "arch": arch,
         "copy": choose.choice(["auto", "auto", "sync"]),
@@ -104,12 +105,67 @@ def random_gemm(seed):
         return {"order": choose.choice(["row", "row", "row", "col"])} if tidy else random_layout(choose)
 
     arrays = [laid_out(each, **layout()) for each in (data.integers(*batch, m, k), operand, *weights)]
-    options = {"arch": arch, "copy": choose.choice(["auto"] * 5 + ["sync"]), "fast_accum": choose.random() < 0.5}
+    options = {
+        "arch": arch,
+        "copy": choose.choice(["auto"] * 5 + ["sync"]),
+        "fast_accum": choose.random() < 0.5,
+        "plan": FUSED,
+    }
     # Any of the planner's candidates, not only the one that it likes best.
-    problem = gw.fuse(program, **options, device="emulator").compile(*arrays).plan.kernels[0].problem
-    candidate = choose.choice(ranked_plans(replace(problem, gpu=GPUS[arch]))).kernels[0]
+    problem = problem_of(gw.fuse(program, **options), *arrays)
+    candidate = choose.choice(candidates(replace(problem, gpu=GPUS[arch]))).plan
     pins = {name: value for name, value in candidate.choices.items() if name not in ("staging", "stages")}
     return program, arrays, options | {"plan": pins, "out_layout": layout()}
+
+
+def random_program(seed):
+    """Up to 12 layers of up to 2048 columns, in any types, with gates, norms, residuals, skips and hidden outputs."""
+    choose, data = random.Random(seed), Data(seed)
+    arch = ["sm_90", "sm_90", "sm_89", "sm_90", "sm_80", "sm_75"][seed % 6]
+    types = {"sm_75": ["fp16"], "sm_80": ["fp16", "bf16"]}.get(arch, ["fp16", "bf16", "bf16", "e4m3", "e5m2"])
+    unit, m = choose.choice([1, 16, 16]), choose.choice([choose.randint(1, 70), choose.randint(70, 300)])
+
+    def some_width():
+        return -(-round(2 ** choose.choice([choose.uniform(0, 11), choose.uniform(4, 9)])) // unit) * unit
+
+    widths, x_type = [some_width()], choose.choice(types)
+    arrays, layers = [data.integers(m, widths[0], dtype=x_type)], []
+    for depth in range(choose.randint(1, 12)):
+        earlier, join = (
+            choose.randint(max(0, depth - 2), depth),
+            choose.choice(["", "", "", "gate", "skip", "residual"]),
+        )
+        widths.append(widths[earlier] if join == "residual" else some_width())
+        for source in [depth, *{"gate": [depth], "skip": [earlier]}.get(join, [])]:
+            dtype = choose.choice(types) if source else x_type
+            arrays.append(data.integers(widths[-1], widths[source], dtype=dtype, density=3 / widths[source]))
+        arrays.append(data.integers(widths[-1], dtype="fp32"))
+        norm = choose.choice([None] * 6 + [gw.layer_norm, gw.rms_norm])
+        layers.append((join, earlier, norm, choose.random() < 0.1))
+    out_type = choose.choice([*types, "fp32"])
+
+    def program(x, *parameters):
+        values, returned, rest = [x], [], iter(parameters)
+        for join, earlier, norm, shown in layers:
+            z = values[-1] @ next(rest).T
+            if join == "gate":
+                z = gw.clamp(z, -1, 2) * (values[-1] @ next(rest).T)
+            elif join:
+                z = z + (values[earlier] @ next(rest).T if join == "skip" else values[earlier])
+            z = z + next(rest)
+            if norm:  # and back to integers
+                z = sum(norm(z) > level for level in (-1.1371, -0.3719, 0.2137, 0.8713)) - 2
+            values.append(gw.clamp(z, -6, 6))
+            returned += [values[-1].to("fp32")] * shown
+        return values[-1].to(out_type), *returned
+
+    # The planner's choice for these few rows, or any of its better candidates for many.
+    options = {"arch": arch, "fast_accum": choose.random() < 0.5}
+    if choose.random() < 0.75:
+        problem = problem_of(gw.fuse(program, **options), *arrays)
+        rankings = partition(replace(problem, gpu=GPUS[arch], rows=1 << 18))
+        options["plan"] = gw.Plan(problem, tuple(choose.choice(each[:40]).plan for each in rankings)).choices
+    return program, arrays, options
 
 
 def seeds(in_ci, in_all):
@@ -125,4 +181,10 @@ def test_a_random_chain(bench, seed):
 @pytest.mark.parametrize("seed", seeds(48, 400))
 def test_a_random_gemm(bench, seed):
     program, arrays, options = random_gemm(seed)
+    bench.check(program, *arrays, exact=True, **options)
+
+
+@pytest.mark.parametrize("seed", seeds(18, 400))
+def test_a_random_program(bench, seed):
+    program, arrays, options = random_program(seed)
     bench.check(program, *arrays, exact=True, **options)

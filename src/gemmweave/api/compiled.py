@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemmweave.api.explain import explain
-from gemmweave.plan.planner import Plan
+from gemmweave.plan.program import Plan
 from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import Geometry
 

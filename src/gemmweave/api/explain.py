@@ -1,11 +1,14 @@
 """A compiled variant, in words."""
 
-from gemmweave.codegen.file import Outline
+from gemmweave.codegen.outline import Outline
 from gemmweave.ir.graph import Load, Operand
-from gemmweave.plan.chain.plan import ChainPlan, Layer
-from gemmweave.plan.gemm.plan import GemmPlan, SumsPlan
+from gemmweave.plan.chain.plan import ChainPlan
+from gemmweave.plan.gemm.plan import GemmPlan
 from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.memory import Copy, Store
+from gemmweave.plan.partition import reason_for_cut
+from gemmweave.plan.rows import RowsPlan
+from gemmweave.plan.sums import SumsPlan
 from gemmweave.runtime.executable import Variant
 from gemmweave.runtime.geometry import Geometry
 from gemmweave.runtime.nvrtc import Binary
@@ -14,49 +17,68 @@ Rows = list[tuple[str, str]]
 
 
 def explain(variant: Variant, geometry: Geometry) -> str:
-    outline, count = Outline(geometry.graph), len(variant.kernels)
+    program, count = variant.plan, len(variant.kernels)
     batch = f", batch {geometry.batches}" if geometry.batches > 1 else ""
+    size = program.workspace_bytes(geometry.rows, geometry.batches)
+    workspace = f"{size} bytes of" if size else "no"
     lines = [
-        f"{geometry.graph.name} for {variant.plan.arch}, at M={geometry.rows}{batch}: "
-        f"fused into {count} kernel{'s' if count > 1 else ''}",
-        *(f"  {line}" for line in outline.formulas()),
+        f"{geometry.graph.name} for {program.arch}, at M={geometry.rows}{batch}: "
+        f"fused into {count} kernel{'s' if count > 1 else ''}, with {workspace} workspace",
+        *(f"  {line}" for line in Outline(geometry.graph).formulas()),
     ]
     if len(geometry.launches) > 1:
         lines.append(f"Launched {len(geometry.launches)} times a call: the leading axes' strides fold no further.")
-    for plan, kernel, binary in zip(variant.plan.kernels, variant.kernels, variant.binaries, strict=True):
+    for plan, kernel, binary in zip(program.kernels, variant.kernels, variant.binaries, strict=True):
+        outline = Outline(plan.problem.graph)
         if isinstance(plan, SumsPlan):
-            lines += ["", f"{kernel.name} adds up the partial sums of {outline.names[plan.output]}, in a fixed order"]
+            lines += [
+                "",
+                f"{kernel.name} adds up the partial sums of {outline.names[plan.reduced.output]}, in a fixed order",
+            ]
             continue
-        assert isinstance(plan, ChainPlan | GemmPlan)
-        rows = _chain(plan, outline) if isinstance(plan, ChainPlan) else _gemm(plan, outline)
-        rows += _resources(plan, binary, geometry)
+        if index := program.segments.index(plan):
+            lines += ["", f"Cut here: {reason_for_cut(program.problem, *program.steps[index - 1 : index + 1])}."]
+        rows = [("computes", formula) for formula in outline.formulas()] if len(program.segments) > 1 else []
+        rows += _described(plan, outline) + _resources(plan, binary)
         width = max(len(label) for label, _ in rows)
-        lines += ["", f"{kernel.name}, on {'wgmma' if plan.problem.gpu.has_wgmma else 'mma.sync'}"]
-        lines += [f"  {label:{width}}  {text}" for label, text in rows]
+        units = "CUDA cores" if not outline.graph.matmuls else "wgmma" if plan.problem.gpu.has_wgmma else "mma.sync"
+        lines += ["", f"{kernel.name}, on {units}", *(f"  {label:{width}}  {text}" for label, text in rows)]
     return "\n".join(lines)
 
 
-def _chain(plan: ChainPlan, outline: Outline) -> Rows:
-    life = f"each for {plan.share} tiles or more" if plan.share else "persistent"
-    rows = [
-        (
-            "blocks",
-            f"up to {plan.grid.max_blocks} at once, {life}; {plan.warpgroups} x {plan.tile_rows} rows at a time",
-        )
-    ]
-    rows += [(f"layer {index}", _layer(layer, index in plan.paired)) for index, layer in enumerate(plan.layers)]
-    rows += [_copied(each.operand, each.copy, f"{plan.stages} tiles ahead") for each in plan.streams.values()]
-    for weight in dict.fromkeys(plan.weights.values()):
-        rows.append(_copied(weight.weight, weight.copy, "resident" + (", for each batch" if weight.per_batch else "")))
-    for load in plan.problem.graph.loads:
-        if load in plan.tables:
-            rows.append((load.label, "widened into a table in shared memory"))
-        elif isinstance(load, Operand) and load not in plan.streams:
-            rows.append((load.label, "read straight into registers"))
+def _described(plan: KernelPlan, outline: Outline) -> Rows:
+    if isinstance(plan, RowsPlan):
+        return [("blocks", f"up to {plan.grid.max_blocks}; {plan.lanes} threads share a row")]
+    assert isinstance(plan, ChainPlan | GemmPlan)
+    rows = _chain(plan) if isinstance(plan, ChainPlan) else _gemm(plan)
     return rows + [_stored(store, outline) for store in plan.stores]
 
 
-def _gemm(plan: GemmPlan, outline: Outline) -> Rows:
+def _chain(plan: ChainPlan) -> Rows:
+    life = f"each for {plan.share} tiles or more" if plan.share else "persistent"
+    at_a_time = f"{plan.warpgroups} x {4 * plan.warp_rows} rows at a time"
+    rows = [("blocks", f"up to {plan.grid.max_blocks} at once, {life}; {at_a_time}")]
+    if plan.ring:
+        shared = f", shared by clusters of {plan.cluster}" * (plan.cluster > 1)
+        rows.append(("ring", f"{plan.slots} slots of {plan.ring.slot_bytes} bytes{shared}"))
+    rows += [(f"layer {index}", _layer(plan, index)) for index in range(len(plan.layers))]
+    for stream in plan.streams.values():
+        use = f"{plan.stages} {f'blocks of {stream.tile.cols} columns' if stream.holding == 'deep' else 'tiles'} ahead"
+        rows.append(
+            _copied(stream.operand, stream.copy, use + ", multiplied from there" * (stream.holding == "parked"))
+        )
+    for weight in dict.fromkeys(plan.weights.values()):
+        use = "through the ring" if weight.streamed else "resident" + ", for each batch" * weight.per_batch
+        rows.append(_copied(weight.weight, weight.copy, use))
+    for load in plan.problem.graph.loads:
+        if load in plan.tiling.tables:
+            rows.append((load.label, "widened into a table in shared memory"))
+        elif isinstance(load, Operand) and load not in plan.streams:
+            rows.append((load.label, "read straight into registers"))
+    return rows
+
+
+def _gemm(plan: GemmPlan) -> Rows:
     tile = f"{plan.tile_m} x {plan.tile_n} x {plan.tile_k}" + (
         f", of each of {plan.weights} weights" if plan.weights > 1 else ""
     )
@@ -70,15 +92,16 @@ def _gemm(plan: GemmPlan, outline: Outline) -> Rows:
             ("sums", f"promoted to fp32 every {plan.tile_k} of K" if plan.promote else "fast_accum: not promoted")
         )
     rows += [_copied(feed.load, feed.copy, "through the ring") for feed in plan.feeds]
-    rows += [(operand.label, "read straight into registers") for operand in plan.stage.operands]
-    return rows + [_stored(store, outline) for store in plan.stores]
+    return rows + [(operand.label, "read straight into registers") for operand in plan.stage.operands]
 
 
-def _layer(layer: Layer, paired: bool) -> str:
-    depths = " and ".join(str(matmul.weight.width) for matmul in layer.stage.matmuls) or "no matmul"
-    notes = [f"{depths} -> {layer.stage.width}, as {layer.slices} x {layer.slice} columns"]
+def _layer(plan: ChainPlan, index: int) -> str:
+    layer = plan.layers[index]
+    work = ["norm"] * bool(layer.stage.norms) + [str(matmul.weight.width) for matmul in layer.stage.matmuls]
+    notes = [f"{' and '.join(work) or 'no matmul'} -> {layer.stage.width}, as {layer.slices} x {layer.slice} columns"]
+    notes += ["promoted to fp32"] if layer.promoted else []
     notes += ["each multiplied during the epilogue before"] if layer.overlap else []
-    notes += ["added straight into the next layer"] if paired else []
+    notes += ["added straight into the next layer"] if index in plan.paired else []
     return ", ".join(notes)
 
 
@@ -93,17 +116,15 @@ def _stored(store: Store, outline: Outline) -> tuple[str, str]:
     return outline.names[store.output], f"{store.output.dtype}, stored {'by tma' if store.tile else how}"
 
 
-def _resources(plan: KernelPlan, binary: Binary, geometry: Geometry) -> Rows:
+def _resources(plan: KernelPlan, binary: Binary) -> Rows:
     used = binary.registers or f"about {plan.registers}"
-    if isinstance(plan, GemmPlan) and plan.regrouped:
+    if plan.regrouped:
         used = f"{plan.regrouped[0]} in the producer, and up to {plan.regrouped[1]} in the others,"
-    workspace = sum(region.bytes(geometry.rows, geometry.batches) for region in plan.scratch)
     return [
         (
             "shared memory",
             f"{plan.shared_bytes} of {plan.problem.gpu.shared_limit(plan.blocks_per_sm)} bytes",
         ),
         ("registers", f"{used} a thread" + (f"; slow, since {binary.flaw}" if binary.flaw else "")),
-        ("workspace", f"{workspace} bytes" if workspace else "none"),
         ("plan", str(plan.choices)),
     ]

@@ -2,87 +2,125 @@
 
 from typing import Any
 
-from gemmweave.codegen.file import KernelFile, call_with, copy_type, indent, literal, tile_type
+from gemmweave.codegen.file import KernelFile, call_with, closure, copy_type, literal, tile_type
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.codegen.wgmma import Shape
 from gemmweave.ir.graph import Cast, Matmul, Node, Operand
-from gemmweave.plan.chain.plan import STEP, ChainPlan, Layer, Part, Resident, Stream, Table
-from gemmweave.plan.memory import Store, padded
+from gemmweave.plan.chain.plan import ChainPlan, Parking, Part, Stream, Table, WeightSource
+from gemmweave.plan.chain.tiling import STEP, Layer, Left
+from gemmweave.plan.memory import padded
+from gemmweave.plan.program import Plan
 
 
-def chain_kernel(plan: ChainPlan) -> Kernel:
-    return _ChainFile(plan).kernel()
+def chain_kernel(plan: ChainPlan, program: Plan) -> Kernel:
+    return _ChainFile(plan, program).kernel()
 
 
 class _ChainFile(KernelFile):
-    def __init__(self, plan: ChainPlan) -> None:
-        super().__init__(plan, "chain")
-        self.plan = plan
+    def __init__(self, plan: ChainPlan, program: Plan) -> None:
+        super().__init__(plan, "chain", program)
+        self.plan, self.tiling, self.holdings = plan, plan.tiling, plan.tiling.holdings
+        self._plan_constants()
         self.sources: dict[Part, str] = {}
-        self.loaded: set[Node] = set()  # the inputs that are in registers so far
+        sources = (part for part in plan.parts if isinstance(part, Stream | Parking | WeightSource | Table))
+        self.declarations = list(map(self._declare, sources))
+        self.layer_types = list(map(self._layer_constants, range(len(plan.layers))))
 
     def kernel(self) -> Kernel:
-        plan = self.plan
+        plan, indices = self.plan, range(len(self.plan.layers))
+        sinks = [self.declare_store(store, plan.places[store].offset) for store in plan.stores]
+        sinks += map(self.declare_reduction, plan.reductions)
+        layers = [*self._row_operands(), *(line for index in indices for line in self._layer(index))]
+        sides = [closure("auto tiles", [*sinks, *call_with("tiles", closure("const auto& walk", layers))])]
+        if plan.ring:
+            sides.append(closure("const auto& walk", list(filter(None, map(self._feed, indices)))))
+        callee = f"gw::chain<Plan>({', '.join(['p.size', *self.sources.values()])})"
+        shapes = [self._shape(matmul, layer) for layer in plan.layers for matmul in layer.stage.matmuls]
+        return self.finish([*self.declarations, "", *call_with(callee, *sides)], shapes)
+
+    def _shape(self, matmul: Matmul, layer: Layer) -> Shape:
+        columns = layer.part if matmul in layer.promoted else layer.slice
+        return Shape(columns, matmul.left.dtype, matmul.weight.dtype, self.holdings[matmul.left] != "parked")
+
+    # Constants and sources.
+
+    def _plan_constants(self) -> None:
+        plan, ring = self.plan, self.plan.ring
+        producer, consumer = plan.regrouped or (0, 0)
         self.constants(
             "plan",
             Mma=self.mma,
+            Loaders=ring and ("gw::Thread" if ring.by_tma else "gw::Warpgroup"),
             warpgroups=plan.warpgroups,
-            threads=plan.threads,
+            warps=4 * plan.warpgroups,
             warp_rows=plan.warp_rows,
+            tile_rows=plan.tile_rows,
+            cluster=plan.cluster,
+            slots=plan.slots,
+            slot_bytes=ring and ring.slot_bytes,
+            ring=ring and plan.places[ring].offset,
+            ring_barriers=ring and plan.places[ring].barriers,
+            producer_registers=producer if consumer else None,
+            consumer_registers=consumer,
             per_batch=plan.per_batch,
+            stagger=plan.stagger,
         )
-        parts = [self._declare(part) for part in plan.parts]
-        layers = [self._layer_constants(index, layer) for index, layer in enumerate(plan.layers)]
-        tile = self._row_operands()
-        for index in range(len(layers)):
-            tile += self._layer(index, layers)
-        loop = f"gw::chain<Plan>({', '.join(['p.size', *self.sources.values()])})"
-        body = [*parts, "", *call_with(loop, ["[&](const auto& walk) {", *indent(tile), "}"])]
-        shapes = [
-            Shape(layer.slice, matmul.left.dtype, matmul.weight.dtype)
-            for layer in plan.layers
-            for matmul in layer.stage.matmuls
-        ]
-        return self.finish(body, shapes)
 
-    def _declare(self, part: Part) -> str:
-        offset, barriers = self.plan.places[part]
-        members: dict[str, Any]
-        match part:
-            case Store():
-                return self.declare_store(part, offset)
-            case Table(operand=operand):
-                name, kind, source = self.names[operand], "ColumnTable", self.parameters.tensor(operand)
-                members = {"Element": operand.dtype.cuda, "width": operand.width, "padded": part.padded}
-                constants = self.constants(name, "Plan", **members, offset=offset)
-            case Stream(operand=operand, tile=tile, copy=copy):
-                name = self.names.give(part, f"{self.names[operand]}_rows")
-                kind, source = "RowStream", self.source_of(operand, tile, copy)
-                members = {"Tile": tile_type(tile), "Copy": copy_type(copy, tile), "width": operand.width}
-                constants = self.constants(name, **members, stages=self.plan.stages, offset=offset, barriers=barriers)
-            case Resident(weight=weight, tile=tile, copy=copy):
-                name = self.names[weight]
-                name = self.names.give(part, name) if name in self.sources.values() else name
-                kind, source = "ResidentWeight", self.source_of(weight, tile, copy)
-                members = {"Tile": tile_type(tile), "Copy": copy_type(copy, tile), "height": weight.shape[-2]}
-                members |= {"width": weight.width, "offset": offset, "barriers": barriers}
-                members |= {"per_batch": False} if self.plan.per_batch and not part.per_batch else {}
-                constants = self.constants(name, "Plan", **members)
-        self.sources[part] = name
-        return f"gw::{kind}<{constants}> {name}({source});"
-
-    def _layer_constants(self, index: int, layer: Layer) -> str:
-        name = self.names.give(layer, f"layer{index}")
+    def _layer_constants(self, index: int) -> str:
+        layer = self.plan.layers[index]
         return self.constants(
-            name,
+            self.names.give(layer, f"layer{index}"),
             "Plan",
             index=index,
             width=layer.stage.width,
             slice=layer.slice,
             slices=layer.slices,
+            looped=layer.looped,
             piece=layer.piece,
+            part=layer.part if layer.promoted else None,
             overlap=layer.overlap,
         )
+
+    def _declare(self, part: Stream | Parking | WeightSource | Table) -> str:
+        plan, names, (offset, barriers) = self.plan, self.names, self.plan.places[part]
+        members: dict[str, Any]
+        match part:
+            case Table(operand=operand):
+                name, kind, arguments = names[operand], "ColumnTable", [self.parameters.tensor(operand)]
+                members = {"Element": operand.dtype.cuda, "width": operand.width, "padded": part.padded}
+                members |= {"offset": offset}
+            case Parking(left=left):
+                name, kind, arguments = names.give(part, f"{names[left]}_parking"), "Parking", []
+                relu = any(layer.stage.rectifies(left) for layer in plan.layers if left in layer.stage.lefts)
+                members = {"Tile": tile_type(part.tile), "offset": offset, "relu": relu}
+            case Stream(operand=operand):
+                name, deep = names.give(part, f"{names[operand]}_rows"), part.holding == "deep"
+                kind, (arguments, members) = "DeepStream" if deep else "RowStream", self._copied(part, operand)
+                members |= {"Team": "gw::Warpgroup" if part.holding == "parked" else "gw::Warp", "stages": plan.stages}
+                members |= {"passes": self.tiling.passes(operand) if deep else None}
+                members |= {"offset": offset, "barriers": barriers}
+            case WeightSource(weight=weight):
+                name = names.give(part, names[weight]) if names[weight] in self.sources.values() else names[weight]
+                matmul = next(matmul for matmul, source in plan.weights.items() if source == part)
+                kind, (arguments, members) = "StreamedWeight", self._copied(part, matmul.left)
+                members |= {"height": weight.shape[-2]}
+                if not part.streamed:
+                    kind, members = "ResidentWeight", members | {"offset": offset, "barriers": barriers}
+                    members |= {"per_batch": False} if plan.per_batch and not part.per_batch else {}
+        self.sources[part] = name
+        constants = self.constants(name, "Plan" if kind in ("ColumnTable", "ResidentWeight") else "", **members)
+        return f"gw::{kind}<{constants}> {name}" + (f"({', '.join(arguments)});" if arguments else ";")
+
+    def _copied(self, part: Stream | WeightSource, left: Left) -> tuple[list[str], dict[str, Any]]:
+        """The arguments and constants of a source whose width is the K of `left`."""
+        load = part.operand if isinstance(part, Stream) else part.weight
+        arguments = [self.source_of(load, part.tile, part.copy)]
+        members = {"Tile": tile_type(part.tile), "Copy": copy_type(part.copy, part.tile)}
+        if self.plan.run_time_k and left is self.graph.matmuls[0].left:
+            return [*arguments, self.parameters.depth(left.width)], members
+        return arguments, members | {"width": load.width}
+
+    # The side that multiplies.
 
     def _row_operands(self) -> list[str]:
         """Loaded before the first layer, so that they have arrived when an epilogue needs them."""
@@ -93,61 +131,110 @@ class _ChainFile(KernelFile):
             if operand.width == 1
         ]
 
-    def _layer(self, index: int, constants: list[str]) -> list[str]:
-        plan, names, layer = self.plan, self.names, self.plan.layers[index]
-        stage, lines, refills = layer.stage, [], []
-        for node in (*(matmul.left for matmul in stage.matmuls), *stage.operands):
-            if isinstance(node, Operand) and node in plan.inputs and node not in self.loaded:
-                self.loaded.add(node)
-                stream = self.sources[plan.streams[node]] if plan.streams else None
-                rows = f"{stream}.read()" if stream else self._load_fragment(node)
-                lines.append(f"const auto {self._left(node)} = {rows};")
-                refills += [f"{stream}.refill(walk);"] if stream else []
+    def _layer(self, index: int) -> list[str]:
+        stage = self.plan.layers[index].stage
+        before, after = self._inputs(index)
+        for norm in stage.norms:
+            moments = f"gw::moments<{norm.width}, /*Centered=*/{literal(norm.centered)}>({self._floats(norm.value)})"
+            before.append(f"const auto {self.moments_of(norm)} = {moments};")
+        sinks = self._sinks(index, before, after)
+        reads = {node: self._read(node, index) for node in (*stage.earlier, *stage.operands)}
+        products = [self._product(matmul, index) for matmul in stage.matmuls]
+        callee = f"gw::layer<{self.layer_types[index]}>({', '.join(['walk', *products])})"
+        return [*before, *call_with(callee, self.epilogue(stage, reads, sinks)), *after]
 
-        sinks: list[tuple[Node, str]] = []
-        running = plan.layers[index + 1].running if index in plan.paired else ()
-        for matmul in running:
+    def _inputs(self, index: int) -> tuple[list[str], list[str]]:
+        """The lines that read inputs before this layer, and those that refill their streams after it."""
+        plan, reads, refills = self.plan, [], []
+        for operand, first in self.tiling.inputs.items():
+            holding, stream = self.holdings[operand], plan.streams and self.sources[plan.streams[operand]]
+            early = holding == "fragment" and (plan.ring or plan.layers[first].looped)
+            if first == index and holding != "deep":
+                rows = f"{stream}.{'take(walk)' if early else 'read()'}" if stream else self._load_fragment(operand)
+                reads.append(f"const auto {self._left(operand)} = {rows};")
+            last = self.tiling.last_reader(operand) if holding == "parked" else first
+            if stream and last == index and holding != "deep" and not early:
+                refills.append(f"{stream}.refill(walk);")
+        return reads, refills
+
+    def _sinks(self, index: int, before: list[str], after: list[str]) -> list[tuple[Node, str]]:
+        """Where this layer's results go. Adds the lines that they need before and after it."""
+        plan, names, stage, sinks = self.plan, self.names, self.plan.layers[index].stage, []
+        for matmul in self._fed_by(index):
             name, left = names.give((matmul, "running"), f"product{index + 1}"), matmul.left
             assert isinstance(left, Cast)
-            arguments = f"{constants[index + 1]}, {left.dtype.cuda}, /*Relu=*/{literal(stage.rectifies(left))}"
-            lines.append(f"auto {name} = gw::running_product<{arguments}>({self.sources[plan.weights[matmul]]});")
+            types = f"{self.layer_types[index + 1]}, {left.dtype.cuda}, /*Relu=*/{literal(stage.rectifies(left))}"
+            types += self._promotion(matmul, index + 1)
+            before.append(f"auto {name} = gw::running_product<{types}>(walk, {self._weight(matmul)});")
             sinks.append((stage.result_for(left), name))
         for left in stage.lefts:
-            if not any(matmul.left is left for matmul in running):
-                relu = ", /*Relu=*/true" if stage.rectifies(left) else ""
-                lines.append(
-                    f"gw::Fragment<{left.dtype.cuda}, {plan.warp_rows}, {left.width}{relu}> {self._left(left)};"
-                )
+            if self.holdings[left] == "parked":
+                parking = self.sources[plan.parkings[left]]
+                after.append(f"const auto {self._left(left)} = {parking}.read();")
+                sinks.append((stage.result_for(left), parking))
+            elif self.holdings[left] == "fragment":
+                types = f"{left.dtype.cuda}, {plan.warp_rows}, {left.width}{', /*Relu=*/true' * stage.rectifies(left)}"
+                before.append(f"gw::Fragment<{types}> {self._left(left)};")
                 sinks.append((stage.result_for(left), self._left(left)))
         for kept in stage.kept:
-            lines.append(f"gw::Values<{plan.warp_rows}, {padded(kept.width, STEP)}> {names[kept]};")
-            sinks.append((kept, names[kept]))
-        sinks += [(output.value, names[output]) for output in stage.outputs]
+            before.append(f"gw::Values<{plan.warp_rows}, {padded(kept.width, STEP)}> {self._floats(kept)};")
+            sinks.append((kept, self._floats(kept)))
+        return sinks + [(output.value, names[output]) for output in stage.outputs]
 
-        products = [self._product(matmul, layer, constants[index]) for matmul in stage.matmuls]
-        reads = {node: self._read(node) for node in (*stage.earlier, *stage.operands)}
-        callee = f"gw::layer<{constants[index]}>({', '.join(['walk.rows()', *products])})"
-        return [*lines, *call_with(callee, self.epilogue(stage, reads, sinks)), *refills]
+    def _product(self, matmul: Matmul, index: int) -> str:
+        left, types = matmul.left, self.layer_types[index] + self._promotion(matmul, index)
+        if self.holdings[left] == "running":
+            return self.names[matmul, "running"]
+        if isinstance(left, Operand) and self.holdings[left] == "deep":
+            return f"gw::deep_product<{types}>({self.sources[self.plan.streams[left]]}, {self._weight(matmul)})"
+        return f"gw::product<{types}>({self._left(left)}, {self._weight(matmul)})"
+
+    def _read(self, node: Node, index: int) -> str:
+        stage = self.plan.layers[index].stage
+        if node in stage.earlier:
+            return (
+                f"{self._floats(node)}.read(at)"
+                if node.width == stage.width
+                else f"gw::first_column({self._floats(node)})"
+            )
+        assert isinstance(node, Operand)
+        if node in self.tiling.from_memory(index):
+            return self.load_matrix(node)
+        return self.names[node] if node.width == 1 else f"{self.names[node]}.read(at)"
 
     def _load_fragment(self, operand: Operand) -> str:
-        arguments = f"{operand.width}, /*Paired=*/{literal(self.paired(operand))}"
-        return f"gw::load_fragment<{arguments}>({self.parameters.tensor(operand)}, walk.rows())"
+        words = literal(self.contiguous(operand, 4) and operand.width * operand.dtype.size % 4 == 0)
+        return f"gw::load_fragment<{operand.width}, /*Words=*/{words}>({self.parameters.tensor(operand)}, walk.rows())"
 
-    def _left(self, node: Node) -> str:
-        """A left operand's fragment. Where the node is also held as floats, those have its own name."""
-        as_floats = any(node in layer.stage.kept for layer in self.plan.layers)
-        if as_floats or (isinstance(node, Operand) and node.width == 1):
-            return self.names.give((node, "left"), f"{self.names[node]}_left")
-        return self.names[node]
+    def _promotion(self, matmul: Matmul, index: int) -> str:
+        return ", /*Promote=*/true" * (matmul in self.plan.layers[index].promoted)
 
-    def _product(self, matmul: Matmul, layer: Layer, constants: str) -> str:
-        if matmul in layer.running:
-            return self.names[matmul, "running"]
-        return f"gw::product<{constants}>({self._left(matmul.left)}, {self.sources[self.plan.weights[matmul]]})"
+    # The loaders' side.
 
-    def _read(self, node: Node) -> str:
-        if isinstance(node, Operand) and node.width == 1:
-            return self.names[node]
-        if isinstance(node, Operand) and node not in self.plan.inputs and node not in self.plan.tables:
-            return self.load_matrix(node)
-        return f"{self.names[node]}.read(at)"
+    def _feed(self, index: int) -> str | None:
+        layer = self.plan.layers[index]
+        own, running = (
+            [self._weight(matmul) for matmul in matmuls if self.plan.weights[matmul].streamed]
+            for matmuls in ([each for each in layer.stage.matmuls if each not in layer.running], self._fed_by(index))
+        )
+        if not own and not running:
+            return None
+        return f"gw::feed<{self.layer_types[index]}>({', '.join(['walk', *own])})({', '.join(running)});"
+
+    def _fed_by(self, index: int) -> tuple[Matmul, ...]:
+        return self.plan.layers[index + 1].running if index in self.plan.paired else ()
+
+    # A node may be held in several forms at once, and each needs a name.
+
+    def _weight(self, matmul: Matmul) -> str:
+        return self.sources[self.plan.weights[matmul]]
+
+    def _left(self, node: Left) -> str:
+        if isinstance(node, Operand):
+            taken = node.width == 1
+        else:
+            taken = any(node in layer.stage.kept for layer in self.plan.layers)
+        return self.names.give((node, "left"), f"{self.names[node]}_left") if taken else self.names[node]
+
+    def _floats(self, node: Node) -> str:
+        return self.names[node] if node.inputs else self.names.give((node, "floats"), f"{self.names[node]}_floats")

@@ -5,52 +5,25 @@ from textwrap import wrap
 from typing import Any
 
 from gemmweave.codegen.epilogue import epilogue_function
-from gemmweave.codegen.names import Names, comment, identifier, type_name
+from gemmweave.codegen.names import comment, identifier, type_name
+from gemmweave.codegen.outline import Outline
 from gemmweave.codegen.recipe import Kernel, Parameters
 from gemmweave.codegen.wgmma import HEADER, Shape, wgmma_header
-from gemmweave.ir.formula import formula
-from gemmweave.ir.graph import Graph, Load, Matmul, Node, Operand, Output, Scalar
-from gemmweave.plan.kernel import KernelPlan, Scratch
+from gemmweave.ir.graph import Load, Node, Norm, Operand, Output
+from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.memory import Copy, Store, Tile
-from gemmweave.plan.stages import Stage, stages_of
-
-
-class Outline:
-    """Names for a graph's ports and stages, and the program written out with them."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.names = graph, Names()
-        for port in graph.ports:
-            if isinstance(port, Output):
-                self.names.give(port, f"y{graph.outputs.index(port)}" if len(graph.outputs) > 1 else "y")
-            else:
-                self.names.give(port, port.name if isinstance(port, Scalar) else port.argument.name)
-        self.hidden: dict[Node, str] = {}
-        for index, stage in enumerate(stages_of(graph)):
-            for node in (*stage.lefts, *stage.kept):
-                self.hidden[node] = self.names.give(node, f"h{index}")
-            for matmul in stage.matmuls:
-                self.names.give((stage, matmul), f"sum{index}")
-
-    def formulas(self) -> list[str]:
-        lines = []
-        for stage in stages_of(self.graph):
-            for node in dict.fromkeys((*stage.kept, *stage.lefts)):
-                lines.append(f"{self.hidden[node]} = {formula(node, self.hidden)}")
-            for output in stage.outputs:
-                value = self.hidden.get(output.value) or formula(output.value, self.hidden)
-                ending = {"absmax": "absmax({})", "row_sums": "({}).sum(-1)", "column_sums": "({}).sum(-2)"}
-                lines.append(f"{self.names[output]} = {ending.get(output.reduction or '', '{}').format(value)}")
-        return lines
+from gemmweave.plan.program import Plan
+from gemmweave.plan.stages import Stage
+from gemmweave.plan.sums import Reduced
 
 
 class KernelFile(Outline):
-    def __init__(self, plan: KernelPlan, family: str, scratch: Sequence[Scratch] = ()) -> None:
+    def __init__(self, plan: KernelPlan, family: str, program: Plan) -> None:
         super().__init__(plan.problem.graph)
         self._plan, self._family = plan, family
-        self.parameters = Parameters(self.graph, self.names, scratch)
+        self.parameters = Parameters(self.graph, self.names, program)
         self._constants: list[str] = []
-        self._epilogues: list[str] = []
+        self._epilogues: list[list[str]] = []
 
     @property
     def mma(self) -> str:
@@ -81,28 +54,39 @@ class KernelFile(Outline):
         kind = f"gw::DirectStore<{output.dtype.cuda}, /*Aligned=*/{literal(store.aligned)}>"
         return f"const {kind} {name}({self.parameters.tensor(output, store.swapped)});"
 
-    def paired(self, operand: Operand) -> bool:
-        """Whether its rows can be read two elements at a time."""
-        order, alignment = self._plan.problem.layouts[operand]
-        return order == "row" and alignment >= 2 * operand.dtype.size and operand.width % 2 == 0
+    def declare_reduction(self, reduced: Reduced) -> str:
+        output, name, scratch = reduced.output, self.names[reduced.output], self.parameters.scratch(reduced.scratch)
+        if output.reduction == "absmax":
+            return f"gw::AbsMax<Plan> {name}({self.parameters.tensor(output)}, {scratch});"
+        return f"const gw::{'RowSums' if output.reduction == 'row_sums' else 'ColumnSums'} {name} = {{{scratch}}};"
+
+    def contiguous(self, port: Load | Output, alignment: int) -> bool:
+        """Whether its rows are, and start at multiples of this many bytes."""
+        layout = self._plan.problem.layouts[port]
+        return layout.order == "row" and layout.alignment >= alignment
 
     def load_matrix(self, operand: Operand, swapped: bool = False) -> str:
-        paired = literal(self.paired(operand) and not swapped)
-        return f"gw::load_matrix</*Paired=*/{paired}>({self.parameters.tensor(operand, swapped)}, at)"
+        paired = self.contiguous(operand, 2 * operand.dtype.size) and operand.width % 2 == 0 and not swapped
+        return f"gw::load_matrix</*Paired=*/{literal(paired)}>({self.parameters.tensor(operand, swapped)}, at)"
 
-    def epilogue(self, stage: Stage, reads: Mapping[Node, str], sinks: Iterable[tuple[Node, str]]) -> list[str]:
-        """A lambda's lines: the stage's function on a patch `at`, with each result written to its sinks."""
-        sums = {matmul: self.names[stage, matmul] for matmul in stage.matmuls}
-        function = self.names.give((stage, "epilogue"), f"epilogue{stages_of(self.graph).index(stage)}")
-        inputs = {
-            node: sums[node] if node in sums and isinstance(node, Matmul) else self.names[node] for node in stage.inputs
-        }
-        self._epilogues += [*epilogue_function(function, stage, inputs, self.names), ""]
+    def moments_of(self, norm: Norm) -> str:
+        return self.names.give((norm, "moments"), "moments")
 
-        arguments = [*sums.values(), *(reads[node] for node in (*stage.earlier, *stage.operands))]
-        arguments += [self.parameters.scalar(scalar) for scalar in stage.scalars]
-        call = f"gw::map<{function}>({', '.join(['at', *arguments])})"
-        sinks = list(sinks)
+    def mapped(self, stage: Stage, reads: Mapping[Node, str]) -> str:
+        """Declares the stage's function of one element, and returns its call on a patch `at`."""
+        function = self.names.give((stage, "epilogue"), f"epilogue{len(self._epilogues)}")
+        inputs = {node: self.names[(stage, node) if node in stage.matmuls else node] for node in stage.inputs}
+        moments = {norm: self.moments_of(norm) for norm in stage.norms}
+        self._epilogues.append(epilogue_function(function, stage, inputs, moments, self.names))
+
+        arguments = [inputs[matmul] for matmul in stage.matmuls]
+        arguments += [reads[node] for node in (*stage.earlier, *stage.operands)]
+        arguments += [*map(self.parameters.scalar, stage.scalars), *moments.values()]
+        return f"gw::map<{function}>({', '.join(['at', *arguments])})"
+
+    def epilogue(self, stage: Stage, reads: Mapping[Node, str], sinks: Sequence[tuple[Node, str]]) -> list[str]:
+        """A lambda that writes each of the stage's results to its sinks."""
+        call = self.mapped(stage, reads)
         if len(sinks) == 1:
             body = [f"{sinks[0][1]}.write(at, {call});"]
         else:
@@ -110,8 +94,8 @@ class KernelFile(Outline):
             for node, sink in sinks:
                 index = f"[{stage.results.index(node)}]" if len(stage.results) > 1 else ""
                 body.append(f"{sink}.write(at, results{index});")
-        parameters = ", ".join(["auto at", *(f"const auto& {name}" for name in sums.values())])
-        return [f"[&]({parameters}) {{", *indent(body), "}"]
+        sums = (f"const auto& {self.names[stage, matmul]}" for matmul in stage.matmuls)
+        return closure(", ".join(["auto at", *sums]), body)
 
     def finish(self, body: list[str], shapes: Sequence[Shape]) -> Kernel:
         plan, gpu = self._plan, self._plan.problem.gpu
@@ -131,7 +115,7 @@ class KernelFile(Outline):
             "",
             *self._constants,
             "",
-            *self._epilogues,
+            *(line for function in self._epilogues for line in (*function, "")),
             "}  // namespace",
             "",
             *self.parameters.declaration(),
@@ -164,9 +148,14 @@ def indent(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" if line else "" for line in lines]
 
 
-def call_with(callee: str, function: list[str]) -> list[str]:
-    """`callee(function);`, where the function spans lines."""
-    return [f"{callee}({function[0]}", *function[1:-1], f"{function[-1]});"]
+def closure(parameters: str, body: Iterable[str]) -> list[str]:
+    return [f"[&]({parameters}) {{", *indent(body), "}"]
+
+
+def call_with(callee: str, *closures: list[str], first: str = "") -> list[str]:
+    """`callee(first, closures...);`, where the closures span lines."""
+    arguments = [first] * bool(first) + ["\n".join(each) for each in closures]
+    return f"{callee}({', '.join(arguments)});".split("\n")
 
 
 def tile_type(tile: Tile) -> str:

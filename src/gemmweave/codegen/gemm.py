@@ -1,30 +1,20 @@
-"""The source of a gemm kernel, and of the one that finishes its sums."""
+"""The source of a gemm kernel."""
 
-from collections.abc import Sequence
-
-from gemmweave.codegen.file import KernelFile, call_with, copy_type, indent, tile_type
+from gemmweave.codegen.file import KernelFile, call_with, closure, copy_type, indent, tile_type
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.codegen.wgmma import Shape
-from gemmweave.ir.graph import Node, Operand, Output
-from gemmweave.plan.gemm.plan import Feed, GemmPlan, SumsPlan
-from gemmweave.plan.kernel import Scratch
+from gemmweave.ir.graph import Node, Operand
+from gemmweave.plan.gemm.plan import Feed, GemmPlan
+from gemmweave.plan.program import Plan
 
 
-def gemm_kernel(plan: GemmPlan, scratch: Sequence[Scratch]) -> Kernel:
-    return _GemmFile(plan, scratch).kernel()
-
-
-def sums_kernel(plan: SumsPlan, scratch: Sequence[Scratch]) -> Kernel:
-    file = KernelFile(plan, "sums", scratch)
-    part = plan.gemm.piece if plan.by_row else 16
-    file.constants("plan", warps=4 * plan.warpgroups, n=plan.output.value.width, part=part, by_row=plan.by_row)
-    arguments = f"p.size, {file.parameters.scratch(plan.scratch[0])}, {file.parameters.tensor(plan.output)}"
-    return file.finish([f"gw::finish_sums<Plan>({arguments});"], [])
+def gemm_kernel(plan: GemmPlan, program: Plan) -> Kernel:
+    return _GemmFile(plan, program).kernel()
 
 
 class _GemmFile(KernelFile):
-    def __init__(self, plan: GemmPlan, scratch: Sequence[Scratch]) -> None:
-        super().__init__(plan, "gemm", scratch)
+    def __init__(self, plan: GemmPlan, program: Plan) -> None:
+        super().__init__(plan, "gemm", program)
         self.plan = plan
 
     def kernel(self) -> Kernel:
@@ -32,7 +22,7 @@ class _GemmFile(KernelFile):
         self._plan_constants()
         feeds = [self._feed(index, feed) for index, feed in enumerate(plan.feeds)]
         sinks = [self.declare_store(*placed) for placed in zip(plan.stores, plan.offsets[2:], strict=True)]
-        sinks += [self._reduction(output, region) for output, region in plan.reductions.items()]
+        sinks += map(self.declare_reduction, plan.reductions)
 
         fetches: list[str] = []
         reads: dict[Node, str] = {operand: self._operand(operand, fetches) for operand in stage.operands}
@@ -40,7 +30,7 @@ class _GemmFile(KernelFile):
         loop = ["while (tiles.next()) {", *indent([*fetches, *call_with("tiles.multiply", epilogue)]), "}"]
         scratch = self.parameters.scratch(plan.split_scratch) if plan.split_scratch else "nullptr"
         callee = f"gw::gemm<Plan>({', '.join(['p.size', scratch, *feeds])})"
-        body = call_with(callee, ["[&](auto& tiles) {", *indent([*sinks, *loop]), "}"])
+        body = call_with(callee, closure("auto& tiles", [*sinks, *loop]))
         return self.finish(
             body, [Shape(plan.part[1], plan.side(True).dtype, plan.side(False).dtype, in_registers=False)]
         )
@@ -93,12 +83,6 @@ class _GemmFile(KernelFile):
             left=feed.left,
         )
         return f"gw::Feed<{constants}>({self.source_of(feed.load, feed.tile, feed.copy)})"
-
-    def _reduction(self, output: Output, region: Scratch) -> str:
-        name, scratch = self.names[output], self.parameters.scratch(region)
-        if output.reduction == "absmax":
-            return f"gw::AbsMax<Plan> {name}({self.parameters.tensor(output)}, {scratch});"
-        return f"const gw::{'RowSums' if output.reduction == 'row_sums' else 'ColumnSums'} {name} = {{{scratch}}};"
 
     def _operand(self, operand: Operand, fetches: list[str]) -> str:
         """How the epilogue reads it. What must happen before the mainloop goes into `fetches`."""

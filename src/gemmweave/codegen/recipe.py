@@ -1,6 +1,6 @@
 """How to launch a kernel, as data. runtime/native/launcher.c executes it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from gemmweave.codegen.names import Names
 from gemmweave.ir.graph import Graph, Load, Output, Port, Scalar, Weight
 from gemmweave.plan.kernel import Grid, Scratch
 from gemmweave.plan.memory import Tile, padded
+from gemmweave.plan.program import Plan
 
 RUN_TIME_ROWS = -1
 
@@ -21,6 +22,7 @@ class FieldKind(IntEnum):
     SCRATCH = 2
     SIZE = 3
     SCALAR = 4
+    DEPTH = 5
 
 
 FIELD_BYTES = {
@@ -29,6 +31,7 @@ FIELD_BYTES = {
     FieldKind.SCRATCH: 8,
     FieldKind.SIZE: 8,
     FieldKind.SCALAR: 4,
+    FieldKind.DEPTH: 4,
 }
 
 
@@ -37,10 +40,11 @@ class Field(NamedTuple):
 
     kind: FieldKind
     offset: int = 0
-    port: int = 0  # or the index of a scratch region
+    port: int = 0  # with `pitch`, a Location; or the index of a scratch region
+    pitch: int = 0
     transposed: bool = False  # a tensor's strides change places; a tensor map's inner axis is the rows
-    # For a tensor map:
     element_bytes: int = 0
+    # For a tensor map. A depth is given in `cols` too.
     rows: int = 0
     cols: int = 0
     box_inner: int = 0
@@ -64,8 +68,8 @@ class Kernel:
 class Parameters:
     """Collects a kernel's parameter struct. Each method returns the expression for a member."""
 
-    def __init__(self, graph: Graph, names: Names, scratch: Sequence[Scratch]) -> None:
-        self._graph, self._names, self._scratch = graph, names, scratch
+    def __init__(self, graph: Graph, names: Names, program: Plan) -> None:
+        self._graph, self._names, self._program = graph, names, program
         self._members: dict[Field, tuple[str, str]] = {Field(FieldKind.SIZE): ("gw::Size", "size")}
         self._member_names = Names()
 
@@ -73,7 +77,8 @@ class Parameters:
         return self._add_port(port, Field(FieldKind.SCALAR), "float")
 
     def tensor(self, port: Load | Output, swapped: bool = False) -> str:
-        return self._add_port(port, Field(FieldKind.TENSOR, transposed=swapped), f"gw::Tensor<{port.dtype.cuda}>")
+        field = Field(FieldKind.TENSOR, transposed=swapped, element_bytes=port.dtype.size)
+        return self._add_port(port, field, f"gw::Tensor<{port.dtype.cuda}>")
 
     def tensor_map(self, port: Load | Output, tile: Tile, swapped: bool = False) -> str:
         field = Field(
@@ -88,23 +93,30 @@ class Parameters:
         return self._add_port(port, field, "gw::TensorMap")
 
     def scratch(self, region: Scratch) -> str:
-        return self._add(Field(FieldKind.SCRATCH, port=self._scratch.index(region)), "gw::u8*", "scratch")
+        return self._add(Field(FieldKind.SCRATCH, port=self._program.scratch_index(region)), "gw::u8*", "scratch")
+
+    def depth(self, k: int) -> str:
+        """The K of a kernel that is compiled for any."""
+        return self._add(Field(FieldKind.DEPTH, cols=k), "int", "k")
 
     def _add_port(self, port: Port, field: Field, c_type: str) -> str:
-        return self._add(field._replace(port=self._graph.ports.index(port)), c_type, self._names[port])
+        return self._add(field._replace(**self._program.locate(self._graph, port)._asdict()), c_type, self._names[port])
 
     def _add(self, field: Field, c_type: str, name: str) -> str:
         self._members[field] = c_type, self._member_names.give(field, name)
         return f"p.{self._members[field][1]}"
 
+    def _ordered(self) -> list[Field]:
+        return sorted(self._members, key=lambda field: field.kind)
+
     def layout(self) -> tuple[tuple[Field, ...], int]:
         """The fields with their offsets, and the struct's size."""
         fields, end = [], 0
-        for field in sorted(self._members):
+        for field in self._ordered():
             fields.append(field._replace(offset=end))
             end += FIELD_BYTES[field.kind]
         return tuple(fields), padded(end, {FieldKind.TENSOR_MAP: 64, FieldKind.TENSOR: 8}[fields[0].kind])
 
     def declaration(self) -> list[str]:
-        members = [f"  {' '.join(self._members[field])};" for field in sorted(self._members)]
+        members = [f"  {' '.join(self._members[field])};" for field in self._ordered()]
         return ["struct Params {", *members, "};", f"static_assert(sizeof(Params) == {self.layout()[1]});"]

@@ -1,5 +1,6 @@
 """The wgmma wrappers that one kernel uses. The header counts as part of include/ptx/."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -16,11 +17,14 @@ class Shape(NamedTuple):
 
 
 def wgmma_header(shapes: Iterable[Shape]) -> str:
-    wrappers = "\n".join(map(_wrapper, dict.fromkeys(shapes)))
+    overloads = defaultdict(list)
+    for shape in dict.fromkeys(shapes):
+        overloads[f"Wgmma<{shape.n}, {shape.a.cuda}, {shape.b.cuda}>"].append(_issue(shape))
+    wrappers = "\n".join(f"template <>\nstruct {name} {{\n{''.join(each)}}};\n" for name, each in overloads.items())
     return f"#pragma once\n\n#include <ptx/ptx.cuh>\n\nnamespace gw::ptx {{\n\n{wrappers}\n}}  // namespace gw::ptx\n"
 
 
-def _wrapper(shape: Shape) -> str:
+def _issue(shape: Shape) -> str:
     count = shape.n // 2
     types = ".".join(dtype.cuda.removeprefix("gw::") for dtype in (shape.a, shape.b))
     left = [f'"r"(a[{index}])' for index in range(4)] if shape.in_registers else ['"l"(a)']
@@ -31,8 +35,6 @@ def _wrapper(shape: Shape) -> str:
     operands = [f"{{{a}}}" if shape.in_registers else a, b, "p", "1", "1", *([] if shape.a.is_fp8 else transposes)]
     left_type, sums = "const u32*" if shape.in_registers else "u64", ", ".join(numbers[:count])
     return f"""\
-template <>
-struct Wgmma<{shape.n}, {shape.a.cuda}, {shape.b.cuda}> {{
   template <{", ".join(f"bool {flag}" for flag in flags)}>
   static GW_DEVICE void issue(float (&d)[{count}], {left_type} a, u64 b, bool accumulate) {{
     asm volatile(
@@ -42,5 +44,4 @@ struct Wgmma<{shape.n}, {shape.a.cuda}, {shape.b.cuda}> {{
         : {", ".join(f'"+f"(d[{index}])' for index in range(count))}
         : {", ".join(inputs)});
   }}
-}};
 """

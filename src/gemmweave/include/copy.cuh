@@ -5,6 +5,7 @@
 //   Reader       a tile's place in its tensor; `issue` moves that tile, or starts to, and `advance` steps along K
 //   close, wait  the first follows `issue`, and the second returns once the tile can be read
 //   close_stage, wait_stage   the same for a ring that a whole block fills in order, meeting after each wait
+//   hand_over, take_over      the same where another team reads: each loader arrives once at the barrier
 #pragma once
 
 #include <tile.cuh>
@@ -92,6 +93,12 @@ struct Tma {
   template <class Team>
   static GW_DEVICE void close(u32) {}
   static GW_DEVICE void wait(u32 barrier, int phase) { ptx::barrier_wait(barrier, phase); }
+
+  template <class Team>
+  static GW_DEVICE void hand_over(u32 barrier) {
+    if (!Team::leads()) ptx::barrier_arrive(barrier);
+  }
+  static GW_DEVICE void take_over(u32 barrier, int phase) { wait(barrier, phase); }
 
   static constexpr int groups = 0;
   static GW_DEVICE void close_stage() {}
@@ -181,6 +188,12 @@ struct CpAsync {
     ptx::fence_async_proxy();  // to wgmma, cp.async's writes are ordinary ones
   }
 
+  template <class Team>
+  static GW_DEVICE void hand_over(u32 barrier) {
+    close<Team>(barrier);
+  }
+  static GW_DEVICE void take_over(u32 barrier, int phase) { wait(barrier, phase); }
+
   static constexpr int groups = 1;  // that close_stage commits, and Pending counts
   static GW_DEVICE void close_stage() { ptx::copy_async_commit(); }
   template <int Pending>
@@ -189,8 +202,8 @@ struct CpAsync {
   }
 };
 
-// Through registers, at any stride and alignment, or 16 bytes at a time if Aligned. It has no barrier,
-// which Turing lacks: the team meets in `close`.
+// Through registers, at any stride and alignment, or 16 bytes at a time if Aligned. Its own team
+// needs no barrier, but meets in `close`.
 template <bool Aligned>
 struct Sync {
   template <class T>
@@ -244,6 +257,13 @@ struct Sync {
     Team::sync();
   }
   static GW_DEVICE void wait(u32, int) {}
+
+  template <class Team>
+  static GW_DEVICE void hand_over(u32 barrier) {
+    ptx::fence_async_proxy();
+    ptx::barrier_arrive(barrier);
+  }
+  static GW_DEVICE void take_over(u32 barrier, int phase) { ptx::barrier_wait(barrier, phase); }
 
   static constexpr int groups = 0;
   static GW_DEVICE void close_stage() {}

@@ -11,6 +11,7 @@ template <int Rows, int Cols>
 struct Patch {
   int batch, row, col, rows, cols;
   int strip = 0, first = 0;  // its place among the warp's strips and columns, known once loops are unrolled
+  bool looped = false;       // `col` is a run-time value, and all of the columns lie inside
 
   // Where this lane's value `i` of the 16-row strip `down` lies. Values come in pairs of neighbours in a row;
   // two pairs, eight rows apart, make this lane's share of eight columns.
@@ -19,7 +20,7 @@ struct Patch {
 
   template <int Width>
   GW_DEVICE Patch<Rows, Width> columns(int from) const {
-    return {batch, row, col + from, rows, cols, strip, first + from};
+    return {batch, row, col + from, rows, cols, strip, first + from, looped};
   }
 };
 
@@ -80,13 +81,22 @@ struct Values {
 };
 
 // One value for each row, the same in every column.
-template <int Rows>
+template <int Rows, class T = float>
 struct RowValues {
-  float at[Rows / 16][2];
+  T at[Rows / 16][2];
 };
 
+// A layer of one column, for a wider one to broadcast.
+template <int Rows, int Cols>
+GW_DEVICE RowValues<Rows> first_column(const Values<Rows, Cols>& values) {
+  RowValues<Rows> column;
+#pragma unroll
+  for (int r = 0; r < Rows / 8; ++r) column.at[r / 2][r % 2] = shuffle(values.at[r / 2][r % 2 * 2], lane() & ~3);
+  return column;
+}
+
 // A left operand of Width columns, padded with zeros to whole steps of 32 bytes. Eight consecutive sums,
-// packed in pairs, are exactly one step's four registers: a layer feeds the next with no shuffle.
+// packed in 16-bit pairs, are exactly one step's four registers: a layer feeds the next with no shuffle.
 // With Relu, `write` applies one while it rounds, which costs nothing.
 template <class T, int Rows, int Width, bool Relu = false>
 struct Fragment {
@@ -113,18 +123,28 @@ struct Fragment {
   // be NaN or infinite, so a weight's zero padding alone would not cancel it.
   template <int Cols>
   GW_DEVICE void write_from(int first, Patch<Rows, Cols> patch, const Values<Rows, Cols>& values) {
-    static_assert(sizeof(T) == 2);
+    static_assert(Cols % step == 0);
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
       const auto value = [&](int i) {
-        return patch.col + 8 * (i / 4 + 1) <= patch.cols || patch.col_of(i) < patch.cols ? values.at[strip][i] : 0.0f;
+        const bool inside = patch.looped || patch.col + 8 * (i / 4 + 1) <= patch.cols || patch.col_of(i) < patch.cols;
+        return inside ? values.at[strip][i] : 0.0f;
+      };
+      const auto pair = [&](int p) {
+        const float low = value(2 * p), high = value(2 * p + 1);
+        return Relu ? ptx::pack_relu<T>(low, high) : ptx::pack<T>(low, high);
       };
 #pragma unroll
-      for (int pair = 0; pair < Cols / 4; ++pair) {
-        if (first / 4 + pair >= 4 * steps) continue;
-        const float low = value(2 * pair), high = value(2 * pair + 1);
-        // Pinned, or the conversion drifts to its use and both floats stay in registers until then.
-        ptx::pin(at[strip][first / 4 + pair] = Relu ? ptx::pack_relu<T>(low, high) : ptx::pack<T>(low, high));
+      for (int r = 0; r < Cols / step * 4; r += 2) {
+        if (first / step * 4 + r >= 4 * steps) continue;
+        u32* const to = at[strip] + first / step * 4 + r;
+        if constexpr (sizeof(T) == 2) {
+          to[0] = pair(r), to[1] = pair(r + 1);
+        } else {
+          gather_fours(to, pair(2 * r) | pair(2 * r + 1) << 16, pair(2 * r + 2) | pair(2 * r + 3) << 16);
+        }
+        // Pinned, or the conversion drifts to its use and the floats stay in registers until then.
+        ptx::pin(to[0]), ptx::pin(to[1]);
       }
     }
   }
@@ -138,6 +158,24 @@ struct Fragment {
       return pair < 4 * steps ? ptx::widen(T{u16(at[strip][pair] >> 16 * (i % 2))}) : 0.0f;
     });
   }
+
+ private:
+  // An FP8 register holds four adjacent columns of 16, where a lane has two of the first eight (`near`) and two
+  // of the last (`far`), each for both of its rows. So the four lanes of a row trade them.
+  static GW_DEVICE void gather_fours(u32* rows, u32 near, u32 far) {
+    const bool odd = lane() & 1, late = lane() & 2;
+    const int holder = (lane() & ~3) + 2 * odd + late;
+    const u32 one = ptx::shuffle(odd ? far : near, holder), other = ptx::shuffle(odd ? near : far, holder ^ 1);
+    const u32 low = late ? other : one, high = late ? one : other;
+    rows[0] = (low & 0xFFFF) | high << 16, rows[1] = low >> 16 | (high & 0xFFFF0000);
+  }
+};
+
+// A warpgroup's left operand that wgmma reads from shared memory, so that it takes no registers.
+template <class Tile>
+struct Parked {
+  static constexpr int step = Tile::step, steps = Tile::cols / step;
+  Ready<Tile> tile;
 };
 
 // Several results of one epilogue.
@@ -150,8 +188,8 @@ struct Results {
 
 GW_DEVICE float element(float scalar, int, int) { return scalar; }
 
-template <int Rows>
-GW_DEVICE float element(const RowValues<Rows>& values, int strip, int i) {
+template <int Rows, class T>
+GW_DEVICE T element(const RowValues<Rows, T>& values, int strip, int i) {
   return values.at[strip][i / 2 % 2];
 }
 

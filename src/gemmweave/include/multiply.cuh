@@ -1,6 +1,6 @@
 // The two families of tensor-core instructions, behind one interface:
 //
-//   multiply(sums, a, b, steps, accumulate)   starts sums (+)= a @ b.T over the first `steps` steps of a
+//   multiply(sums, a, steps, b, accumulate)   starts sums (+)= a @ b.T over those steps of a
 //   commit()                                  closes a group of those
 //   wait<Pending>(sums...)                    returns once all but the last Pending groups have finished
 #pragma once
@@ -9,21 +9,38 @@
 
 namespace gw {
 
+struct Steps {
+  int first, count;
+};
+
 // Hopper. Four warps issue together, and b is read from shared memory while they go on with other work.
 struct Wgmma {
   template <int Rows, int Cols, class A, int Width, bool Relu, class Tile>
-  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, Ready<Tile> b,
-                                 int steps, bool accumulate) {
+  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, Steps steps,
+                                 Ready<Tile> b, bool accumulate) {
     using Instruction = ptx::Wgmma<Cols, A, typename Tile::Element>;
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < a.steps; ++k) {
 #pragma unroll
       for (int strip = 0; strip < Rows / 16; ++strip) {
-        if (k >= steps) continue;
-        Instruction::template issue<Tile::transposed>(sums.at[strip], a.at[strip] + 4 * k,
+        if (k >= steps.count) continue;
+        Instruction::template issue<Tile::transposed>(sums.at[strip], a.at[strip] + 4 * (steps.first + k),
                                                       descriptor(b.from(0, k * a.step)), accumulate || k > 0);
       }
+    }
+  }
+
+  template <int Cols, class A, class B>
+  static GW_DEVICE void multiply(Values<16, Cols>& sums, const Parked<A>& a, Steps steps, Ready<B> b, bool accumulate) {
+    using Instruction = ptx::Wgmma<Cols, typename A::Element, typename B::Element>;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < a.steps; ++k) {
+      if (k >= steps.count) continue;
+      Instruction::template issue<A::transposed, B::transposed>(sums.at[0],
+                                                                descriptor(a.tile.from(0, (steps.first + k) * a.step)),
+                                                                descriptor(b.from(0, k * a.step)), accumulate || k > 0);
     }
   }
 
@@ -71,19 +88,19 @@ struct Wgmma {
 // Every other GPU. Each warp loads b itself, once for all of its strips, and has its sums at once.
 struct MmaSync {
   template <int Rows, int Cols, class A, int Width, bool Relu, class Tile>
-  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, Ready<Tile> b,
-                                 int steps, bool accumulate) {
+  static GW_DEVICE void multiply(Values<Rows, Cols>& sums, const Fragment<A, Rows, Width, Relu>& a, Steps steps,
+                                 Ready<Tile> b, bool accumulate) {
     if (!accumulate) sums = {};
 #pragma unroll
     for (int k = 0; k < a.steps; ++k) {
 #pragma unroll
       for (int n = 0; n < Cols; n += 16) {
-        if (k >= steps) continue;
+        if (k >= steps.count) continue;
         u32 right[4];
         b.from(n, k * a.step).template load_matrices<false>(right);
 #pragma unroll
         for (int strip = 0; strip < Rows / 16; ++strip) {
-          add<A, typename Tile::Element>(sums.at[strip] + n / 2, a.at[strip] + 4 * k, right);
+          add<A, typename Tile::Element>(sums.at[strip] + n / 2, a.at[strip] + 4 * (steps.first + k), right);
         }
       }
     }

@@ -30,7 +30,7 @@ GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols
       const int row = patch.row_of(strip, i), col = patch.col_of(i);
       const T* source = from.data + patch.batch * from.batch_stride + row * from.row_stride + col * step;
       Vector<T, 2>& pair = pairs[strip][i / 2];
-      if (row >= patch.rows || col >= patch.cols) continue;
+      if (row >= patch.rows || (!patch.looped && col >= patch.cols)) continue;
       if constexpr (Paired) {
         pair = ptx::load_global(reinterpret_cast<const Vector<T, 2>*>(source));
       } else {
@@ -42,13 +42,26 @@ GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols
   return Values<Rows, Cols>::from([&](int strip, int i) { return ptx::widen(pairs[strip][i / 2].at[i % 2]); });
 }
 
-// A left operand that has no room in shared memory.
-template <int Width, bool Paired, class T, int Rows>
+// A left operand that has no room in shared memory. If Words, its rows are contiguous, aligned runs of 4 bytes.
+template <int Width, bool Words, class T, int Rows>
 GW_DEVICE Fragment<T, Rows, Width> load_fragment(const Tensor<T>& from, Patch<Rows, 0> rows) {
-  Fragment<T, Rows, Width> fragment;
-  rows.cols = Width;
-  const auto all = rows.template columns<fragment.steps * fragment.step>(0);
-  fragment.write(all, load_matrix<Paired>(from, all));
+  constexpr int count = 4 / sizeof(T);
+  Fragment<T, Rows, Width> fragment = {};
+#pragma unroll
+  for (int strip = 0; strip < Rows / 16; ++strip) {
+#pragma unroll
+    for (int r = 0; r < 4 * fragment.steps; ++r) {
+      const int row = rows.row_of(strip, 2 * r), col = (r / 2 * 4 + (lane() & 3)) * count;
+      const i64 step = Words ? 1 : from.col_stride;
+      const T* source = from.data + rows.batch * from.batch_stride + row * from.row_stride + col * step;
+#pragma unroll
+      for (int e = 0; e < (Words ? 1 : count); ++e) {
+        if (row >= rows.rows || col + e >= Width) continue;
+        fragment.at[strip][r] |= Words ? ptx::load_global(reinterpret_cast<const u32*>(source))
+                                       : u32(ptx::load_global(source + e * step).bits) << 32 / count * e;
+      }
+    }
+  }
   return fragment;
 }
 

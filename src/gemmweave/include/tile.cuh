@@ -69,6 +69,10 @@ class Ready {
   friend class Slot;
   template <class>
   friend class Stage;
+  template <class>
+  friend class WeightRing;
+  template <class>
+  friend class Parking;
   GW_DEVICE Ready(u32 address, int row, int col) : address_(address), row_(row), col_(col) {}
 
   u32 address_;

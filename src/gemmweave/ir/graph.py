@@ -132,6 +132,7 @@ class Output:
     reduction: Reduction | None = None
     transposed: bool = False  # returned with its last two axes swapped
     order: str = "row"  # of the array that a call allocates
+    name: str = ""  # where its place among the outputs does not say it
 
 
 Port = Load | Scalar | Output  # whatever a call binds to memory or to a number
@@ -178,6 +179,9 @@ class Graph:
             )
             for argument in arguments
         }
+
+    def name_of(self, output: Output) -> str:
+        return output.name or (f"y{self.outputs.index(output)}" if len(self.outputs) > 1 else "y")
 
     def accepts(self, shapes: Mapping[int, Shape]) -> bool:
         """Whether arguments of these shapes, by index, would trace to this graph. Ranks and types must agree."""

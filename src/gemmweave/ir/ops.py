@@ -29,6 +29,7 @@ class Op:
     numpy: Callable[..., Any]
     cuda: str  # an expression on floats, with {0}, {1}, ... for the operands
     cost: int = 1  # instructions an element, for the planner
+    special: int = 0  # those of them that go to the special-function units
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         try:
@@ -74,7 +75,7 @@ def _gelu_tanh(x: Numbers) -> Any:
 add = Op("+", lambda a, b: a + b, "({0} + {1})")
 subtract = Op("-", lambda a, b: a - b, "({0} - {1})")
 multiply = Op("*", lambda a, b: a * b, "({0} * {1})")
-divide = Op("/", lambda a, b: a / b, "gw::divide({0}, {1})", 6)
+divide = Op("/", lambda a, b: a / b, "gw::divide({0}, {1})", 6, 1)
 negative = Op("-", lambda x: -x, "(-{0})", 0)
 less = Op("<", lambda a, b: a < b, "float({0} < {1})")
 less_equal = Op("<=", lambda a, b: a <= b, "float({0} <= {1})")
@@ -88,9 +89,9 @@ minimum = Op("minimum", lambda a, b: np.minimum(a, b), "gw::minimum({0}, {1})")
 clamp = Op("clamp", lambda x, low=-math.inf, high=math.inf: np.clip(x, low, high), "gw::clamp({0}, {1}, {2})", 2)
 relu = Op("relu", lambda x: np.maximum(x, 0), "gw::relu({0})")
 leaky_relu = Op("leaky_relu", lambda x, slope=0.01: np.where(x < 0, slope * x, x), "gw::leaky_relu({0}, {1})", 2)
-exp = Op("exp", lambda x: np.exp(x), "gw::exp({0})", 4)
-sigmoid = Op("sigmoid", _sigmoid, "gw::sigmoid({0})", 8)
-silu = Op("silu", lambda x: x * _sigmoid(x), "gw::silu({0})", 8)
-tanh = Op("tanh", lambda x: np.tanh(x), "gw::tanh({0})", 12)
-gelu_erf = Op("gelu", lambda x: x * _normal_cdf(x), "gw::gelu({0})", 12)
-gelu_tanh = Op("gelu_tanh", _gelu_tanh, "gw::gelu_tanh({0})", 9)
+exp = Op("exp", lambda x: np.exp(x), "gw::exp({0})", 4, 1)
+sigmoid = Op("sigmoid", _sigmoid, "gw::sigmoid({0})", 8, 2)
+silu = Op("silu", lambda x: x * _sigmoid(x), "gw::silu({0})", 8, 2)
+tanh = Op("tanh", lambda x: np.tanh(x), "gw::tanh({0})", 12, 2)
+gelu_erf = Op("gelu", lambda x: x * _normal_cdf(x), "gw::gelu({0})", 12, 1)
+gelu_tanh = Op("gelu_tanh", _gelu_tanh, "gw::gelu_tanh({0})", 9, 2)

@@ -2,6 +2,8 @@
 
 from gemmweave.ir.graph import Graph
 
+LAUNCH = 2000  # clocks that a kernel takes at least, right behind another
+
 
 def bytes_a_row(graph: Graph) -> tuple[int, int]:
     """Loaded and stored."""

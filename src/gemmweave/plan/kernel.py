@@ -25,6 +25,7 @@ class Scratch(NamedTuple):
     fixed_bytes: int = 0
     unit_bytes: int = 0  # for each unit_rows of each batch
     unit_rows: int = 1
+    restarts: bool = False  # the regions before it are no longer needed, and it takes their place
 
     def bytes(self, rows: int, batches: int) -> int:
         return self.fixed_bytes + self.unit_bytes * -(-rows // self.unit_rows) * batches
@@ -48,8 +49,22 @@ class KernelPlan:
         return 128 * self.warpgroups
 
     @property
-    def register_limit(self) -> int:
+    def even_registers(self) -> int:
+        """What every thread starts with."""
         return self.problem.gpu.register_limit(self.threads * self.blocks_per_sm)
+
+    @property
+    def regrouped(self) -> tuple[int, int] | None:
+        """Registers a thread for the warpgroup that loads and for the others, where they are shared unevenly."""
+        return None
+
+    @property
+    def register_limit(self) -> int:
+        return self.regrouped[1] if self.regrouped else self.even_registers
+
+    @property
+    def spare_registers(self) -> int:
+        return self.register_limit - self.registers
 
     @property
     def scratch(self) -> tuple[Scratch, ...]:
@@ -67,6 +82,17 @@ class KernelPlan:
     def registers(self) -> int:
         """An estimate of a thread's peak. The compiler's report has the last word."""
         raise NotImplementedError
+
+    def kernels(self) -> tuple["KernelPlan", ...]:
+        """This kernel, and those that finish its work."""
+        return (self,)
+
+    def wgmma_obstacle(self, columns: int) -> str | None:
+        if self.problem.gpu.has_wgmma and columns // 2 + 26 > self.even_registers:
+            return (
+                f"ptxas needs each wgmma to fit the registers that a thread starts with, and {columns} columns do not"
+            )
+        return None
 
     def shortage(self) -> str | None:
         """What it needs more of than the GPU has."""

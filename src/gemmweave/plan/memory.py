@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.dtypes import DType
@@ -74,6 +75,7 @@ class Copy:
     reason: str = ""  # why "auto" took no faster kind
 
 
+@lru_cache(maxsize=1024)
 def choose_copy(problem: Problem, load: Load, may_transpose: bool = True) -> Copy:
     gpu, wanted, (order, alignment) = problem.gpu, problem.options.copy, problem.layouts[load]
     transposed = order == "col" and may_transpose and not load.dtype.is_fp8

@@ -1,51 +1,41 @@
-"""Candidates, then cost, then the ranking."""
+"""The plans of one kernel: candidates, then cost, then the ranking."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.dtypes import BF16
 from gemmweave.ir.graph import Cast, Load
+from gemmweave.plan import rows
 from gemmweave.plan.chain import cost as chain_cost
 from gemmweave.plan.chain.search import chain_plans
 from gemmweave.plan.gemm import cost as gemm_cost
 from gemmweave.plan.gemm.search import gemm_plans, is_gemm
-from gemmweave.plan.kernel import KernelPlan, Scratch
+from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.problem import Problem
 
-
-@dataclass(frozen=True, repr=False)
-class Plan:
-    """The kernels that compute a program, in launch order."""
-
-    kernels: tuple[KernelPlan, ...]
-
-    @property
-    def arch(self) -> str:
-        return self.kernels[0].problem.gpu.arch
-
-    @property
-    def scratch(self) -> tuple[Scratch, ...]:
-        """The regions of a call's workspace."""
-        return tuple(dict.fromkeys(region for kernel in self.kernels for region in kernel.scratch))
-
-    @property
-    def spare_registers(self) -> int:
-        """A thread's, by the planner's estimate, in the main kernel."""
-        return self.kernels[0].register_limit - self.kernels[0].registers
-
-    def __repr__(self) -> str:
-        return f"Plan({self.arch}, {[kernel.choices for kernel in self.kernels]})"
+AnyPlan = TypeVar("AnyPlan", bound=KernelPlan)
 
 
-def ranked_plans(problem: Problem) -> list[Plan]:
+class Candidate(NamedTuple):
+    clocks: float
+    plan: KernelPlan
+
+
+def candidates(problem: Problem) -> list[Candidate]:
     """Every plan that fits, the fastest first. Raises if there is none."""
-    _check_types(problem)
     if is_gemm(problem.graph):
-        return [Plan(gemm.kernels()) for gemm in sorted(gemm_plans(problem), key=gemm_cost.clocks)]
-    return [Plan((chain,)) for chain in sorted(chain_plans(problem), key=chain_cost.clocks)]
+        return _ranked(gemm_plans(problem), gemm_cost.clocks)
+    if rows.is_rows(problem.graph):
+        return _ranked(rows.rows_plans(problem), rows.clocks)
+    return _ranked(chain_plans(problem), chain_cost.clocks)
 
 
-def _check_types(problem: Problem) -> None:
+def _ranked(plans: Sequence[AnyPlan], clocks: Callable[[AnyPlan], float]) -> list[Candidate]:
+    return sorted((Candidate(clocks(plan), plan) for plan in plans), key=lambda candidate: candidate.clocks)
+
+
+def check_types(problem: Problem) -> None:
     graph, gpu = problem.graph, problem.gpu
     typed = [(node.label, node.dtype) for node in graph.nodes if isinstance(node, Load)]
     typed += [("a .to", node.dtype) for node in graph.nodes if isinstance(node, Cast)]

@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     alignment: int = 1  # bytes: of the address and the other strides, and of an output's contiguous extent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Problem:
     graph: Graph
     layouts: Mapping[Port, Layout]

@@ -1,11 +1,10 @@
 """Cuts a graph into stages. A stage is some matmuls of one width, and the epilogue on their sums."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from gemmweave.errors import UnsupportedError
-from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Apply, Cast, Graph, Matmul, Node, Norm, Operand, Output, Scalar, ancestors
 from gemmweave.ir.ops import relu
 
@@ -13,7 +12,7 @@ from gemmweave.ir.ops import relu
 @dataclass(frozen=True, eq=False)
 class Stage:
     width: int
-    matmuls: tuple[Matmul, ...]  # none in a stage that only prepares an input
+    matmuls: tuple[Matmul, ...]  # none in a stage that only prepares an input, or applies a norm
     # The epilogue takes the sums and these, and computes `body` in order.
     scalars: tuple[Scalar, ...]
     operands: tuple[Operand, ...]
@@ -27,6 +26,11 @@ class Stage:
     @cached_property
     def inputs(self) -> tuple[Node, ...]:
         return (*self.matmuls, *self.earlier, *self.operands, *self.scalars)
+
+    @cached_property
+    def norms(self) -> tuple[Norm, ...]:
+        """For each, the epilogue also takes its row's moments."""
+        return tuple(node for node in self.body if isinstance(node, Norm))
 
     @cached_property
     def results(self) -> tuple[Node, ...]:
@@ -49,61 +53,85 @@ class Stage:
     @cached_property
     def cost(self) -> int:
         """The epilogue's instructions for one element."""
-        return sum(node.op.cost if isinstance(node, Apply) else 2 * isinstance(node, Cast) for node in self.computed)
+        return sum(
+            node.op.cost if isinstance(node, Apply) else 2 * isinstance(node, Cast | Norm) for node in self.computed
+        )
+
+    @cached_property
+    def special(self) -> int:
+        """Those of them that go to the special-function units."""
+        return sum(node.op.special for node in self.computed if isinstance(node, Apply))
 
 
-@lru_cache(maxsize=64)
+def make_stage(
+    width: int,
+    fresh: Sequence[Node],
+    earlier: Iterable[Node] = (),
+    lefts: Iterable[Cast] = (),
+    kept: Iterable[Node] = (),
+    outputs: Iterable[Output] = (),
+) -> Stage:
+    """The stage that loads or computes the `fresh` nodes."""
+    return Stage(
+        width=width,
+        matmuls=tuple(node for node in fresh if isinstance(node, Matmul)),
+        scalars=tuple(node for node in fresh if isinstance(node, Scalar)),
+        operands=tuple(node for node in fresh if isinstance(node, Operand)),
+        earlier=tuple(earlier),
+        body=tuple(node for node in fresh if not isinstance(node, Matmul | Scalar | Operand)),
+        lefts=tuple(lefts),
+        kept=tuple(kept),
+        outputs=tuple(outputs),
+    )
+
+
+@lru_cache(maxsize=256)
 def stages_of(graph: Graph) -> tuple[Stage, ...]:
     """Each matmul is placed in the first stage that needs its sum, so a skip connection holds no registers."""
     depth: dict[Node, int] = {}
+    wholes: dict[Node, None] = {}  # values that must be complete before anything is made of them
     for node in graph.nodes:
-        depth[node] = max((depth[child] for child in node.inputs), default=0) + isinstance(node, Matmul)
+        waits_for = _needed_whole(node, depth)
+        wholes |= dict.fromkeys(waits_for)
+        steps = (depth[child] + (child in waits_for) for child in node.inputs)
+        depth[node] = max(steps, default=0) + isinstance(node, Matmul)
+
     lefts = [left for left in dict.fromkeys(matmul.left for matmul in graph.matmuls) if isinstance(left, Cast)]
-    groups: dict[tuple[int, int], list[Cast | Output]] = defaultdict(list)
-    ends: list[Cast | Output] = [*lefts, *graph.outputs]
-    for end in ends:
-        groups[depth[end.value], end.value.width].append(end)
+    ends: list[tuple[Cast | Output | None, Node]] = [(left, left.value) for left in lefts]
+    ends += [(None, whole) for whole in wholes] + [(output, output.value) for output in graph.outputs]
+    groups: dict[tuple[int, int], list[tuple[Cast | Output | None, Node]]] = defaultdict(list)
+    for end, value in ends:
+        groups[depth[value], value.width].append((end, value))
 
     done: set[Node] = set()
     drafts = []
     for (_, width), members in sorted(groups.items(), key=lambda group: group[0][0]):
-        cone = ancestors((end.value for end in members), lambda node: node in done or isinstance(node, Matmul))
-        _check(cone, width, depth)
-        fresh = [node for node in cone if node not in done]
-        drafts.append((width, members, fresh, [node for node in cone if node in done]))
+        values = [value for _, value in members]
+        cone = ancestors(values, lambda node: node in done or isinstance(node, Matmul))
+        known = done | {node.value for node in cone if isinstance(node, Norm) and node not in done}
+        cone = ancestors(values, lambda node: node in known or isinstance(node, Matmul))  # noqa: B023
+        fresh = [node for node in cone if node not in known]
+        drafts.append((width, members, fresh, [node for node in cone if node in known]))
         done.update(node for node in fresh if depth[node] > 0)  # what needs no matmul is cheaper to redo
 
-    needed_later = {node for *_, earlier in drafts for node in earlier}
+    needed_later = {node for *_, earlier in drafts for node in earlier if node in done}
     return tuple(
-        Stage(
-            width=width,
-            matmuls=tuple(node for node in fresh if isinstance(node, Matmul)),
-            scalars=tuple(node for node in fresh if isinstance(node, Scalar)),
-            operands=tuple(node for node in fresh if isinstance(node, Operand)),
-            earlier=tuple(earlier),
-            body=tuple(node for node in fresh if not isinstance(node, Matmul | Scalar | Operand)),
-            lefts=tuple(end for end in members if isinstance(end, Cast)),
-            kept=tuple(node for node in fresh if node in needed_later),
-            outputs=tuple(end for end in members if isinstance(end, Output)),
+        make_stage(
+            width,
+            fresh,
+            earlier,
+            lefts=(end for end, _ in members if isinstance(end, Cast)),
+            kept=(node for node in fresh if node in needed_later or (None, node) in members),
+            outputs=(end for end, _ in members if isinstance(end, Output)),
         )
         for width, members, fresh, earlier in drafts
     )
 
 
-def _check(cone: tuple[Node, ...], width: int, depth: dict[Node, int]) -> None:
-    for node in cone:
-        if isinstance(node, Norm):
-            raise UnsupportedError(f"no kernel covers {'layer_norm' if node.centered else 'rms_norm'} yet")
-        if depth[node] > 0 and node.width != width:
-            raise UnsupportedError(
-                f"no kernel yet broadcasts a computed column, here `{formula(node)}`, across {width} columns"
-            )
-
-
-def may_overwrite(graph: Graph, output: Output, operand: Operand) -> bool:
-    """Whether `output` may lie exactly on `operand`: each element is read before its own place is written."""
-    stages = stages_of(graph)
-    writer = next(index for index, stage in enumerate(stages) if output in stage.outputs)
-    multiplied = any(matmul.left is operand for stage in stages[writer:] for matmul in stage.matmuls)
-    read_later = any(operand in stage.operands for stage in stages[writer + 1 :])
-    return not (multiplied or read_later or output.reduction)
+def _needed_whole(node: Node, depth: dict[Node, int]) -> tuple[Node, ...]:
+    """A norm's rows, and a computed column that is broadcast."""
+    if isinstance(node, Norm):
+        return (node.value,)
+    if isinstance(node, Apply):
+        return tuple(child for child in node.inputs if depth[child] > 0 and child.width != node.width)
+    return ()

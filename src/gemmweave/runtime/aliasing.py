@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.graph import Graph, Load, Operand, Output
-from gemmweave.plan.stages import may_overwrite
+from gemmweave.plan.steps import may_overwrite
 from gemmweave.runtime.arrays import Array
 
 EFFORT = 100_000  # of NumPy's exact search, beyond which an overlap is assumed

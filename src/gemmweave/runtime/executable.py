@@ -1,7 +1,9 @@
 """A graph with fixed layouts, and the few compiled variants that serve all of its sizes."""
 
+import os
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -9,8 +11,10 @@ from gemmweave.codegen.generate import generate
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.errors import ArgumentError, DeviceError
 from gemmweave.ir.graph import Graph
-from gemmweave.plan.planner import Plan, ranked_plans
+from gemmweave.plan.kernel import KernelPlan
+from gemmweave.plan.partition import partition
 from gemmweave.plan.problem import Layout, Options, Problem
+from gemmweave.plan.program import Plan
 from gemmweave.runtime.arrays import HOST, Array
 from gemmweave.runtime.device import Call, Device, Target
 from gemmweave.runtime.geometry import Geometry
@@ -49,7 +53,7 @@ class Executable:
         with self._lock:
             sizes = _sizes(geometry)
             if sizes not in self._variants:
-                self._variants[sizes] = self._build(ranked_plans(self.problem(geometry)))
+                self._variants[sizes] = self._build(self.problem(geometry))
             return self._variants[sizes]
 
     def launch(self, geometry: Geometry, ports: list[int | float], lead: Array) -> None:
@@ -61,9 +65,7 @@ class Executable:
             with self._lock:
                 variant = self.variant(geometry)
                 functions = list(map(device.function, variant.kernels, variant.binaries))
-                self._recipe = self._recipe.with_variant(
-                    _sizes(geometry), variant.kernels, functions, variant.plan.scratch
-                )
+                self._recipe = self._recipe.with_variant(_sizes(geometry), variant.plan, variant.kernels, functions)
             needed = self._recipe.workspace_bytes(geometry.rows, geometry.batches)
         stream = 0 if lead.device == HOST else lead.library.stream(lead)
         with lead.library.workspace(needed, lead) if needed > 0 else _NO_WORKSPACE as workspace:
@@ -76,17 +78,27 @@ class Executable:
         if status:
             raise DeviceError(f"{self.graph.name}: {device.describe_failure(status)}")
 
-    def _build(self, plans: list[Plan]) -> Variant:
-        """The best plan that compiles cleanly. Registers are only estimated, so the first may spill."""
-        flawed: list[Variant] = []
-        while plans and len(flawed) < ATTEMPTS:
-            kernels = generate(plans[0])
-            variant = Variant(plans[0], kernels, tuple(map(self.target.compile, kernels)))
-            if not any(binary.flaw for binary in variant.binaries):
-                return variant
-            flawed.append(variant)
-            plans = [plan for plan in plans if plan.spare_registers > variant.plan.spare_registers]
-        return flawed[-1]  # the one with the most registers to spare; `explain` names its flaw
+    def _build(self, problem: Problem) -> Variant:
+        """The best plans that compile cleanly. Registers are only estimated, so the first may spill."""
+        rankings = [[candidate.plan for candidate in ranking] for ranking in partition(problem)]
+        binaries: dict[str, Binary] = {}
+        for _ in range(ATTEMPTS):
+            plan = Plan(problem, tuple(ranking[0] for ranking in rankings))
+            kernels = generate(plan)
+            new = [kernel for kernel in kernels if kernel.source not in binaries]
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                binaries |= zip((kernel.source for kernel in new), pool.map(self.target.compile, new), strict=True)
+            variant = Variant(plan, kernels, tuple(binaries[kernel.source] for kernel in kernels))
+            flawed = [each for each, binary in zip(plan.kernels, variant.binaries, strict=True) if binary.flaw]
+            remaining = [_roomier(ranking) if ranking[0] in flawed else ranking for ranking in rankings]
+            if remaining == rankings:
+                break
+            rankings = remaining
+        return variant  # if a flaw remains, `explain` names it
+
+
+def _roomier(ranking: list[KernelPlan]) -> list[KernelPlan]:
+    return [plan for plan in ranking if plan.spare_registers > ranking[0].spare_registers] or ranking
 
 
 def _sizes(geometry: Geometry) -> Sizes:

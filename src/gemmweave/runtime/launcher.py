@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gemmweave.codegen.recipe import Field, Kernel
 from gemmweave.errors import Error, UnsupportedError
 from gemmweave.plan.kernel import Grid, Scratch
+from gemmweave.plan.program import Plan
 
 NO_VARIANT, TOO_LARGE = -1, -2
 MAX_PARAMETER_BYTES = 32764
@@ -72,6 +73,7 @@ class _Variant(ctypes.Structure):
         ("scratch", POINTER(_Scratch)),
         ("kernel_count", c_int32),
         ("scratch_count", c_int32),
+        ("intermediate_bytes", c_int64),
     )
 
 
@@ -80,12 +82,11 @@ class Recipe(ctypes.Structure):
 
     _fields_ = (("variants", POINTER(_Variant)), ("variant_count", c_int32))
 
-    def with_variant(
-        self, sizes: Sizes, kernels: Sequence[Kernel], functions: Sequence[int], scratch: Sequence[Scratch]
-    ) -> "Recipe":
+    def with_variant(self, sizes: Sizes, plan: Plan, kernels: Sequence[Kernel], functions: Sequence[int]) -> "Recipe":
         packed = (_Kernel * len(kernels))(*map(_pack, kernels, functions))
-        regions = (_Scratch * len(scratch))(*(_Scratch(*region[1:]) for region in scratch))
-        variants = [*self.variants[: self.variant_count], _Variant(*sizes, packed, regions, len(kernels), len(scratch))]
+        regions = (_Scratch * len(plan.scratch))(*(_Scratch(*region[1:]) for region in plan.scratch))
+        added = _Variant(*sizes, packed, regions, len(packed), len(regions), plan.intermediate_bytes)
+        variants = [*self.variants[: self.variant_count], added]
         recipe = Recipe((_Variant * len(variants))(*variants), len(variants))
         vars(recipe)["keeps_alive"] = self, packed, regions  # the copied variants point into these
         return recipe
@@ -96,7 +97,8 @@ class Recipe(ctypes.Structure):
 
 
 def _pack(kernel: Kernel, function: int) -> _Kernel:
-    if kernel.parameter_bytes > MAX_PARAMETER_BYTES or any(field.port >= MAX_PORTS for field in kernel.fields):
+    ports = (field.port for field in kernel.fields if not field.pitch)
+    if kernel.parameter_bytes > MAX_PARAMETER_BYTES or max(ports) >= MAX_PORTS:
         raise UnsupportedError(f"{kernel.name} has too many operands: a launch takes {MAX_PARAMETER_BYTES} bytes")
     fields = (_Field * len(kernel.fields))(*(_Field(*field) for field in kernel.fields))
     return _Kernel(function, fields, len(fields), kernel.threads, kernel.shared_bytes, kernel.dependent, *kernel.grid)

@@ -30,6 +30,7 @@ int block_count();
 u32 shared_base();
 void sync_warp(Site);
 void sync_block(Site);
+void sync_threads(int barrier, int threads, Site);
 void sync_cluster(Site);
 u32 shuffle(u32 value, int lane, Site);
 int uniform(int value, Site);

@@ -64,7 +64,7 @@ struct Block {
   u32 fences = 0;
   std::map<u32, Barrier> barriers;
   std::vector<Warp> warps;
-  Meeting meeting;
+  Meeting meetings[16];
   int running = 0;  // threads
 };
 

@@ -1,32 +1,60 @@
 // The chain kernel: layers back to back, with the activations between them in registers.
 //
-// Blocks are persistent. Each warpgroup takes a tile of rows through every layer on its own, so while one
-// is in an epilogue, another keeps the tensor cores busy.
+// Blocks are persistent. Each warpgroup takes its rows through every layer, so while one is in an epilogue,
+// another keeps the tensor cores busy.
 #pragma once
 
+#include <chain/inputs.cuh>
 #include <chain/layer.cuh>
-#include <chain/sources.cuh>
+#include <chain/table.cuh>
+#include <chain/weights.cuh>
+#include <moments.cuh>
 #include <operand.cuh>
+#include <reductions.cuh>
 #include <store.cuh>
 
 namespace gw {
 
-// `chain<Plan>(size, sources...)(body)` calls body(walk) on each of this warp's tiles.
+// `chain<Plan>(size, sources...)(body, [feed])` calls body(tiles) in every warp that multiplies, and there
+// tiles(layers) calls layers(walk) on each of the warp's tiles. Where weights stream, the loaders call feed(walk).
 template <class Plan, class... Sources>
 GW_DEVICE auto chain(Size size, Sources&... sources) {
-  return [size, &sources...](auto body) {
-    (sources.prepare(), ...);
+  return [size, &sources...](auto body, auto... feed) {
+    const int warp = warp_index();
+    const bool loads = Plan::slots > 0 && warp >= Plan::warps;
+    WeightRing<Plan> ring;
+    if (!loads) (sources.prepare(), ...);
+    if constexpr (Plan::slots > 0) {
+      if (warp == Plan::warps && Warp::leads()) ring.prepare();
+    }
     ptx::fence_async_proxy();  // TMA must see the barriers
-    ptx::sync_block();
+    sync_cluster<Plan::cluster>();
+
+    if constexpr (Plan::slots > 0) {
+      if (loads) {
+        if constexpr (Plan::consumer_registers > 0) ptx::shrink_registers<Plan::producer_registers>();
+        if (Plan::Loaders::size == 1 && !(warp == Plan::warps && Warp::leads())) return;
+        ptx::wait_for_earlier_kernels();
+        for_each_run(size, 0, ring, [&](Walk<Plan> walk) {
+#pragma unroll 1
+          for (; walk.tile < walk.end; walk.tile += walk.step) (feed(walk), ...);
+        });
+        return ring.drain();
+      }
+      if constexpr (Plan::consumer_registers > 0) ptx::grow_registers<Plan::consumer_registers>();
+    }
+
     ptx::wait_for_earlier_kernels();
     ptx::let_next_kernel_start();
-
-    for_each_run<Plan>(size, [&](Walk<Plan> walk) {
-      (sources.start(walk), ...);
-      (sources.publish(), ...);
+    body([&](auto layers) {
+      for_each_run(size, warp, ring, [&](Walk<Plan> walk) {
+        if (walk.run > 0) Block<32 * Plan::warps>::sync();  // everyone has finished with what will be replaced
+        (sources.start(walk), ...);
+        (sources.publish(), ...);
 #pragma unroll 1
-      for (; walk.has(); walk.tile += walk.step) body(walk);
-      (sources.finish(), ...);
+        for (; walk.tile < walk.end; walk.tile += walk.step) layers(walk);
+        (sources.finish(), ...);
+      });
     });
   };
 }

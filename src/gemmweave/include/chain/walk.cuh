@@ -1,37 +1,42 @@
 // The order in which a chain's warpgroups take their tiles of rows.
+//
+// With resident weights each warpgroup has tiles of its own. Where weights stream, all warpgroups of a cluster
+// need them at the same time, so they share one tall tile.
 #pragma once
 
-#include <fragment.cuh>
+#include <chain/weight_ring.cuh>
 
 namespace gw {
 
 // One warp's way through a run of tiles. Tiles are numbered through all batches.
 template <class Plan>
 struct Walk {
-  static constexpr int tile_rows = 4 * Plan::warp_rows;
-
+  WeightRing<Plan>& ring;
   Size size;
   u32 tiles_a_batch, tile, step, end;
   int first_row;  // this warp's, within a tile
   int run;        // how many runs this block has made before
   int batch;      // whose weights the run needs
 
-  GW_DEVICE bool has(int ahead = 0) const { return tile + ahead * step < end; }
+  GW_DEVICE u32 ahead(int tiles) const { return tile + tiles * step; }
+  GW_DEVICE Patch<Plan::warp_rows, 0> rows() const { return rows_of(tile); }
 
-  GW_DEVICE Patch<Plan::warp_rows, 0> rows(int ahead = 0) const {
-    const u32 t = tile + ahead * step;
+  GW_DEVICE Patch<Plan::warp_rows, 0> rows_of(u32 t) const {
     const u32 b = Plan::per_batch ? batch : size.batches == 1 ? 0 : t / tiles_a_batch;
-    return {int(b), int((t - b * tiles_a_batch) * tile_rows + first_row), 0, size.rows, 0};
+    return {int(b), int((t - b * tiles_a_batch) * Plan::tile_rows + first_row), 0, size.rows, 0};
   }
 };
 
-// Calls `run` for each stretch of this block's tiles that shares one set of weights.
+// Calls `run` for each stretch of this block's tiles that shares one set of resident weights.
 template <class Plan, class Run>
-GW_DEVICE void for_each_run(Size size, Run run) {
-  const u32 warp = warp_index(), group = warp / 4, block = ptx::block_index(), blocks = ptx::block_count();
-  const u32 tiles_a_batch = (u32(size.rows) + Walk<Plan>::tile_rows - 1) / Walk<Plan>::tile_rows;
+GW_DEVICE void for_each_run(Size size, u32 warp, WeightRing<Plan>& ring, Run run) {
+  constexpr u32 teams = Plan::slots ? 1 : Plan::warpgroups, team_warps = Plan::warps / teams;
+  static_assert(Plan::tile_rows == Plan::cluster * team_warps * Plan::warp_rows);
+  const u32 team = teams == 1 ? 0 : warp / team_warps, rank = u32(ptx::block_index()) % Plan::cluster;
+  const u32 block = u32(ptx::block_index()) / Plan::cluster, blocks = u32(ptx::block_count()) / Plan::cluster;
+  const u32 tiles_a_batch = (u32(size.rows) + Plan::tile_rows - 1) / Plan::tile_rows;
   const u32 tiles = tiles_a_batch * size.batches;
-  const int first_row = warp % 4 * Plan::warp_rows;
+  const int first_row = (rank * team_warps + warp % team_warps) * Plan::warp_rows;
   if constexpr (Plan::per_batch) {
     // A contiguous share for each block, so that it loads as few sets of weights as can be.
     const u32 share = tiles / blocks, extra = tiles % blocks;
@@ -39,13 +44,12 @@ GW_DEVICE void for_each_run(Size size, Run run) {
     const u32 last = first + share + (block < extra);
     for (int count = 0, batch = first / tiles_a_batch; first < last; ++count, ++batch) {
       const u32 batch_end = (batch + 1) * tiles_a_batch, end = batch_end < last ? batch_end : last;
-      if (count > 0) ptx::sync_block();  // everyone has finished with the weights that will be replaced
-      run(Walk<Plan>{size, tiles_a_batch, first + group, Plan::warpgroups, end, first_row, count, batch});
+      run(Walk<Plan>{ring, size, tiles_a_batch, first + team, teams, end, first_row, count, batch});
       first = end;
     }
   } else {
     // Blocks first, so that a small M spreads over the SMs before it shares their tensor cores.
-    run(Walk<Plan>{size, tiles_a_batch, group * blocks + block, Plan::warpgroups * blocks, tiles, first_row, 0, 0});
+    run(Walk<Plan>{ring, size, tiles_a_batch, team * blocks + block, teams * blocks, tiles, first_row, 0, 0});
   }
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <gemm/multistage.cuh>
-#include <gemm/reductions.cuh>
 #include <gemm/tiles.cuh>
 #include <gemm/tma_ring.cuh>
+#include <reductions.cuh>
 #include <store.cuh>
 
 namespace gw {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <gemm/order.cuh>
-#include <gemm/tally.cuh>
+#include <tally.cuh>
 
 namespace gw {
 

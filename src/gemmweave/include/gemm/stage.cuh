@@ -3,6 +3,7 @@
 
 #include <copy.cuh>
 #include <gemm/order.cuh>
+#include <ring.cuh>
 
 namespace gw {
 
@@ -22,20 +23,9 @@ struct Feed : Plan {
 
 // A place in the ring. The weights of a gated GEMM lie one under the other, as one taller tile.
 template <class Plan>
-class Stage {
+class Stage : public RingPlace<Plan::stages> {
  public:
-  int index = 0, phase = 0;
-
-  GW_DEVICE u32 address() const { return ptx::shared_base() + Plan::ring + index * Plan::stage_bytes; }
-
-  GW_DEVICE void advance() {
-    if (++index == Plan::stages) index = 0, phase ^= 1;
-  }
-
-  GW_DEVICE void skip(u32 count) {
-    phase ^= (index + count) / Plan::stages & 1;
-    index = (index + count) % Plan::stages;
-  }
+  GW_DEVICE u32 address() const { return ptx::shared_base() + Plan::ring + this->index * Plan::stage_bytes; }
 
   struct Tiles {
     Ready<typename Plan::Left> left;

@@ -29,9 +29,7 @@ class TmaRing {
       for (int team = 0; team < 2; ++team) ptx::barrier_init(turn(team), 4);
       ptx::fence_async_proxy();
     }
-    ptx::sync_warp();
-    if constexpr (cluster > 1) ptx::sync_cluster();
-    if constexpr (cluster == 1) ptx::sync_block();
+    sync_cluster<cluster>();
   }
 
   // Called by one thread.

@@ -1,7 +1,9 @@
-// Barriers in shared memory (sm_80 on), and the fences that go with asynchronous hardware.
+// Barriers in shared memory, and the fences that go with asynchronous hardware.
 #pragma once
 
 namespace gw::ptx {
+
+#if GW_ARCH >= 80
 
 GW_DEVICE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -39,6 +41,33 @@ GW_DEVICE void barrier_wait(u32 barrier, int parity) {
       "r"(parity)
       : "memory");
 }
+
+#else
+
+// Turing has none, so two words stand in: the arrivals of two phases, counted round and round, and those of one.
+GW_DEVICE u32* barrier_words(u32 barrier) { return static_cast<u32*>(__cvta_shared_to_generic(barrier)); }
+
+GW_DEVICE void barrier_init(u32 barrier, int arrivals) {
+  barrier_words(barrier)[0] = 0;
+  barrier_words(barrier)[1] = arrivals;
+}
+
+GW_DEVICE void barrier_arrive(u32 barrier) {
+  __threadfence_block();
+  atomicInc(barrier_words(barrier), 2 * barrier_words(barrier)[1] - 1);
+}
+
+GW_DEVICE void barrier_wait(u32 barrier, int parity) {
+  const volatile u32* words = barrier_words(barrier);
+  while ((words[0] >= words[1]) == parity) __nanosleep(20);
+  __threadfence_block();
+}
+
+// Only TMA's code names these.
+void barrier_arrive_at(u32 barrier, int rank);
+void barrier_arrive_expecting(u32 barrier, int bytes);
+
+#endif
 
 // Orders ordinary accesses to shared memory before those of TMA and wgmma.
 GW_DEVICE void fence_async_proxy() {

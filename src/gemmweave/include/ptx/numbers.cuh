@@ -71,8 +71,8 @@ GW_DEVICE float minimum(float a, float b) {
 template <class T>
 GW_DEVICE u32 pack_relu(float low, float high) {
 #if GW_ARCH >= 80
-  static_assert(sizeof(T) == 2);
-  u32 pair;
+  if constexpr (sizeof(T) == 1) return pack<T>(maximum(low, 0.0f), maximum(high, 0.0f));
+  u32 pair = 0;
   if constexpr (same<T, f16>) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   if constexpr (same<T, bf16>) asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
   return pair;
@@ -97,6 +97,11 @@ GW_DEVICE float divide(float a, float b) {
 
 GW_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+GW_DEVICE float rsqrt(float x) {
+  asm("rsqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -7,6 +7,7 @@
 #include <types.cuh>
 
 #define GW_DEVICE __device__ __forceinline__
+#define GW_INLINE __attribute__((always_inline))  // the same for a lambda
 
 #include <ptx/barrier.cuh>
 #include <ptx/memory.cuh>

@@ -10,6 +10,11 @@ GW_DEVICE int block_count() { return gridDim.x; }
 GW_DEVICE void sync_warp() { __syncwarp(); }
 GW_DEVICE void sync_block() { __syncthreads(); }
 
+// Whole warps, `threads` in all, meet at one of the block's barriers. sync_block uses number 0.
+GW_DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 GW_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }

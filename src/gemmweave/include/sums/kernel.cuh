@@ -1,4 +1,4 @@
-// The small kernel that finishes a `.sum`: it adds up the partial sums that a GEMM's patches left behind.
+// The small kernel that finishes a `.sum`: it adds up the partial sums that another kernel's patches left behind.
 #pragma once
 
 #include <team.cuh>

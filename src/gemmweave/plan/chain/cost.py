@@ -23,16 +23,39 @@ BOX = 17  # a TMA store
 DIRECT = 0.91  # a column of a strip, stored from registers
 CONTENTION = 1.6  # the order of the norm that joins bounds; a lower one lets them add up more
 
+SPECIAL = 8  # clocks of a scheduler's special-function unit, for one instruction
+SHARED_BYTES_A_CLOCK = 128
+L2_BYTES_A_CLOCK = 31  # for each SM of the chip
+BLOCK = 30  # a block of a streamed weight: its barriers
+DEEP_BLOCK = 150  # a block of a deep input: nothing is queued behind it
+LOCKSTEP = 1.08  # warpgroups that do not take turns tend to want the same units at the same time
+CLUSTER = 1.01
+
 
 class Tile(NamedTuple):
-    """The clocks that one tile of rows takes."""
+    """The clocks that one warpgroup's rows take."""
 
     tensor: float  # of the tensor cores
-    issue: float  # of the issue slots
+    issue: float  # of the issue slots, or of the special-function units if they are busier
     alone: float  # from start to end, with the SM to itself
 
 
 def clocks(plan: ChainPlan) -> float:
+    problem, gpu = plan.problem, plan.problem.gpu
+    sources = set(plan.weights.values())
+    resident = sum(part.tile.bytes for part in sources if not part.streamed)
+    start = START + START_A_WARPGROUP * plan.warpgroups + resident / WEIGHT_BYTES_A_CLOCK
+    compute, waves = _streamed(plan, start) if plan.streamed else _resident(plan, start)
+
+    loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
+    for part in sources:
+        loaded += part.weight.shape[-2] * part.weight.width * part.weight.dtype.size * problem.batches**part.per_batch
+    memory = (loaded + stored + IMBALANCE * stored / waves**0.5) / gpu.bytes_a_clock
+    return joined(compute, memory, order=12)  # prefetching keeps these two well apart
+
+
+def _resident(plan: ChainPlan, start: float) -> tuple[float, int]:
+    """Also returns the number of waves of blocks."""
     problem, gpu, tile = plan.problem, plan.problem.gpu, _one_tile(plan)
     tiles_a_batch = ceil_div(problem.rows, plan.tile_rows)
     tiles = tiles_a_batch * problem.batches
@@ -42,31 +65,53 @@ def clocks(plan: ChainPlan) -> float:
     a_run = min(a_block, tiles_a_batch) if plan.per_batch else a_block
     runs, busy, sharing = waves * a_block / a_run, min(plan.warpgroups, a_run), ceil_div(at_once, gpu.sms)
 
-    alone = tile.alone + (0 if plan.stages else LOAD_LATENCY)
+    alone = tile.alone
     if plan.stages and a_run > busy:
         alone = _joined(alone, LOAD_LATENCY / plan.stages)
-    weights = sum(part.tile.bytes for part in set(plan.weights.values()))
-    start = START + START_A_WARPGROUP * plan.warpgroups + weights / WEIGHT_BYTES_A_CLOCK
     rounds = (ceil_div(a_run, busy) + a_run / busy) / 2  # a last round with fewer warpgroups is quicker
     block = start + rounds * _joined(alone, busy * tile.tensor, busy * tile.issue)
     others = (sharing - 1) * a_run
-    compute = runs * _joined(block, (others + a_run) * tile.tensor if others else 0, others * tile.issue)
+    return runs * _joined(block, (others + a_run) * tile.tensor if others else 0, others * tile.issue), waves
 
-    loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
-    loaded += weights * (problem.batches if plan.per_batch else 1)
-    memory = (loaded + stored + IMBALANCE * stored / waves**0.5) / gpu.bytes_a_clock
-    return joined(compute, memory, order=12)  # prefetching keeps these two well apart
+
+def _streamed(plan: ChainPlan, start: float) -> tuple[float, int]:
+    assert plan.ring
+    problem, gpu, tile, busy = plan.problem, plan.problem.gpu, _one_tile(plan), plan.warpgroups
+    units = ceil_div(problem.rows, plan.tile_rows) * problem.batches * plan.cluster
+    blocks = min(units, plan.grid.max_blocks)
+    count = streamed = latency = 0.0
+    for layer in plan.layers:
+        for matmul in layer.stage.matmuls:
+            source, loads = plan.weights[matmul], layer.slices * plan.blocks_a_slice(matmul)
+            count, streamed = count + loads, streamed + loads * source.tile.bytes
+            # Plain loads wait for memory a few at a time.
+            latency += loads * source.tile.bytes / (512 * source.copy.bytes) * (source.copy.kind == "sync")
+    arriving = max(
+        streamed / WEIGHT_BYTES_A_CLOCK,
+        streamed / plan.cluster * min(blocks, gpu.sms) / (L2_BYTES_A_CLOCK * gpu.sms),
+        (count / (plan.slots - 1.5) + latency / 2) * LOAD_LATENCY,
+    )
+    work = _joined(tile.alone + BLOCK * count, busy * tile.tensor, busy * tile.issue)
+    work *= (LOCKSTEP if busy > 1 and not plan.stagger else 1) * (CLUSTER if plan.cluster > 1 else 1)
+    a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)
+    return start + ceil_div(units, blocks) * a_round, 1
 
 
 def _one_tile(plan: ChainPlan) -> Tile:
-    gpu, strips = plan.problem.gpu, plan.warp_rows // 16
-    tensor = issue = idle = 0.0
+    gpu, tiling, strips = plan.problem.gpu, plan.tiling, plan.warp_rows // 16
+    tensor = issue = special = 0.0
+    idle = 0.0 if plan.stages else LOAD_LATENCY
     for index, layer in enumerate(plan.layers):
-        steps = sum(plan.weights[matmul].tile.cols for matmul in layer.stage.matmuls) / 16
-        multiply = 32 * plan.tile_rows * layer.padded * steps / gpu.flops_a_clock
-        epilogue = EPILOGUE * strips * layer.padded / 2 * (layer.stage.cost + len(layer.stage.results) / 2)
+        stage = layer.stage
+        steps = sum(ceil_div(matmul.weight.width * matmul.weight.dtype.size, 32) for matmul in stage.matmuls)
+        multiply = 128 * plan.warp_rows * layer.padded * steps / gpu.flops_a_clock
+        epilogue = EPILOGUE * strips * layer.padded / 2 * (stage.cost + len(stage.results) / 2 + 3 * len(stage.norms))
+        special += SPECIAL * strips * layer.padded / 2 * stage.special
         pieces = layer.padded // layer.piece if index in plan.paired else 0
+        holdings = [tiling.holdings[matmul.left] for matmul in stage.matmuls]
         if gpu.has_wgmma:
+            if "parked" in holdings:
+                multiply = max(multiply, layer.slices * steps * 32 * (64 + layer.slice) / SHARED_BYTES_A_CLOCK)
             multiply += WGMMA_OVERHEAD * strips * layer.slices * steps
             parts = layer.slices if layer.overlap else pieces if layer.slices == 1 and pieces else 1
             idle += WGMMA_WAIT * (1 if layer.overlap else layer.slices) + PAIRING * pieces
@@ -75,14 +120,24 @@ def _one_tile(plan: ChainPlan) -> Tile:
             multiply = max(multiply, layer.padded * steps)
             issue += layer.padded / 16 * steps * (1 + 2 * strips)
             idle -= MMA_SYNC_HIDDEN * multiply
+        for matmul in layer.promoted:
+            promotions = ceil_div(matmul.weight.width, plan.layers[index - 1].piece if layer.running else 128)
+            epilogue += promotions * strips * layer.padded / 2
+            idle += 2 * WGMMA_WAIT * promotions * layer.padded / layer.part
+        idle += LOAD_LATENCY / 2 * layer.padded / layer.piece * bool(tiling.from_memory(index))
         tensor, issue = tensor + multiply, issue + epilogue
+    for stream in plan.streams.values():
+        if stream.holding == "deep":
+            blocks = tiling.passes(stream.operand) * ceil_div(stream.operand.width, stream.tile.cols)
+            idle += blocks * max(DEEP_BLOCK, LOAD_LATENCY / plan.stages / 2)
+            issue += blocks * stream.tile.bytes * 4 / L2_BYTES_A_CLOCK * (1 - 1 / tiling.passes(stream.operand))
     for store in plan.stores:
         width = store.output.value.width
         if store.tile:
             idle += BOX * ceil_div(width, store.tile.cols)
         else:
             issue += DIRECT * strips * width * (1 if store.aligned else 2)
-    return Tile(tensor, issue + TILE / 3, tensor + issue + idle + TILE)
+    return Tile(tensor, max(issue + TILE / 3, special), tensor + max(issue, special) + idle + TILE)
 
 
 def _joined(*bounds: float) -> float:

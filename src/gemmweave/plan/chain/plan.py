@@ -2,54 +2,42 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from gemmweave.ir.graph import Cast, Matmul, Node, Operand, Weight
-from gemmweave.plan.kernel import Grid, KernelPlan
-from gemmweave.plan.memory import (
-    BARRIER_BYTES,
-    Copy,
-    Store,
-    Tile,
-    ceil_div,
-    choose_copy,
-    choose_store,
-    padded,
-    place,
-)
-from gemmweave.plan.stages import Stage, stages_of
+from gemmweave.ir.graph import Cast, Matmul, Operand, Weight
+from gemmweave.plan.chain.tiling import Layer, Tiling
+from gemmweave.plan.gpus import KIB
+from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
+from gemmweave.plan.memory import BARRIER_BYTES, Copy, Store, Tile, choose_copy, choose_store, padded, place
+from gemmweave.plan.sums import Reduced, finishing_kernels
 
-STEP = 16  # columns of one tensor-core step
-BOOKKEEPING_REGISTERS = 26  # ptxas keeps wgmma out of the first 24
-
-
-@dataclass(frozen=True)
-class Layer:
-    stage: Stage
-    slice: int  # columns that are multiplied at a time
-    slices: int
-    piece: int  # columns that go through the epilogue at a time
-    overlap: bool  # the next slice is multiplied during this one's epilogue
-    running: tuple[Matmul, ...]  # summed while the layer before makes their left operand
-
-    @property
-    def padded(self) -> int:
-        return self.slice * self.slices
+MAX_STEPS = 24  # in one kernel: more would save little traffic, and outgrow the instruction cache
+SLOT_BYTES = 16 * KIB  # unless a block must be larger
+# Registers a thread for (loaders, the others), by whether all loads are TMA's and the number of other warpgroups.
+REGROUPED = {(True, 2): (24, 240), (True, 3): (32, 160), (False, 2): (56, 224), (False, 3): (56, 152)}
 
 
 @dataclass(frozen=True)
 class Stream:
     operand: Operand
-    tile: Tile
+    tile: Tile  # one warp's, or one warpgroup's if it is parked
     copy: Copy
+    holding: str
 
 
 @dataclass(frozen=True)
-class Resident:
-    weight: Weight
+class Parking:
+    left: Cast
     tile: Tile
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    weight: Weight
+    tile: Tile  # all of a resident weight, or one block of a streamed one
     copy: Copy
+    streamed: bool
     per_batch: bool
 
 
@@ -59,7 +47,13 @@ class Table:
     padded: int
 
 
-Part = Stream | Resident | Table | Store
+@dataclass(frozen=True)
+class Ring:
+    slot_bytes: int
+    by_tma: bool  # only, so that one thread loads
+
+
+Part = Stream | Parking | WeightSource | Table | Store | Ring
 
 
 class Place(NamedTuple):
@@ -74,71 +68,85 @@ class ChainPlan(KernelPlan):
     slice: int  # the most columns that are multiplied at a time
     paired: tuple[int, ...]  # the layers whose pieces go straight into the next layer's sums
     overlap: bool
+    parked: bool  # paired layers read their left operand from shared memory, which spares registers
+    deep: bool  # inputs wider than 256 are read a block of K at a time
+    run_time_k: bool  # so is the first, and the kernel takes its width from the call
+    streamed: tuple[int, ...]  # the layers whose weights come through the ring
+    cluster: int  # blocks that share those loads
+    stagger: bool  # warpgroups take turns at the tensor cores
+    slots: int  # of the ring
     stages: int  # tiles of each input in flight, a warp; 0 reads them straight into registers
     staging: int  # bytes a warp for each output's TMA stores; 0 stores from registers
 
+    @cached_property
+    def tiling(self) -> Tiling:
+        choices = self.warp_rows, self.slice, self.paired, self.overlap, self.parked, self.deep, self.run_time_k
+        return _tiling(self.problem, *choices)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.tiling.layers
+
+    # Threads and registers.
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups + bool(self.streamed))
+
     @property
     def tile_rows(self) -> int:
-        return 4 * self.warp_rows
+        return 4 * self.warp_rows * (self.warpgroups * self.cluster if self.streamed else 1)
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.tile_rows, 1, self.problem.gpu.sms * self.blocks_per_sm, self.share)
+        blocks = self.problem.gpu.sms * self.blocks_per_sm // self.cluster * self.cluster
+        return Grid(self.tile_rows, self.cluster, blocks, self.share, self.cluster)
+
+    @property
+    def registers(self) -> int:
+        return self.tiling.registers + (4 if self.streamed else 0)
+
+    @property
+    def regrouped(self) -> tuple[int, int] | None:
+        """Set where the loaders give their registers to the others."""
+        if self.ring and self.problem.gpu.has_wgmma and self.blocks_per_sm == 1:
+            return REGROUPED.get((self.ring.by_tma, self.warpgroups))
+        return None
+
+    # Shared memory.
 
     @cached_property
     def per_batch(self) -> bool:
         """Whether shared memory is loaded again for each batch."""
-        loads = [*(part.weight for part in self.weights.values()), *self.tables]
+        loads = [*(part.weight for part in self.weights.values() if not part.streamed), *self.tiling.tables]
         return any(map(self.problem.graph.by_batch, loads))
-
-    @cached_property
-    def layers(self) -> tuple[Layer, ...]:
-        stages = stages_of(self.problem.graph)
-        layers = []
-        for index, stage in enumerate(stages):
-            fed = feeds(stages, index - 1) if index - 1 in self.paired else ()
-            width = padded(stage.width, STEP)
-            size = width if fed else _slice_width(width, self.slice)
-            count = ceil_div(width, size)
-            piece = next(columns for columns in (64, 48, 32, 16) if size % columns == 0)
-            layers.append(Layer(stage, size, count, piece, self.overlap and count > 1, fed))
-        return tuple(layers)
-
-    @cached_property
-    def inputs(self) -> tuple[Operand, ...]:
-        """The left operands that come from memory."""
-        lefts = dict.fromkeys(matmul.left for matmul in self.problem.graph.matmuls)
-        return tuple(left for left in lefts if isinstance(left, Operand))
 
     @cached_property
     def streams(self) -> Mapping[Operand, Stream]:
         streams = {}
-        for left in self.inputs if self.stages else ():
-            copy = choose_copy(self.problem, left)
-            tile = Tile(left.dtype, self.warp_rows, padded(left.width, STEP), copy.transposed)
-            streams[left] = Stream(left, tile, copy)
+        for left in self.tiling.inputs if self.stages else ():
+            copy, holding = choose_copy(self.problem, left), self.tiling.holdings[left]
+            cols = self.tiling.block_depth(left) if holding == "deep" else _padded_k(left)
+            tile = Tile(left.dtype, 64 if holding == "parked" else self.warp_rows, cols, copy.transposed)
+            streams[left] = Stream(left, tile, copy, holding)
         return streams
 
     @cached_property
-    def weights(self) -> Mapping[Matmul, Resident]:
-        """Layers that share a weight get equal parts, and so one copy of it."""
-        weights = {}
-        for layer in self.layers:
-            for matmul in layer.stage.matmuls:
-                weight, copy = matmul.weight, choose_copy(self.problem, matmul.weight)
-                cut = layer.slice if copy.transposed else 0
-                tile = Tile(weight.dtype, layer.padded, padded(weight.width, STEP), copy.transposed, cut)
-                weights[matmul] = Resident(weight, tile, copy, self.problem.graph.by_batch(weight))
-        return weights
+    def parkings(self) -> Mapping[Cast, Parking]:
+        lefts = (left for left, holding in self.tiling.holdings.items() if holding == "parked")
+        return {left: Parking(left, Tile(left.dtype, 64, _padded_k(left))) for left in lefts if isinstance(left, Cast)}
+
+    @property
+    def weights(self) -> Mapping[Matmul, WeightSource]:
+        return _weights(self.tiling, self.streamed, self.cluster)
 
     @cached_property
-    def tables(self) -> Mapping[Operand, Table]:
-        widths: dict[Operand, int] = {}
-        for layer in self.layers:
-            for operand in layer.stage.operands:
-                if operand.width != 1 and not self.problem.graph.by_row(operand) and operand not in self.inputs:
-                    widths[operand] = max(widths.get(operand, 0), layer.padded)
-        return {operand: Table(operand, width) for operand, width in widths.items()}
+    def ring(self) -> Ring | None:
+        blocks = [part for part in self.weights.values() if part.streamed]
+        if not blocks:
+            return None
+        largest = max(part.tile.bytes for part in blocks)
+        return Ring(padded(largest, 1024), all(part.copy.kind == "tma" for part in blocks))
 
     @cached_property
     def stores(self) -> tuple[Store, ...]:
@@ -146,18 +154,21 @@ class ChainPlan(KernelPlan):
             choose_store(self.problem, output, self.warp_rows, layer.piece, self.staging)
             for layer in self.layers
             for output in layer.stage.outputs
+            if not output.reduction
         )
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         return (
             *self.streams.values(),
+            *self.parkings.values(),
             *dict.fromkeys(self.weights.values()),
-            *self.tables.values(),
+            *(Table(*each) for each in self.tiling.tables.items()),
             *self.stores,
+            *([self.ring] if self.ring else []),
         )
 
-    @property
+    @cached_property
     def places(self) -> Mapping[Part, Place]:
         offsets, _ = self._shared_memory
         return {part: Place(*offsets[2 * index : 2 * index + 2]) for index, part in enumerate(self.parts)}
@@ -168,64 +179,89 @@ class ChainPlan(KernelPlan):
 
     @cached_property
     def _shared_memory(self) -> tuple[list[int], int]:
-        warps, regions = 4 * self.warpgroups, []
-        for part in self.parts:
-            match part:
-                case Stream(tile=tile):
-                    size, alignment, barriers = (
-                        warps * self.stages * tile.bytes,
-                        tile.alignment,
-                        warps * self.stages,
-                    )
-                case Resident(tile=tile):
-                    size, alignment, barriers = tile.bytes, tile.alignment, 1
-                case Table():
-                    size, alignment, barriers = 4 * part.padded, 16, 0
-                case Store():
-                    (size, alignment), barriers = part.region(warps), 0
+        regions = []
+        for size, alignment, barriers in map(self._needs, self.parts):
             regions += [(size, alignment), (barriers * BARRIER_BYTES, BARRIER_BYTES)]
         return place(regions)
 
+    def _needs(self, part: Part) -> tuple[int, int, int]:
+        """Bytes, their alignment, and barriers."""
+        match part:
+            case Stream(tile=tile):
+                count = self.stages * self.warpgroups * (1 if part.holding == "parked" else 4)
+                return count * tile.bytes, tile.alignment, count
+            case Parking(tile=tile):
+                return self.warpgroups * tile.bytes, tile.alignment, 0
+            case WeightSource(tile=tile):
+                return (0, 1, 0) if part.streamed else (tile.bytes, tile.alignment, 1)
+            case Table():
+                return 4 * part.padded, 16, 0
+            case Store():
+                return *part.region(4 * self.warpgroups), 0
+            case Ring():
+                return self.slots * part.slot_bytes, 1024, 2 * self.slots + self.warpgroups
+
     @cached_property
-    def registers(self) -> int:
-        first: dict[Node, int] = {}
-        last: dict[Node, int] = {}
-        for index, layer in enumerate(self.layers):
-            stage = layer.stage
-            lefts = [matmul.left for matmul in stage.matmuls if matmul not in layer.running]
-            streamed = [operand for operand in stage.operands if operand in self.inputs]
-            first |= dict.fromkeys((*stage.lefts, *stage.kept), index)
-            for node in (*lefts, *streamed, *stage.earlier):
-                first.setdefault(node, index)
-                last[node] = index
-        kept = {node for layer in self.layers for node in layer.stage.kept}
+    def fewest_slots(self) -> int:
+        """A warpgroup holds one block while it waits. In its turn it must get all that it needs without the others."""
+        if not self.stagger:
+            return 2 if self.streamed else 0
+        turns = [0]
+        for before, layer in zip((None, *self.layers), self.layers, strict=False):
+            own = sum(self.blocks_a_slice(matmul) for matmul in layer.stage.matmuls if matmul not in layer.running)
+            taken = len(layer.running) * before.slice // before.piece if before else 0
+            # Its own blocks follow those of the running products, in this layer and in the one before.
+            turns += [taken * (2 if before and before.overlap else 1) + max(own, turns[-1]), own]
+        return 1 + max(1, *turns)
 
-        peak = 0.0
-        for index, layer in enumerate(self.layers):
-            live = len(layer.stage.matmuls) * layer.slice / 2 * (2 if layer.overlap else 1)
-            for node in last:
-                # The last slice's results take the place of its sums, as far as ptxas manages that.
-                made_here = first[node] == index and not isinstance(node, Operand)
-                columns = layer.padded - min(layer.slice, 160) if made_here else padded(node.width, STEP)
-                live += columns / (2 if node in kept else 4) if first[node] <= index <= last[node] else 0
-            for after in self.layers[index + 1 : index + 2]:
-                live += len(after.running) * after.slice / 2 + (layer.slice / 4 if after.running else 0)
-            operands = [each for each in layer.stage.operands if each.width > 1 and each not in self.inputs]
-            live += sum(layer.piece / 4 for each in operands if each not in self.tables)
-            peak = max(peak, live + (4 if operands or layer.stage.cost > 4 else 0))
-        peak += 0 if self.problem.gpu.has_wgmma else 6  # the weight's fragments
-        return round(peak * self.warp_rows / 16) + BOOKKEEPING_REGISTERS
+    def blocks_a_slice(self, matmul: Matmul) -> int:
+        part = self.weights[matmul]
+        return padded(matmul.weight.width, part.tile.cols) // part.tile.cols if part.streamed else 0
 
+    # Reductions.
 
-def feeds(stages: tuple[Stage, ...], index: int) -> tuple[Matmul, ...]:
-    """The next stage's matmuls that can take stage `index` a piece at a time: none reads it later."""
-    if index + 1 >= len(stages) or stages[index + 1].width > 256:
-        return ()
-    later: set[Cast | Operand] = {matmul.left for stage in stages[index + 2 :] for matmul in stage.matmuls}
-    made = set(stages[index].lefts) - later
-    return tuple(matmul for matmul in stages[index + 1].matmuls if matmul.left in made)
+    @cached_property
+    def reductions(self) -> tuple[Reduced, ...]:
+        outputs = ((output, layer.piece) for layer in self.layers for output in layer.stage.outputs)
+        return tuple(Reduced(output, piece) for output, piece in outputs if output.reduction)
+
+    @property
+    def scratch(self) -> tuple[Scratch, ...]:
+        return tuple(each.scratch for each in self.reductions)
+
+    def kernels(self) -> tuple[KernelPlan, ...]:
+        return (self, *finishing_kernels(self.problem, self.reductions))
 
 
-def _slice_width(width: int, most: int) -> int:
-    """Slices are equal. Take the widest that pads little: each further slice counts as 8 wasted columns."""
-    return min(range(STEP, most + 1, STEP), key=lambda size: (ceil_div(width, size) * (size + 8), -size))
+_tiling = lru_cache(maxsize=1024)(Tiling)  # many plans share one
+
+
+def _padded_k(left: Operand | Cast | Weight) -> int:
+    return padded(left.width, 32 // left.dtype.size)
+
+
+@lru_cache(maxsize=1024)
+def _weights(tiling: Tiling, streamed: tuple[int, ...], cluster: int) -> Mapping[Matmul, WeightSource]:
+    """Layers that share a weight get equal sources, and so one copy of it."""
+    problem, layers = tiling.problem, tiling.layers
+    # A running product takes its weight a piece at a time. Other blocks are made as large as the largest of those.
+    pieces = (
+        layers[index].slice * layers[index - 1].piece * matmul.weight.dtype.size
+        for index in streamed
+        for matmul in layers[index].running
+    )
+    slot = max(SLOT_BYTES // (1 if problem.gpu.shared_a_block > 128 * KIB else 2), *pieces, 0)
+    sources = {}
+    for index, layer in enumerate(layers):
+        for matmul in layer.stage.matmuls:
+            weight, copy = matmul.weight, choose_copy(problem, matmul.weight)
+            deep = tiling.block_depth(matmul.left) if tiling.holdings[matmul.left] == "deep" else 0
+            if index not in streamed:
+                cols = padded(weight.width, deep) if deep else _padded_k(weight)
+                tile = Tile(weight.dtype, layer.padded, cols, copy.transposed, layer.slice if copy.transposed else 0)
+            else:
+                fitting = min(max(slot // layer.slice // 128, 1) * 128 // weight.dtype.size, _padded_k(weight))
+                cols = layers[index - 1].piece if matmul in layer.running else deep or fitting
+                tile = Tile(weight.dtype, layer.slice, cols, copy.transposed, shares=cluster)
+            sources[matmul] = WeightSource(weight, tile, copy, index in streamed, problem.graph.by_batch(weight))
+    return sources

@@ -3,16 +3,16 @@
 "Rows" and "cols" here are those of the tensor cores' sums: M and N, or N and M where the operands are swapped.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from gemmweave.ir.graph import Load, Operand, Output
-from gemmweave.plan.kernel import ALL_ROWS, Grid, KernelPlan, Scratch
+from gemmweave.ir.graph import Load, Operand
+from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
 from gemmweave.plan.memory import BARRIER_BYTES, Copy, Store, Tile, ceil_div, choose_copy, choose_store, place
 from gemmweave.plan.problem import Problem
 from gemmweave.plan.stages import Stage, stages_of
+from gemmweave.plan.sums import Reduced, finishing_kernels
 
 SCHEDULES = ("cooperative", "pingpong", "multistage")
 # Registers a thread for (producer, consumers), by the number of consumer warpgroups.
@@ -152,15 +152,11 @@ class GemmPlan(KernelPlan):
     @property
     def regrouped(self) -> tuple[int, int] | None:
         """Set where the consumers need more than an even share of the registers."""
-        tight = self.registers + 16 > super().register_limit
+        tight = self.registers + 16 > self.even_registers
         if not (tight and self.specialised and self.blocks_per_sm == 1 and self.warpgroups in REGROUPED):
             return None
         *roomy, last = REGROUPED[self.warpgroups]
         return next((split for split in roomy if self.registers + 12 <= split[1]), last)
-
-    @property
-    def register_limit(self) -> int:
-        return self.regrouped[1] if self.regrouped else super().register_limit
 
     # Shared memory.
 
@@ -231,52 +227,15 @@ class GemmPlan(KernelPlan):
     def split_scratch(self) -> Scratch | None:
         tiles = self.grid.tiles_across // self.split_k
         a_row = tiles * self.warps_a_tile * self.split_warp_bytes
-        return Scratch("split-K", unit_bytes=a_row, unit_rows=self.grid.tile_rows) if self.split_k > 1 else None
+        return Scratch(self.stage, unit_bytes=a_row, unit_rows=self.grid.tile_rows) if self.split_k > 1 else None
 
     @cached_property
-    def reductions(self) -> Mapping[Output, Scratch]:
-        n = self.stage.width
-        sizes = {"absmax": (16,), "row_sums": (0, 4 * ceil_div(n, self.piece)), "column_sums": (0, 4 * n, 16)}
-        return {each: Scratch(each, *sizes[each.reduction]) for each in self.stage.outputs if each.reduction}
+    def reductions(self) -> tuple[Reduced, ...]:
+        return tuple(Reduced(output, self.piece) for output in self.stage.outputs if output.reduction)
 
     @property
     def scratch(self) -> tuple[Scratch, ...]:
-        return (*([self.split_scratch] if self.split_scratch else []), *self.reductions.values())
+        return (*([self.split_scratch] if self.split_scratch else []), *(each.scratch for each in self.reductions))
 
     def kernels(self) -> tuple[KernelPlan, ...]:
-        """This kernel, and those that finish its sums."""
-        sums = (output for output in self.reductions if output.reduction != "absmax")
-        return (self, *(SumsPlan(self.problem, 4, 2, self, output) for output in sums))
-
-
-@dataclass(frozen=True, repr=False)
-class SumsPlan(KernelPlan):
-    """See include/sums/kernel.cuh."""
-
-    gemm: GemmPlan
-    output: Output
-
-    @property
-    def choices(self) -> dict[str, object]:
-        return {}
-
-    @property
-    def by_row(self) -> bool:
-        return self.output.reduction == "row_sums"
-
-    @property
-    def scratch(self) -> tuple[Scratch, ...]:
-        return (self.gemm.reductions[self.output],)
-
-    @property
-    def grid(self) -> Grid:
-        rows, across = (32, 1) if self.by_row else (ALL_ROWS, ceil_div(self.output.value.width, 32))
-        return Grid(rows, across, self.problem.gpu.sms * self.blocks_per_sm)
-
-    @property
-    def shared_bytes(self) -> int:
-        return 4 * self.threads
-
-    @property
-    def registers(self) -> int:
-        return BOOKKEEPING_REGISTERS
+        return (self, *finishing_kernels(self.problem, self.reductions))

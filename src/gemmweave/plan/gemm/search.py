@@ -131,10 +131,8 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return f"a wgmma has at most 256 columns, and all weights together would need {plan.sums[1]}"
     if plan.registers > plan.register_limit:
         return plan.shortage()
-    if gpu.has_wgmma and plan.part[1] // 2 + 26 > gpu.register_limit(plan.threads * plan.blocks_per_sm):
-        return (
-            f"ptxas needs each wgmma to fit the registers that a thread starts with, and {plan.part[1]} columns do not"
-        )
+    if reason := plan.wgmma_obstacle(plan.part[1]):
+        return reason
     if plan.specialised and not (gpu.has_wgmma and all(feed.copy.kind == "tma" for feed in plan.feeds)):
         return f"the {plan.schedule} schedule needs sm_90, and TMA for x and the weights"
     if plan.grid.cluster > (8 if plan.specialised else 1):

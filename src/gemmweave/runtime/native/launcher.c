@@ -7,31 +7,45 @@
 #define MAX_ROWS (INT32_MAX - 1023)
 #define MAX_TILES (INT32_MAX / 2)
 
+static gw_tensor find_tensor(const gw_field* field, const gw_call* call) {
+  if (!field->pitch) return call->ports[field->port].tensor;
+  const int64_t pitch = field->pitch / field->element_bytes;
+  char* const data = (char*)call->workspace + field->port * call->rows * call->batches;
+  const gw_tensor intermediate = {data, call->rows * pitch, pitch, 1};
+  return intermediate;
+}
+
 static int encode_map(const gw_driver* driver, const gw_field* field, const gw_call* call, void* map) {
   enum { UINT8 = 0, UINT16 = 1, UINT32 = 2, PROMOTE_256_BYTES = 3 };
-  const gw_tensor* tensor = &call->ports[field->port].tensor;
+  const gw_tensor tensor = find_tensor(field, call);
   const int bytes = field->element_bytes, line = field->box_inner * bytes;
   const uint64_t rows = field->rows == GW_RUN_TIME_ROWS ? call->rows : field->rows, cols = field->cols;
-  const int64_t pitch = field->transposed ? tensor->col_stride : tensor->row_stride;
+  const int64_t pitch = field->transposed ? tensor.col_stride : tensor.row_stride;
   const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows, (uint64_t)call->batches};
-  const uint64_t strides[2] = {(uint64_t)pitch * bytes, (uint64_t)tensor->batch_stride * bytes};
+  const uint64_t strides[2] = {(uint64_t)pitch * bytes, (uint64_t)tensor.batch_stride * bytes};
   const uint32_t box[3] = {(uint32_t)field->box_inner, (uint32_t)field->box_outer, 1}, steps[3] = {1, 1, 1};
   const int type = bytes == 1 ? UINT8 : bytes == 2 ? UINT16 : UINT32;
   const int swizzle = line == 32 ? 1 : line == 64 ? 2 : 3;
-  return driver->encode_tensor_map(map, type, 3, tensor->data, sizes, strides, box, steps, 0, swizzle,
-                                   PROMOTE_256_BYTES, 0);
+  return driver->encode_tensor_map(map, type, 3, tensor.data, sizes, strides, box, steps, 0, swizzle, PROMOTE_256_BYTES,
+                                   0);
 }
 
 static int64_t ceil_div(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
 
-/* Where region `index` starts. The one after the last gives the total. */
+static int64_t whole_lines(int64_t bytes) { return ceil_div(bytes, 128) * 128; }
+
+/* Where region `index` starts. The one after the last gives the workspace's size. */
 static int64_t scratch_offset(const gw_variant* variant, int index, int64_t rows, int64_t batches) {
-  int64_t offset = 0;
-  for (const gw_scratch* region = variant->scratch; index > 0; --index, ++region) {
-    const int64_t bytes = region->fixed_bytes + region->unit_bytes * ceil_div(rows, region->unit_rows) * batches;
-    offset += ceil_div(bytes, 128) * 128;
+  const int64_t first = whole_lines(variant->intermediate_bytes * rows * batches);
+  int64_t offset = first, end = first;
+  for (int i = 0; i < variant->scratch_count; ++i) {
+    const gw_scratch* region = &variant->scratch[i];
+    if (region->restarts) offset = first;
+    if (i == index) return offset;
+    offset += whole_lines(region->fixed_bytes + region->unit_bytes * ceil_div(rows, region->unit_rows) * batches);
+    if (offset > end) end = offset;
   }
-  return offset;
+  return end;
 }
 
 static int fill_field(const gw_driver* driver, const gw_variant* variant, const gw_field* field, const gw_call* call,
@@ -41,7 +55,7 @@ static int fill_field(const gw_driver* driver, const gw_variant* variant, const 
     case GW_FIELD_TENSOR_MAP:
       return encode_map(driver, field, call, to);
     case GW_FIELD_TENSOR: {
-      const gw_tensor given = call->ports[field->port].tensor;
+      const gw_tensor given = find_tensor(field, call);
       const gw_tensor swapped = {given.data, given.batch_stride, given.col_stride, given.row_stride};
       memcpy(to, field->transposed ? &swapped : &given, sizeof given);
       break;
@@ -56,6 +70,9 @@ static int fill_field(const gw_driver* driver, const gw_variant* variant, const 
       break;
     case GW_FIELD_SCALAR:
       memcpy(to, &call->ports[field->port].scalar, sizeof(float));
+      break;
+    case GW_FIELD_DEPTH:
+      memcpy(to, &field->cols, sizeof field->cols);
       break;
   }
   return GW_SUCCESS;

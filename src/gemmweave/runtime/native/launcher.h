@@ -5,7 +5,7 @@
 
 #include "driver.h"
 
-enum { GW_FIELD_TENSOR_MAP, GW_FIELD_TENSOR, GW_FIELD_SCRATCH, GW_FIELD_SIZE, GW_FIELD_SCALAR };
+enum { GW_FIELD_TENSOR_MAP, GW_FIELD_TENSOR, GW_FIELD_SCRATCH, GW_FIELD_SIZE, GW_FIELD_SCALAR, GW_FIELD_DEPTH };
 enum { GW_RUN_TIME_ROWS = -1, GW_MAX_PARAMETER_BYTES = 32764, GW_MAX_PORTS = 1024 };
 
 /* A positive status is the driver's own CUresult. */
@@ -21,10 +21,11 @@ typedef union {
   float scalar;
 } gw_port;
 
-/* One member of a kernel's parameter struct. */
+/* One member of a kernel's parameter struct. With a pitch, in bytes, it describes an intermediate in the
+ * workspace, and `port` counts the bytes a row of the intermediates before it. */
 typedef struct {
-  int32_t kind, offset, port, transposed;
-  int32_t element_bytes, rows, cols, box_inner, box_outer; /* for a tensor map */
+  int32_t kind, offset, port, pitch, transposed, element_bytes;
+  int32_t rows, cols, box_inner, box_outer; /* for a tensor map; a depth is given in cols too */
 } gw_field;
 
 typedef struct {
@@ -37,6 +38,7 @@ typedef struct {
 /* A region of the workspace: fixed_bytes, and unit_bytes for each unit_rows of each batch. */
 typedef struct {
   int64_t fixed_bytes, unit_bytes, unit_rows;
+  int64_t restarts; /* it takes the place of the regions before it */
 } gw_scratch;
 
 /* The kernels for one range of sizes, in launch order. */
@@ -45,6 +47,7 @@ typedef struct {
   const gw_kernel* kernels;
   const gw_scratch* scratch;
   int32_t kernel_count, scratch_count;
+  int64_t intermediate_bytes; /* for each row of each batch; they come first in the workspace */
 } gw_variant;
 
 typedef struct {

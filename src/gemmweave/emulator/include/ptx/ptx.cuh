@@ -7,6 +7,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define GW_DEVICE inline
+#define GW_INLINE
 #define GW_SITE emulated::Site site = emulated::Site::here()
 
 namespace gw::ptx {
@@ -20,6 +21,7 @@ using emulated::wait_for_earlier_kernels;
 
 inline void sync_warp(GW_SITE) { emulated::sync_warp(site); }
 inline void sync_block(GW_SITE) { emulated::sync_block(site); }
+inline void sync_threads(int barrier, int threads, GW_SITE) { emulated::sync_threads(barrier, threads, site); }
 inline void sync_cluster(GW_SITE) { emulated::sync_cluster(site); }
 inline u32 shuffle(u32 value, int lane, GW_SITE) { return emulated::shuffle(value, lane, site); }
 inline int uniform(int value, GW_SITE) { return emulated::uniform(value, site); }
@@ -194,6 +196,7 @@ inline float scale_if_negative(float x, float scale) { return x < 0 ? x * scale 
 inline float magnitude(float x) { return __builtin_fabsf(x); }
 inline float divide(float a, float b) { return a / b; }
 inline float reciprocal(float x) { return 1 / x; }
+inline float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 inline float exp2(float x) { return __builtin_exp2f(x); }
 
 }  // namespace gw::ptx

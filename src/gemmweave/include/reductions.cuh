@@ -2,7 +2,7 @@
 #pragma once
 
 #include <fragment.cuh>
-#include <gemm/tally.cuh>
+#include <tally.cuh>
 
 namespace gw {
 
@@ -56,8 +56,7 @@ struct RowSums {
         const int i = first + j / 2 * 4 + j % 2;
         sum += patch.col_of(i) < patch.cols ? values.at[0][i] : 0.0f;
       }
-      sum += shuffle(sum, lane() ^ 1);
-      sum += shuffle(sum, lane() ^ 2);
+      sum = sum_over_lanes<4>(sum);
       const int row = patch.row_of(0, first);
       if (lane() % 4 == 0 && row < patch.rows) ptx::store_global((float*)scratch + part * patch.rows + row, sum);
     }

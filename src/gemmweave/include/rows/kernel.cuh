@@ -1,0 +1,125 @@
+// The small kernel for norms and elementwise steps that fit no GEMM. Plan::lanes threads share a row, and each
+// takes eight adjacent columns at a time. A norm goes over its row three times, and L1 serves the last two.
+#pragma once
+
+#include <moments.cuh>
+
+namespace gw {
+
+// A thread's eight columns. They are as many as its share of a 16 x 16 patch, so `map` serves them too.
+struct Span : Patch<16, 16> {
+  template <class T>
+  GW_DEVICE T* first_of(const Tensor<T>& tensor) const {
+    return tensor.data + batch * tensor.batch_stride + row * tensor.row_stride + col * tensor.col_stride;
+  }
+};
+
+using Eight = Values<16, 16>;
+
+// As much of a span as one instruction moves.
+template <class T>
+using Run = Vector<T, sizeof(T) == 4 ? 4 : 8>;
+
+// If Aligned, rows are contiguous and start at multiples of 16 bytes.
+template <bool Aligned, class T>
+GW_DEVICE Eight load_span(const Tensor<T>& from, Span at) {
+  constexpr int count = sizeof(Run<T>) / sizeof(T);
+  const T* source = at.first_of(from);
+  if (Aligned && (at.looped || at.col + 8 <= at.cols)) {
+    Run<T> runs[8 / count];
+#pragma unroll
+    for (int r = 0; r < 8 / count; ++r) runs[r] = ptx::load_global(reinterpret_cast<const Run<T>*>(source) + r);
+    return Eight::from([&](int, int e) { return ptx::widen(runs[e / count].at[e % count]); });
+  }
+  return Eight::from([&](int, int e) {
+    return at.col + e < at.cols ? ptx::widen(ptx::load_global(source + e * from.col_stride)) : 0.0f;
+  });
+}
+
+// An operand of one column.
+template <class T>
+GW_DEVICE float load_one(const Tensor<T>& from, Span at) {
+  return ptx::widen(ptx::load_global(from.data + at.batch * from.batch_stride + at.row * from.row_stride));
+}
+
+template <class T, bool Aligned>
+struct SpanStore {
+  const Tensor<T>& to;
+
+  GW_DEVICE void write(Span at, const Eight& values) const {
+    constexpr int count = sizeof(Run<T>) / sizeof(T);
+    T* const target = at.first_of(to);
+    const bool whole = Aligned && (at.looped || at.col + 8 <= at.cols);
+    Run<T> runs[8 / count];
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      const T value = runs[e / count].at[e % count] = narrow<T>(values.at[0][e]);
+      if (!whole && at.col + e < at.cols) ptx::store_global(target + e * to.col_stride, value);
+    }
+#pragma unroll
+    for (int r = 0; whole && r < 8 / count; ++r) ptx::store_global(reinterpret_cast<Run<T>*>(target) + r, runs[r]);
+  }
+};
+
+template <class Plan>
+struct Row {
+  static_assert(Plan::lanes <= 32 || Plan::lanes == Plan::threads);
+
+  int batch, index, rows;
+
+  // Calls `visit` on each of this thread's spans.
+  template <class Visit>
+  GW_DEVICE void each(Visit visit) const {
+    if (index >= rows) return;
+    constexpr bool whole = Plan::width % 8 == 0;
+#pragma unroll 2
+    for (int col = ptx::thread_index() % Plan::lanes * 8; col < Plan::width; col += Plan::lanes * 8) {
+      visit(Span{{batch, index, col, rows, Plan::width, 0, 0, whole}});
+    }
+  }
+
+  // Of the values that `compute` gives for each span. All of the block's threads must call it.
+  template <bool Centered, class Compute>
+  GW_DEVICE Moments moments(Compute compute) const {
+    return moments_by<Plan::width, Centered>([&](auto term) {
+      float total = 0;
+      each([&](Span at) {
+        const Eight values = compute(at);
+        float sums[2] = {};
+#pragma unroll
+        for (int e = 0; e < 8; ++e) sums[e % 2] += at.looped || at.col + e < at.cols ? term(values.at[0][e]) : 0.0f;
+        total += sums[0] + sums[1];
+      });
+      return sum_over_row(total);
+    });
+  }
+
+ private:
+  static GW_DEVICE float sum_over_row(float mine) {
+    if constexpr (Plan::lanes <= 32) {
+      return sum_over_lanes<Plan::lanes>(mine);
+    } else {
+      constexpr int warps = Plan::threads / 32;
+      mine = sum_over_lanes<32>(mine);
+      ptx::sync_block();  // the sums before have been read
+      if (lane() == 0) ptx::store_shared(ptx::shared_base() + ptx::thread_index() / 32 * 4, mine);
+      ptx::sync_block();
+      return sum_over_lanes<32>(lane() < warps ? ptx::load_shared<float>(ptx::shared_base() + 4 * lane()) : 0.0f);
+    }
+  }
+};
+
+template <class Plan, class Body>
+GW_DEVICE void for_each_row(Size size, Body body) {
+  constexpr u32 tile_rows = Plan::threads / Plan::lanes;
+  const u32 tiles_a_batch = (u32(size.rows) + tile_rows - 1) / tile_rows;
+  ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_start();
+  for (u32 tile = ptx::block_index(); tile < tiles_a_batch * size.batches; tile += ptx::block_count()) {
+    const u32 batch = size.batches == 1 ? 0 : tile / tiles_a_batch;
+    const u32 row = (tile - batch * tiles_a_batch) * tile_rows + ptx::thread_index() / Plan::lanes;
+    body(Row<Plan>{int(batch), int(row), size.rows});
+  }
+}
+
+}  // namespace gw

@@ -1,0 +1,123 @@
+"""Where to cut a program into kernels.
+
+A partition is a path through the program's steps, and the best is the shortest. Planning a segment takes a
+while, so each starts with an optimistic guess, and only those on the path that looks best are planned.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from gemmweave.errors import ArgumentError, UnsupportedError
+from gemmweave.ir.graph import Matmul, Output
+from gemmweave.plan.chain.plan import MAX_STEPS
+from gemmweave.plan.choices import Choices
+from gemmweave.plan.cost import LAUNCH
+from gemmweave.plan.memory import ceil_div
+from gemmweave.plan.planner import Candidate, candidates, check_types
+from gemmweave.plan.problem import Problem
+from gemmweave.plan.segment import Intermediate, segment_of
+from gemmweave.plan.steps import steps_of
+
+DOUBT = 1.1  # after each complete path, guesses count this much more, so that the search ends soon
+
+
+def partition(problem: Problem) -> list[list[Candidate]]:
+    """The candidates of each kernel in turn, the fastest first."""
+    check_types(problem)
+    if problem.options.plan:
+        return [candidates(_segment(problem, steps, pins)) for steps, pins in _pinned(problem)]
+    search = _Search(problem)
+    while True:
+        path = search.shortest_path()
+        unplanned = [steps for steps in path if steps not in search.planned]
+        if not unplanned:
+            return [search.planned[steps] for steps in path]
+        if all(map(search.plan, unplanned)):
+            search.doubt *= DOUBT
+
+
+def reason_for_cut(problem: Problem, before: range, after: range) -> str:
+    """Why two neighbouring segments are not one kernel."""
+    if problem.options.plan:
+        return "the plan pins this cut"
+    try:
+        fused = candidates(segment_of(problem, range(before.start, after.stop)))[0].clocks
+    except UnsupportedError as error:
+        return str(error)
+    apart = sum(candidates(segment_of(problem, steps))[0].clocks for steps in (before, after))
+    if fused < 1.02 * apart:
+        return "one kernel would take about as long"
+    few = ceil_div(problem.rows, 128) * problem.batches < problem.gpu.sms
+    return (
+        f"one kernel would take about {fused / apart:.2f} times as long" + few * ", with too few rows to fill the GPU"
+    )
+
+
+def _segment(problem: Problem, steps: range, pins: Mapping[str, Any]) -> Problem:
+    return replace(segment_of(problem, steps), options=replace(problem.options, plan=pins))
+
+
+def _pinned(problem: Problem) -> list[tuple[range, Mapping[str, Any]]]:
+    """A kernel's fields mean nothing until its steps are known, so any pin fixes the cuts: by default, none."""
+    pins, count = dict(problem.options.plan), len(steps_of(problem.graph))
+    (cuts,) = Choices(pins).subset("cuts", [()], range(1, count))
+    segments = [range(*ends) for ends in pairwise((0, *cuts, count))]
+    kernels = pins.pop("kernels", [{}] * len(segments))
+    pins.pop("cuts", None)
+    listed = isinstance(kernels, list | tuple) and all(isinstance(each, Mapping) for each in kernels)
+    if not listed or len(kernels) != len(segments):
+        raise ArgumentError(f"plan: kernels is {kernels!r}; use a list of {len(segments)} dicts, one for each kernel")
+    return [(steps, pins | dict(own)) for steps, own in zip(segments, kernels, strict=True)]
+
+
+class _Search:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.steps = problem, steps_of(problem.graph)
+        self.planned: dict[range, list[Candidate]] = {}
+        self.doubt = 1.0
+        count = len(self.steps)
+        segments = (range(start, stop) for stop in range(count + 1) for start in range(max(0, stop - MAX_STEPS), stop))
+        self._guesses = {steps: self._guess(steps) for steps in segments}
+
+    def plan(self, steps: range) -> bool:
+        """Whether a kernel can do these steps. If not, it is taken that none can do more."""
+        try:
+            self.planned[steps] = candidates(segment_of(self.problem, steps))
+        except UnsupportedError:
+            if len(steps) == 1:
+                raise
+            del self._guesses[steps]
+        return steps in self.planned
+
+    def shortest_path(self) -> list[range]:
+        best: dict[int, tuple[float, list[range]]] = {0: (0, [])}
+        for steps, guess in self._guesses.items():  # in the order of their ends
+            clocks, path = best[steps.start]
+            clocks += self.planned[steps][0].clocks if steps in self.planned else guess * self.doubt
+            if steps.stop not in best or clocks < best[steps.stop][0]:
+                best[steps.stop] = clocks, [*path, steps]
+        return best[len(self.steps)][1]
+
+    def _guess(self, steps: range) -> float:
+        """A launch, and then the tensor cores or memory at full speed."""
+        problem, gpu, program = self.problem, self.problem.gpu, self.steps
+        matmuls = [each for each in program.anchors[steps.start : steps.stop] if isinstance(each, Matmul)]
+        weights = sum(each.width * each.weight.width * each.weight.dtype.size for each in matmuls)
+        a_gemm = len(matmuls) == len(steps) and len({(each.left, each.width) for each in matmuls}) == 1
+        rows = problem.rows * problem.batches
+        # A chain's tile of rows stays on one SM, and has 64 rows at least.
+        rows_an_sm = rows / gpu.sms if a_gemm else 64 * ceil_div(ceil_div(problem.rows, 64) * problem.batches, gpu.sms)
+        crossing = sum(
+            Intermediate(value).pitch_bytes
+            for value, last_use in program.last_uses.items()
+            if (program.homes[value] in steps) != (last_use in steps)
+        )
+        outputs = (each for each in problem.graph.outputs if program.homes[each] in steps and not each.reduction)
+        memory = rows * (crossing + sum(map(_row_bytes, outputs))) + weights
+        return LAUNCH + max(weights * rows_an_sm / gpu.flops_a_clock, memory / gpu.bytes_a_clock)
+
+
+def _row_bytes(output: Output) -> int:
+    return output.value.width * output.dtype.size
