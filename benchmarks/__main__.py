@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -12,11 +11,10 @@ import torch
 
 import gemmweave as gw
 from benchmarks import report
-from benchmarks.measure import Captured, Case, Ceilings, measure_ceilings
-from benchmarks.workloads import Workload, select
+from benchmarks.forms import Workload
+from benchmarks.measure import Case, Ceilings, Race, measure_ceilings
+from benchmarks.workloads import ALLOWANCE, select
 from gemmweave.runtime.nvrtc import nvrtc_version
-
-ROUNDS = 3  # contenders take turns, since a card's speed drifts with its power state
 
 
 def measure(workload: Workload, ceilings: Ceilings, compile_mode: str) -> dict[str, Any]:
@@ -24,27 +22,18 @@ def measure(workload: Workload, ceilings: Ceilings, compile_mode: str) -> dict[s
     peers = dict(workload.peers)
     if compile_mode != "off" and "/" not in workload.name:  # a variation has the same peers as its row
         peers["torch.compile"] = torch.compile(next(iter(peers.values())), mode=compile_mode, dynamic=False)
-    functions = {"gemmweave": fused, **peers} | ({"bare": workload.bare} if workload.bare else {})
-    contenders = {name: Captured(function, case.copies) for name, function in functions.items()}
-    rounds = [{name: each.microseconds() for name, each in contenders.items()} for _ in range(ROUNDS)]
-    times = {name: statistics.median(each[name] for each in rounds) for name in contenders}
-
-    ours = contenders["gemmweave"].results
-    # PyTorch also rounds between a matmul and its epilogue.
-    wrong_peers = [name for name in peers if case.mismatches(contenders[name].results, workload.roundings + 1)]
-    if wrong_peers:
-        print(f"{workload.name}: left out for a wrong result: {', '.join(wrong_peers)}", file=sys.stderr)
+    race = Race(case, fused, peers)
     return {
         "name": workload.name,
         "description": workload.description,
-        "gemmweave": times["gemmweave"],
-        "mismatches": case.mismatches(ours),
+        "gemmweave": race.ours,
+        "mismatches": race.mismatches,
         "plan": repr(fused.compile(*case.inputs).plan),
-        "floor": ceilings.floor(workload, case.input_bytes + sum(each.nbytes for each in ours)),
-        "peers": {name: times[name] for name in peers if name not in wrong_peers},
-        "bare": times.get("bare"),
+        "floor": ceilings.floor(workload, case.input_bytes + race.output_bytes),
+        "peers": race.peers,
+        "bare": race.bare,
         "recorded": dict(workload.recorded),
-        "required": workload.required,
+        "required": workload.limit or ALLOWANCE * min((workload.recorded or race.peers).values(), default=0),
         "target": workload.target,
     }
 
@@ -77,8 +66,8 @@ def main() -> int:
 
     text = f"{run['card']}, microseconds. Recorded peers, Required and Target are an H100's.\n\n{report.table(run)}\n"
     (options.output / "results.md").write_text(text)
-    report.chart(run, options.output / "results.png")
     print(text, ceilings, sep="\n")
+    report.chart(run, options.output / "results.png")
     return int(any(row["mismatches"] for row in run["rows"]))
 
 

@@ -1,17 +1,19 @@
 """The method: CUDA graphs over rotating inputs, and a check of every result that is timed."""
 
 import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from benchmarks.workloads import Tensors, Workload, normal
+from benchmarks.forms import Tensors, Workload, normal
 from gemmweave.runtime.timing import MIN_CALLS, REPLAYS, copies_for_cold_cache
 
 PAUSE = 0.2  # seconds, for the card's power state to settle
+ROUNDS = 3  # contenders take turns, since that state drifts
 
 
 def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
@@ -71,6 +73,28 @@ class Case:
             earlier *= 4 if self.workload.fp8 else 1  # these tensor cores cut every term to 14 bits
             wrong += int((~((result.float() - expected).abs() <= own * expected.abs() + earlier * size)).sum())
         return wrong
+
+
+class Race:
+    """gemmweave and its peers on one case, in microseconds. A peer with a wrong result is left out."""
+
+    def __init__(
+        self, case: Case, fused: Callable[..., Any], peers: Mapping[str, Callable[..., Any]], pause: float = PAUSE
+    ) -> None:
+        workload = case.workload
+        functions = {"gemmweave": fused, **peers} | ({"bare": workload.bare} if workload.bare else {})
+        contenders = {name: Captured(function, case.copies) for name, function in functions.items()}
+        rounds = [{name: each.microseconds(pause) for name, each in contenders.items()} for _ in range(ROUNDS)]
+        times = {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+        results = contenders["gemmweave"].results
+        self.ours, self.bare = times["gemmweave"], times.get("bare")
+        self.mismatches, self.output_bytes = case.mismatches(results), sum(each.nbytes for each in results)
+        # PyTorch also rounds between a matmul and its epilogue.
+        wrong = [name for name in peers if case.mismatches(contenders[name].results, workload.roundings + 1)]
+        if wrong:
+            print(f"{workload.name}: left out for a wrong result: {', '.join(wrong)}", file=sys.stderr)
+        self.peers = {name: times[name] for name in peers if name not in wrong}
 
 
 @dataclass(frozen=True)

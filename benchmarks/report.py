@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 Run = dict[str, Any]
+OURS, RECORDED, PYTORCH = "#1f6fb4", "#f0a03c", "#9aa0a6"
 
 
 def _time(microseconds: float) -> str:
@@ -30,7 +31,7 @@ def table(run: Run) -> str:
     lines = [header, ["---"] * len(header)]
     for row in run["rows"]:
         verdict = "WRONG" if row["mismatches"] else "pass" if row["gemmweave"] <= row["required"] else "FAIL"
-        reached = "met" if row["gemmweave"] <= row["target"] else "missed"
+        target = row["target"]
         lines.append(
             [
                 row["name"],
@@ -41,7 +42,7 @@ def table(run: Run) -> str:
                 _time(row["bare"]) if row["bare"] else "",
                 _best(row["recorded"]),
                 f"{_time(row['required'])}: {verdict}",
-                f"{_time(row['target'])}: {reached}",
+                f"{_time(target)}: {'met' if row['gemmweave'] <= target else 'missed'}" if target else "",
             ]
         )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -52,9 +53,9 @@ def chart(run: Run, path: Path) -> None:
 
     rows = [row for row in run["rows"][::-1] if "/" not in row["name"]]  # without the variations
     series = {
-        "gemmweave": ("#1f6fb4", lambda row: row["gemmweave"]),
-        "best recorded peer": ("#f0a03c", lambda row: min(row["recorded"].values())),
-        "PyTorch, same run": ("#9aa0a6", lambda row: min(row["peers"].values(), default=float("nan"))),
+        "gemmweave": (OURS, lambda row: row["gemmweave"]),
+        "best recorded peer": (RECORDED, lambda row: min(row["recorded"].values(), default=float("nan"))),
+        "PyTorch, same run": (PYTORCH, lambda row: min(row["peers"].values(), default=float("nan"))),
     }
     figure = Figure(figsize=(8, 1.4 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
@@ -67,4 +68,23 @@ def chart(run: Run, path: Path) -> None:
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def sizes_chart(run: Run, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    chains = list(dict.fromkeys(row["name"] for row in run["rows"]))
+    figure = Figure(figsize=(3.3 * len(chains), 3.4), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(chains), sharey=True), chains, strict=True):
+        rows = [row for row in run["rows"] if row["name"] == name]
+        sizes = [row["m"] for row in rows]
+        axes.loglog(sizes, [min(row["peers"].values()) for row in rows], ".-", color=PYTORCH, label="PyTorch")
+        axes.loglog(sizes, [row["gemmweave"] for row in rows], ".-", color=OURS, label="gemmweave")
+        axes.set(title=name, xlabel="M")
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_ylabel("microseconds (lower is better)")
+    figure.axes[0].legend(frameon=False)
+    figure.suptitle(run["card"])
     figure.savefig(path, dpi=130)

@@ -10,24 +10,27 @@ from typing import Any
 import torch
 
 import gemmweave as gw
+from benchmarks.forms import Workload
 from benchmarks.measure import Captured, Case
-from benchmarks.workloads import Workload, select
+from benchmarks.workloads import select
 from gemmweave.codegen.generate import generate
-from gemmweave.plan.planner import ranked_plans
+from gemmweave.plan.planner import candidates
 from gemmweave.runtime.cuda import card
 from gemmweave.runtime.nvrtc import compile_kernel
 
 
 def best_plans(workload: Workload, inputs: Sequence[Any], count: int, pins: Mapping[str, Any]) -> list[gw.Plan]:
-    compiled = gw.fuse(workload.program, **workload.options, plan=pins).compile(*inputs)
-    return ranked_plans(compiled.plan.kernels[0].problem)[:count]
+    """The best plans of one kernel, unless the pins cut the program. Then only the last kernel varies."""
+    plan = gw.fuse(workload.program, **workload.options, plan={"cuts": [], **pins}).compile(*inputs).plan
+    *others, last = plan.segments
+    return [gw.Plan(plan.problem, (*others, each.plan)) for each in candidates(last.problem)[:count]]
 
 
 def time_plans(case: Case, plans: Sequence[gw.Plan], pause: float = 0.05) -> Iterator[dict[str, Any]]:
     with multiprocessing.get_context("fork").Pool() as pool:  # fills the disk cache
-        binaries = pool.starmap(compile_kernel, [(generate(plan)[0], card(0).version) for plan in plans], chunksize=1)
+        binaries = pool.starmap(compile_kernel, [(generate(plan)[-1], card(0).version) for plan in plans], chunksize=1)
     for rank, (plan, binary) in enumerate(zip(plans, binaries, strict=True)):
-        choices = plan.kernels[0].choices
+        choices = plan.choices
         row = {"name": case.workload.name, "rank": rank, "plan": choices, "registers": binary.registers}
         if binary.flaw:
             yield row | {"flaw": binary.flaw}

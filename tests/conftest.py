@@ -4,6 +4,8 @@ import pytest
 from harness import Bench
 
 from gemmweave.runtime import cuda
+from gemmweave.runtime.device import Target
+from gemmweave.runtime.nvrtc import Binary
 
 # Many workers share few cores. Set before NumPy's BLAS starts its threads in a subprocess.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -19,3 +21,10 @@ def pytest_runtest_setup(item):
 def bench(request):
     """Runs kernels: every test that takes this runs on the emulator and on the GPU."""
     return Bench(request.param)
+
+
+@pytest.fixture
+def plans_only(monkeypatch):
+    """Plans for a typical card, and compiles nothing."""
+    monkeypatch.setattr(cuda, "why_no_gpu", lambda: "the test hides it")
+    monkeypatch.setattr(Target, "compile", lambda self, kernel: Binary(b""))

@@ -121,10 +121,9 @@ def test_no_rows(cli):
 
 
 def test_a_chain_that_no_kernel_covers_runs_only_where_numpy_is_asked_for(cli):
-    Path("wide.json").write_text(json.dumps([{"mnk": [4, 1024, 1024]}] * 2))
-    refused, on_numpy = cli("run wide.json"), cli("run wide.json --device cpu")
+    refused, on_numpy = (cli(f"run net.json --arch sm_75 --copy tma {device}") for device in ("", "--device cpu"))
     assert refused.status == 2
-    assert "no kernel" in refused.err
+    assert "sm_75 has none" in refused.err
     assert on_numpy.status == 0
     assert on_numpy.line("kernel").startswith("none: ")
 

@@ -18,6 +18,7 @@ PATHS = {
     "cp_async": {"arch": "sm_90", "copy": "cp_async"},
     "sync": {"arch": "sm_90", "copy": "sync"},
     "mma.sync": {"arch": "sm_80", "copy": "cp_async"},
+    "ring": {"arch": "sm_90", "plan": {"streamed": [0, 1], "slots": 2, "slice": 16, "paired": [0]}},
 }
 
 
@@ -32,7 +33,7 @@ class Mutant(NamedTuple):
 MUTANTS = {
     "no TMA wait": Mutant("tma", "copy.cuh", "ptx::barrier_wait(barrier, phase);", "", "not been waited for"),
     "no cp.async wait": Mutant("mma.sync", "copy.cuh", "ptx::barrier_wait(barrier, phase);", "", "not been waited for"),
-    "a stale phase": Mutant("tma", "chain/sources.cuh", "phase_ ^= 1", "phase_ ^= 0", "not been waited for|deadlock"),
+    "a stale phase": Mutant("tma", "ring.cuh", "phase ^= 1", "phase ^= 0", "not been waited for|deadlock"),
     "no wgmma wait": Mutant("tma", "multiply.cuh", "ptx::wgmma_wait<Pending>();", "", "wgmma"),
     "no wgmma fence": Mutant("tma", "multiply.cuh", "ptx::wgmma_fence();", "", "fence"),
     "no wait to reuse a store's box": Mutant(
@@ -45,13 +46,19 @@ MUTANTS = {
     "no proxy fence after cp.async": Mutant("cp_async", "copy.cuh", "ptx::fence_async_proxy();", "", "proxy fence"),
     "no proxy fence after a plain copy": Mutant("sync", "copy.cuh", "ptx::fence_async_proxy();", "", "proxy fence"),
     "no block sync after barriers are made": Mutant(
-        "mma.sync", "chain/kernel.cuh", "ptx::sync_block();", "", "never initialised"
+        "mma.sync", "chain/kernel.cuh", "sync_cluster<Plan::cluster>();", "", "never initialised"
     ),
     "no block sync after a table is written": Mutant(
-        "tma", "chain/sources.cuh", "ptx::sync_block();", "", "nothing written there"
+        "tma", "chain/table.cuh", "Team::sync();", "", "nothing written there"
     ),
-    "no block sync between batches": Mutant("tma", "chain/walk.cuh", "ptx::sync_block()", "", "races|arrivals"),
+    "no block sync between batches": Mutant(
+        "tma", "chain/kernel.cuh", "Block<32 * Plan::warps>::sync()", "", "races|arrivals"
+    ),
     "no sync after a plain copy": Mutant("sync", "copy.cuh", "Team::sync();", "", "nothing written there"),
+    "a slot freed while it is multiplied": Mutant(
+        "ring", "chain/weight_ring.cuh", "Plan::Mma::template wait<1>();", "", "wgmma"
+    ),
+    "a slot that is never freed": Mutant("ring", "chain/layer.cuh", "walk.ring.release();", "", "deadlock"),
     "a barrier count too low": Mutant(
         "mma.sync", "copy.cuh", "(barrier, Team::size)", "(barrier, Team::size - 1)", "not been waited for|deadlock"
     ),
@@ -91,7 +98,8 @@ def check(name, path):
     program.__name__ = name
     arrays = biased_integers(Data(), 300, (32, 64, 32), batch=(3,))
     plan = {"warpgroups": 2, "blocks_per_sm": 1, "share": 0, "warp_rows": 16, "stages": 1, "staging": 1024}
-    Bench("emulator").check(program, *arrays, exact=True, plan=plan, **PATHS[path])
+    options = PATHS[path] | {"plan": plan | PATHS[path].get("plan", {})}
+    Bench("emulator").check(program, *arrays, exact=True, **options)
 
 
 def mutate(monkeypatch, header, old, new):

@@ -423,20 +423,9 @@ def test_a_value_from_another_trace_is_refused():
         gw.fuse(lambda x, w: (x + kept[0]) @ w.T)(X, W)
 
 
-NO_KERNEL = {
-    "layer_norm": (lambda *args: gw.layer_norm(relu_chain(*args)), "fp16"),
-    "rms_norm": (lambda *args: gw.rms_norm(relu_chain(*args)), "fp16"),
-    "absmax": (lambda *args: gw.absmax(relu_chain(*args)), "fp16"),
-    "\\.sum": (lambda *args: relu_chain(*args).sum(0), "fp16"),
-    "FP8": (relu_chain, "e4m3"),
-}
-
-
-@pytest.mark.parametrize("cause", NO_KERNEL)
-def test_what_no_kernel_covers_is_refused_and_never_computed_another_way(cause):
-    program, dtype = NO_KERNEL[cause]
-    with pytest.raises(gw.UnsupportedError, match=cause):
-        gw.fuse(program, device="emulator")(*chain_arrays(Data(dtype=dtype), 8, (16, 16, 16)))
+def test_what_no_kernel_covers_is_refused_and_never_computed_another_way():
+    with pytest.raises(gw.UnsupportedError, match="e4m3, which needs sm_89"):
+        gw.fuse(relu_chain, device="emulator", arch="sm_80")(*chain_arrays(Data(dtype="e4m3"), 8, (16, 16, 16)))
 
 
 def test_a_block_names_its_own_arguments_in_explain():

@@ -8,15 +8,12 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from harness import Data, laid_out
+from harness import FUSED, Data, laid_out
 from programs import biased_chain, biased_integers, chain_arrays, chain_specs, relu_chain
 
 import gemmweave as gw
-from gemmweave.plan.chain.plan import Resident, Stream, Table
+from gemmweave.plan.chain.plan import Parking, Ring, Stream, Table, WeightSource
 from gemmweave.plan.chain.search import chain_plans
-from gemmweave.runtime import cuda
-from gemmweave.runtime.device import Target
-from gemmweave.runtime.nvrtc import Binary
 
 # From the CUDA programming guide: KiB of shared memory a block, KiB an SM, and threads an SM.
 LIMITS = {
@@ -30,10 +27,7 @@ LIMITS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def plan_for_a_typical_card_and_compile_nothing(monkeypatch):
-    monkeypatch.setattr(cuda, "why_no_gpu", lambda: "the test hides it")
-    monkeypatch.setattr(Target, "compile", lambda self, kernel: Binary(b""))
+pytestmark = pytest.mark.usefixtures("plans_only")
 
 
 def compile_chain(widths=(64, 128, 32), m=4096, dtype="fp16", **options):
@@ -58,47 +52,62 @@ def regions(plan):
     for part, (offset, barriers) in plan.places.items():
         if isinstance(part, Table):
             yield offset, 4 * part.padded, 16
+        elif isinstance(part, Ring):
+            yield from ((offset + index * part.slot_bytes, part.slot_bytes, 1024) for index in range(plan.slots))
+            yield barriers, 8 * (2 * plan.slots + plan.warpgroups), 8
+        elif isinstance(part, WeightSource) and part.streamed:
+            assert part.tile.rows * part.tile.cols * part.tile.dtype.size <= plan.ring.slot_bytes
         elif tile := part.tile:
-            count = 1 if isinstance(part, Resident) else warps * (plan if isinstance(part, Stream) else part).stages
+            if isinstance(part, Stream):
+                count = warps * plan.warp_rows // tile.rows * plan.stages
+            else:
+                count = {WeightSource: 1, Parking: plan.warpgroups}.get(type(part)) or warps * part.stages
             size = tile.rows * tile.cols * tile.dtype.size
             yield from ((offset + index * size, size, 8 * tile.swizzle) for index in range(count))
-            if isinstance(part, Resident | Stream):
+            if isinstance(part, WeightSource | Stream):
                 yield barriers, 8 * count, 8
 
 
 @pytest.mark.parametrize("arch", LIMITS)
 @pytest.mark.parametrize(
     ("m", "widths", "batch"),
-    [(1 << 20, (32, 256, 64), ()), (300, (5, 77, 130, 3), (40,)), (1, (128, 112, 128), ())],
-    ids=["long", "ragged", "one row"],
+    [
+        (1 << 20, (32, 256, 64), ()),
+        (300, (5, 77, 130, 3), (40,)),
+        (1, (128, 112, 128), ()),
+        (1 << 16, (400, 96, 1000, 72), ()),
+    ],
+    ids=["long", "ragged", "one row", "streamed"],
 )
 def test_every_candidate_fits_and_its_regions_are_aligned_and_apart(arch, m, widths, batch):
     specs = [gw.Spec((*batch, m, widths[0]), "fp16")]
     specs += [gw.Spec(array.shape, "fp16") for array in biased_integers(Data(), 1, widths, batch)[1:]]
-    chosen = kernel_of(gw.fuse(biased_chain).compile(*specs, arch=arch))
+    chosen = kernel_of(gw.fuse(biased_chain).compile(*specs, arch=arch, plan=FUSED))
     a_block, an_sm, threads = LIMITS[arch]
     for plan in [chosen, *chain_plans(chosen.problem)]:
         assert plan.shared_bytes <= a_block * 1024
         assert (plan.shared_bytes + (an_sm - a_block) * 1024) * plan.blocks_per_sm <= an_sm * 1024
         assert plan.threads <= 1024 and plan.threads * plan.blocks_per_sm <= threads
-        assert plan.registers <= 255 and plan.registers * plan.threads * plan.blocks_per_sm <= 65536
+        loading, others = plan.regrouped or (plan.registers, plan.registers)
+        an_sm_has = 128 * (loading * bool(plan.streamed) + others * plan.warpgroups) * plan.blocks_per_sm
+        assert plan.registers <= others <= 255 and an_sm_has <= 65536
         laid = [*sorted(regions(plan)), (plan.shared_bytes, 0, 1)]
         for (offset, size, alignment), (following, _, _) in pairwise(laid):
             assert offset % alignment == 0 and offset + size <= following, plan.choices
 
 
 @pytest.mark.parametrize("arch", LIMITS)
-def test_a_chain_fits_or_is_refused_by_the_size_of_its_weights(arch):
-    limit = LIMITS[arch][0] * 1024
-    fitting = (limit - 1024) // (2 * 64 * 64)
-    assert kernel_of(compile_chain([64] * (fitting + 1), 64, arch=arch)).shared_bytes > limit - 10 * 1024
+def test_weights_that_are_pinned_resident_fit_or_are_refused_by_their_size(arch):
+    limit, resident = LIMITS[arch][0] * 1024, {"arch": arch, "plan": {"streamed": []}}
+    fitting = (limit - 1024) // (2 * 96 * 96)
+    assert kernel_of(compile_chain([96] * (fitting + 1), 64, **resident)).shared_bytes > limit - 20 * 1024
     with pytest.raises(gw.UnsupportedError, match=f"shared memory.*{arch} has {limit}"):
-        compile_chain([64] * (fitting + 3), 64, arch=arch)
+        compile_chain([96] * (fitting + 3), 64, **resident)
 
 
 def test_a_weight_that_two_layers_share_is_held_once():
     x, w, other = chain_specs(64, (128, 128, 128))
-    tied = gw.fuse(lambda x, w: relu_chain(x, w, w)).compile(x, w)
+    tied = gw.fuse(lambda x, w: relu_chain(x, w, w)).compile(x, w, plan=FUSED)
     apart = gw.fuse(relu_chain).compile(x, w, other, plan=kernel_of(tied).choices)
     assert kernel_of(apart).shared_bytes - kernel_of(tied).shared_bytes >= w.nbytes
 

@@ -109,7 +109,6 @@ def random_gemm(seed):
         "arch": arch,
         "copy": choose.choice(["auto"] * 5 + ["sync"]),
         "fast_accum": choose.random() < 0.5,
-        "plan": FUSED,
     }
     # Any of the planner's candidates, not only the one that it likes best.
     problem = problem_of(gw.fuse(program, **options), *arrays)

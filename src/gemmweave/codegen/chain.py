@@ -79,6 +79,7 @@ class _ChainFile(KernelFile):
             piece=layer.piece,
             part=layer.part if layer.promoted else None,
             overlap=layer.overlap,
+            paired=index in self.plan.paired if layer.overlap else None,
         )
 
     def _declare(self, part: Stream | Parking | WeightSource | Table) -> str:

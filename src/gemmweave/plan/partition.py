@@ -21,6 +21,9 @@ from gemmweave.plan.segment import Intermediate, segment_of
 from gemmweave.plan.steps import steps_of
 
 DOUBT = 1.1  # after each complete path, guesses count this much more, so that the search ends soon
+# A kernel's model hides traffic behind arithmetic, but they share L2 and the power limit. So this part of the time
+# that an intermediate takes to write and read counts on top.
+TOLL = 0.5
 
 
 def partition(problem: Problem) -> list[list[Candidate]]:
@@ -46,13 +49,25 @@ def reason_for_cut(problem: Problem, before: range, after: range) -> str:
         fused = candidates(segment_of(problem, range(before.start, after.stop)))[0].clocks
     except UnsupportedError as error:
         return str(error)
-    apart = sum(candidates(segment_of(problem, steps))[0].clocks for steps in (before, after))
+    fused += _toll(problem, range(before.start, after.stop))
+    apart = sum(candidates(segment_of(problem, steps))[0].clocks + _toll(problem, steps) for steps in (before, after))
     if fused < 1.02 * apart:
         return "one kernel would take about as long"
     few = ceil_div(problem.rows, 128) * problem.batches < problem.gpu.sms
     return (
         f"one kernel would take about {fused / apart:.2f} times as long" + few * ", with too few rows to fill the GPU"
     )
+
+
+def _crossing_bytes(problem: Problem, steps: range) -> int:
+    """Of the intermediates that these steps write or read."""
+    program = steps_of(problem.graph)
+    values = (value for value, last in program.last_uses.items() if (program.homes[value] in steps) != (last in steps))
+    return problem.rows * problem.batches * sum(Intermediate(value).pitch_bytes for value in values)
+
+
+def _toll(problem: Problem, steps: range) -> float:
+    return TOLL * _crossing_bytes(problem, steps) / problem.gpu.bytes_a_clock
 
 
 def _segment(problem: Problem, steps: range, pins: Mapping[str, Any]) -> Problem:
@@ -80,6 +95,7 @@ class _Search:
         count = len(self.steps)
         segments = (range(start, stop) for stop in range(count + 1) for start in range(max(0, stop - MAX_STEPS), stop))
         self._guesses = {steps: self._guess(steps) for steps in segments}
+        self._tolls = {steps: _toll(problem, steps) for steps in self._guesses}
 
     def plan(self, steps: range) -> bool:
         """Whether a kernel can do these steps. If not, it is taken that none can do more."""
@@ -95,6 +111,7 @@ class _Search:
         best: dict[int, tuple[float, list[range]]] = {0: (0, [])}
         for steps, guess in self._guesses.items():  # in the order of their ends
             clocks, path = best[steps.start]
+            clocks += self._tolls[steps]
             clocks += self.planned[steps][0].clocks if steps in self.planned else guess * self.doubt
             if steps.stop not in best or clocks < best[steps.stop][0]:
                 best[steps.stop] = clocks, [*path, steps]
@@ -109,13 +126,8 @@ class _Search:
         rows = problem.rows * problem.batches
         # A chain's tile of rows stays on one SM, and has 64 rows at least.
         rows_an_sm = rows / gpu.sms if a_gemm else 64 * ceil_div(ceil_div(problem.rows, 64) * problem.batches, gpu.sms)
-        crossing = sum(
-            Intermediate(value).pitch_bytes
-            for value, last_use in program.last_uses.items()
-            if (program.homes[value] in steps) != (last_use in steps)
-        )
         outputs = (each for each in problem.graph.outputs if program.homes[each] in steps and not each.reduction)
-        memory = rows * (crossing + sum(map(_row_bytes, outputs))) + weights
+        memory = _crossing_bytes(problem, steps) + rows * sum(map(_row_bytes, outputs)) + weights
         return LAUNCH + max(weights * rows_an_sm / gpu.flops_a_clock, memory / gpu.bytes_a_clock)
 
 

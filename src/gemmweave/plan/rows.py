@@ -21,6 +21,10 @@ WITHIN_A_WARP = (1, 2, 4, 8, 16, 32)
 class RowsPlan(KernelPlan):
     lanes: int  # threads that share a row: part of a warp, or the whole block
 
+    @property
+    def choices(self) -> dict[str, object]:
+        return {"lanes": self.lanes}
+
     @cached_property
     def measures(self) -> Mapping[Norm, Stage]:
         """What each norm's moments are taken of. Nothing is kept from one pass over a row to the next."""

@@ -11,8 +11,8 @@ from gemmweave.codegen.generate import generate
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.errors import ArgumentError, DeviceError
 from gemmweave.ir.graph import Graph
-from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.partition import partition
+from gemmweave.plan.planner import Candidate
 from gemmweave.plan.problem import Layout, Options, Problem
 from gemmweave.plan.program import Plan
 from gemmweave.runtime.arrays import HOST, Array
@@ -80,25 +80,28 @@ class Executable:
 
     def _build(self, problem: Problem) -> Variant:
         """The best plans that compile cleanly. Registers are only estimated, so the first may spill."""
-        rankings = [[candidate.plan for candidate in ranking] for ranking in partition(problem)]
+        rankings = partition(problem)
         binaries: dict[str, Binary] = {}
         for _ in range(ATTEMPTS):
-            plan = Plan(problem, tuple(ranking[0] for ranking in rankings))
+            plan = Plan(problem, tuple(ranking[0].plan for ranking in rankings))
             kernels = generate(plan)
             new = [kernel for kernel in kernels if kernel.source not in binaries]
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 binaries |= zip((kernel.source for kernel in new), pool.map(self.target.compile, new), strict=True)
             variant = Variant(plan, kernels, tuple(binaries[kernel.source] for kernel in kernels))
-            flawed = [each for each, binary in zip(plan.kernels, variant.binaries, strict=True) if binary.flaw]
-            remaining = [_roomier(ranking) if ranking[0] in flawed else ranking for ranking in rankings]
+            slowdowns = {each: binary.slowdown for each, binary in zip(plan.kernels, variant.binaries, strict=True)}
+            remaining = [_roomier(ranking, slowdowns[ranking[0].plan]) for ranking in rankings]
             if remaining == rankings:
                 break
             rankings = remaining
         return variant  # if a flaw remains, `explain` names it
 
 
-def _roomier(ranking: list[KernelPlan]) -> list[KernelPlan]:
-    return [plan for plan in ranking if plan.spare_registers > ranking[0].spare_registers] or ranking
+def _roomier(ranking: list[Candidate], slowdown: float) -> list[Candidate]:
+    """Those that may beat the first, now that its flaw is known. If there is none, it stays."""
+    clocks, first = ranking[0]
+    roomier = (each for each in ranking if each.plan.spare_registers > first.spare_registers)
+    return [each for each in roomier if each.clocks < clocks * slowdown] or ranking
 
 
 def _sizes(geometry: Geometry) -> Sizes:

@@ -27,10 +27,23 @@ class Binary:
     @property
     def flaw(self) -> str | None:
         """What makes this kernel right but slow. ptxas mentions these only in passing."""
-        if "instructions are serialized" in self.report:
+        if self._serialised:
             return "its wgmma instructions are serialised"
-        stack = re.search(r"([1-9]\d*) bytes stack frame", self.report)
-        return f"it spills {stack[1]} bytes a thread" if stack else None
+        return f"it spills {self._spilled} bytes a thread" if self._spilled else None
+
+    @property
+    def slowdown(self) -> float:
+        """What the flaw may cost. The first few spills are of values that the inner loops do not use."""
+        return 1 + self._serialised + (0.05 + self._spilled / 1000 if self._spilled else 0)
+
+    @property
+    def _serialised(self) -> bool:
+        return "instructions are serialized" in self.report
+
+    @property
+    def _spilled(self) -> int:
+        stack = re.search(r"(\d+) bytes stack frame", self.report)
+        return int(stack[1]) if stack else 0
 
 
 @cache

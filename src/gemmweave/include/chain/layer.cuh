@@ -41,10 +41,13 @@ GW_DEVICE auto layer(const Walk<Chain>& walk, Products&&... products) {
     if (Plan::overlap) start(0, 0);
     // A wide layer's first slices are a loop, since their code would not fit the instruction cache.
     static_assert(Plan::looped % buffers == 0 && Plan::looped * Plan::slice <= Plan::width);
+    // ptxas serialises every wgmma if sums that the loop reads are in flight at its top.
+    if constexpr (Plan::overlap && Plan::looped > 0) Mma::template wait<0>(products.sums(0)...);
 #pragma unroll 1
     for (int slice = 0; slice < Plan::looped; slice += buffers) {
 #pragma unroll
       for (int buffer = 0; buffer < buffers; ++buffer) do_slice(slice + buffer, buffer, true);
+      if constexpr (Plan::overlap) Mma::template wait<Plan::paired ? 1 : 0>(products.sums(0)...);
     }
 #pragma unroll
     for (int slice = Plan::looped; slice < Plan::slices; ++slice) {

@@ -45,12 +45,12 @@ def clocks(plan: ChainPlan) -> float:
     sources = set(plan.weights.values())
     resident = sum(part.tile.bytes for part in sources if not part.streamed)
     start = START + START_A_WARPGROUP * plan.warpgroups + resident / WEIGHT_BYTES_A_CLOCK
-    compute, waves = _streamed(plan, start) if plan.streamed else _resident(plan, start)
+    compute, waves = (_streamed(plan, start), 0) if plan.streamed else _resident(plan, start)
 
     loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
     for part in sources:
         loaded += part.weight.shape[-2] * part.weight.width * part.weight.dtype.size * problem.batches**part.per_batch
-    memory = (loaded + stored + IMBALANCE * stored / waves**0.5) / gpu.bytes_a_clock
+    memory = (loaded + stored + (IMBALANCE * stored / waves**0.5 if waves else 0)) / gpu.bytes_a_clock
     return joined(compute, memory, order=12)  # prefetching keeps these two well apart
 
 
@@ -74,7 +74,7 @@ def _resident(plan: ChainPlan, start: float) -> tuple[float, int]:
     return runs * _joined(block, (others + a_run) * tile.tensor if others else 0, others * tile.issue), waves
 
 
-def _streamed(plan: ChainPlan, start: float) -> tuple[float, int]:
+def _streamed(plan: ChainPlan, start: float) -> float:
     assert plan.ring
     problem, gpu, tile, busy = plan.problem, plan.problem.gpu, _one_tile(plan), plan.warpgroups
     units = ceil_div(problem.rows, plan.tile_rows) * problem.batches * plan.cluster
@@ -94,7 +94,7 @@ def _streamed(plan: ChainPlan, start: float) -> tuple[float, int]:
     work = _joined(tile.alone + BLOCK * count, busy * tile.tensor, busy * tile.issue)
     work *= (LOCKSTEP if busy > 1 and not plan.stagger else 1) * (CLUSTER if plan.cluster > 1 else 1)
     a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)
-    return start + ceil_div(units, blocks) * a_round, 1
+    return start + ceil_div(units, blocks) * a_round
 
 
 def _one_tile(plan: ChainPlan) -> Tile:

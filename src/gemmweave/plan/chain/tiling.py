@@ -173,7 +173,8 @@ class Tiling:
                 count = padded(node.width, STEP) * size / 8
                 if first == index and node in (*stage.lefts, *stage.kept) and (size == 4 or isinstance(node, Cast)):
                     # The last slice's results take the place of its sums, as far as ptxas manages that.
-                    made += (layer.padded - min(layer.slice, 160 if size < 4 else 256) * bool(stage.matmuls)) * size / 8
+                    reused = 256 if size == 4 else 128 if stage.operands else 160
+                    made += (layer.padded - min(layer.slice, reused) * bool(stage.matmuls)) * size / 8
                 elif first <= index <= max(later, default=first):
                     live += count
                     spent += count * (max(later, default=first) == index)
@@ -187,7 +188,9 @@ class Tiling:
             live += max((self.block_depth(left) * left.dtype.size / 8 + 4 for left in deep), default=0)
             operands = [each for each in stage.operands if each.width > 1 and not self.in_registers(each, index)]
             live += len(self.from_memory(index)) * layer.piece / 4
-            peak = max(peak, live + (4 if operands or stage.cost > 4 else 0))
+            # A paired layer peaks between its epilogues, when the next sums are started beside the last piece.
+            roomy = index in self.paired and not layer.overlap and layer.slices > 1
+            peak = max(peak, live + (4 if (operands or stage.cost > 4) and not roomy else 0))
         peak += 0 if self.problem.gpu.has_wgmma else 6  # the weight's fragments
         return round(peak * self.warp_rows / 16) + BOOKKEEPING_REGISTERS
 

@@ -1,0 +1,260 @@
+"""The kinds of workload. Each is written for gemmweave, for its peers in PyTorch, and as a reference in fp32."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import gemmweave as gw
+
+Tensors = list[torch.Tensor]
+FP16, BF16, E4M3 = torch.half, torch.bfloat16, torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    description: str
+    program: Callable[..., Any]  # for gw.fuse
+    inputs: Callable[[], Tensors]
+    reference: Callable[..., Any]  # takes the inputs as they are, and computes in fp32
+    peers: Mapping[str, Callable[..., Any]]  # in PyTorch; the first is also given to torch.compile
+    flops: int
+    # Microseconds on an H100 80GB HBM3 with CUDA 13.0, PyTorch 2.11 and Triton 3.6. They are not run here.
+    recorded: Mapping[str, float] = field(default_factory=dict)
+    target: float | None = None
+    bare: Callable[..., Any] | None = None  # cuBLASLt on the matmul alone
+    roundings: int = 1  # to 16 bits, between the inputs and an output
+    fp8: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+    limit: float | None = None  # the time that is required, where it does not follow from the best peer's
+
+
+def normal(*shape: int, dtype: torch.dtype, scale: float = 1) -> torch.Tensor:
+    return (torch.randn(shape, device="cuda") * scale).to(dtype)
+
+
+def weight(n: int, k: int, dtype: torch.dtype) -> torch.Tensor:
+    return normal(n, k, dtype=dtype, scale=(2 / k) ** 0.5)
+
+
+def chain(name: str, m: int, widths: list[int], slope: float | None = None, **figures: Any) -> Workload:
+    """With a slope, a leaky ReLU on every layer. Without, a ReLU between the layers."""
+
+    def layers(multiply: Callable[..., Any], ops: Any, x: Any, weights: Any, slope: Any) -> Any:
+        for index, w in enumerate(weights):
+            x = multiply(x, w)
+            x = ops.leaky_relu(x, slope) if slope is not None else ops.relu(x) if index + 1 < len(weights) else x
+        return x
+
+    def program(x: Any, *weights: Any, slope: float | None = slope) -> Any:  # a run-time slope, as a config's is
+        return layers(lambda x, w: x @ w.T, gw, x, weights, slope)
+
+    def eager(x: Any, *weights: Any) -> Any:
+        return layers(functional.linear, functional, x, weights, slope)
+
+    def reference(x: Any, *weights: Any) -> Any:
+        return layers(lambda x, w: x.half().float() @ w.float().T, functional, x, weights, slope)
+
+    zeros: dict[int, torch.Tensor] = {}
+
+    def epilogues(x: Any, *weights: Any) -> Any:
+        for w in weights[:-1]:
+            if len(w) not in zeros:
+                zeros[len(w)] = w.new_zeros(len(w))
+            x = torch._addmm_activation(zeros[len(w)], x, w.T)
+        return x @ weights[-1].T
+
+    return Workload(
+        name=name,
+        description=f"M={m}, {'-'.join(map(str, widths))}, fp16, {'leaky ReLU' if slope else 'ReLU'}",
+        program=program,
+        inputs=lambda: [
+            normal(m, widths[0], dtype=FP16),
+            *(weight(n, k, FP16) for k, n in pairwise(widths)),
+        ],
+        reference=reference,
+        peers={"eager": eager} if slope else {"eager": eager, "cuBLASLt epilogues": epilogues},
+        flops=2 * m * sum(k * n for k, n in pairwise(widths)),
+        roundings=len(widths) - 1,
+        **figures,
+    )
+
+
+def mlp(name: str, m: int, widths: list[int], dtype: torch.dtype, form: str, **figures: Any) -> Workload:
+    """Layers with biases. The form is "GELU" (tanh) or "ReLU" between them, or "ReLU on every layer"."""
+    activated = len(widths) - (1 if "every" in form else 2)
+
+    def layers(layer: Callable[..., Any], x: Any, parameters: Any) -> Any:
+        for index, (w, b) in enumerate(zip(parameters[::2], parameters[1::2], strict=True)):
+            x = layer(x, w, b, index < activated)
+        return x
+
+    def activate(ops: Any, z: Any, active: bool) -> Any:
+        return z if not active else ops.gelu(z, approximate="tanh") if form == "GELU" else ops.relu(z)
+
+    def program(x: Any, *parameters: Any) -> Any:
+        return layers(lambda x, w, b, active: activate(gw, x @ w.T + b, active), x, parameters)
+
+    def eager(x: Any, *parameters: Any) -> Any:
+        return layers(lambda x, w, b, active: activate(functional, functional.linear(x, w, b), active), x, parameters)
+
+    def reference(x: Any, *parameters: Any) -> Any:
+        return layers(lambda x, w, b, active: activate(functional, product(x.to(dtype), w) + b, active), x, parameters)
+
+    def with_epilogue(x: Any, w: Any, b: Any, active: bool) -> Any:
+        return torch._addmm_activation(b, x, w.T, use_gelu=form == "GELU") if active else torch.addmm(b, x, w.T)
+
+    def inputs() -> Tensors:
+        pairs = ((weight(n, k, dtype), normal(n, dtype=dtype)) for k, n in pairwise(widths))
+        return [normal(m, widths[0], dtype=dtype), *(each for pair in pairs for each in pair)]
+
+    return Workload(
+        name=name,
+        description=f"M={m}, {'-'.join(map(str, widths))}, {'bf16' if dtype is BF16 else 'fp16'}, biases, {form}",
+        program=program,
+        inputs=inputs,
+        reference=reference,
+        peers={"eager": eager, "cuBLASLt epilogues": lambda x, *parameters: layers(with_epilogue, x, parameters)},
+        flops=2 * m * sum(k * n for k, n in pairwise(widths)),
+        roundings=len(widths) - 1,
+        **figures,
+    )
+
+
+def gated_mlp(name: str, m: int, c: int, hidden: int, **figures: Any) -> Workload:
+    return Workload(
+        name=name,
+        description=f"M={m}, {c}-2x{hidden}-{c}, bf16, SwiGLU",
+        program=lambda x, w, down: (gw.silu(x @ w[:hidden].T) * (x @ w[hidden:].T)) @ down.T,
+        inputs=lambda: [normal(m, c, dtype=BF16), weight(2 * hidden, c, BF16), weight(c, hidden, BF16)],
+        reference=lambda x, w, down: product(gate(product(x, w)).to(BF16), down),
+        peers={"eager": lambda x, w, down: gate(x @ w.T) @ down.T},
+        flops=6 * m * c * hidden,
+        roundings=2,
+        **figures,
+    )
+
+
+def convnext(name: str, m: int, c: int, **figures: Any) -> Workload:
+    """All of a ConvNeXt block after its depthwise convolution."""
+
+    def program(x: Any, skip: Any, gamma: Any, beta: Any, w1: Any, b1: Any, w2: Any, b2: Any, scale: Any) -> Any:
+        return skip + scale * (gw.gelu(gw.layer_norm(x, gamma, beta, 1e-6) @ w1.T + b1) @ w2.T + b2)
+
+    def eager(x: Any, skip: Any, gamma: Any, beta: Any, w1: Any, b1: Any, w2: Any, b2: Any, scale: Any) -> Any:
+        hidden = functional.gelu(functional.linear(functional.layer_norm(x, (c,), gamma, beta, 1e-6), w1, b1))
+        return torch.addcmul(skip, scale, functional.linear(hidden, w2, b2))
+
+    def inputs() -> Tensors:
+        x, skip, gamma, beta, b1, b2, scale = (
+            normal(*shape, dtype=BF16) for shape in ((m, c), (m, c), (c,), (c,), (4 * c,), (c,), (c,))
+        )
+        return [x, skip, gamma, beta, weight(4 * c, c, BF16), b1, weight(c, 4 * c, BF16), b2, scale]
+
+    return Workload(
+        name=name,
+        description=f"M={m}, {c}-{4 * c}-{c}, bf16, layer norm, biases, erf GELU, scale, residual",
+        program=program,
+        inputs=inputs,
+        reference=lambda *inputs: eager(*(each.float() for each in inputs)),
+        peers={"eager": eager},
+        flops=16 * m * c * c,
+        roundings=3,
+        **figures,
+    )
+
+
+def gemm(name: str, m: int, k: int, n: int, **figures: Any) -> Workload:
+    return Workload(
+        name=name,
+        description=f"M={m}, {k}-{n}, bf16",
+        program=lambda x, w: x @ w.T,
+        inputs=lambda: [normal(m, k, dtype=BF16), weight(n, k, BF16)],
+        reference=product,
+        peers={"eager": functional.linear},
+        flops=2 * m * n * k,
+        **figures,
+    )
+
+
+def gelu_aux(name: str, m: int, k: int, n: int, **figures: Any) -> Workload:
+    def both(gelu: Callable[..., Any], z: Any) -> Any:
+        return gelu(z, approximate="tanh"), z
+
+    return Workload(
+        name=name,
+        description=f"M={m}, {k}-{n}, bf16, bias, tanh GELU and its input",
+        program=lambda x, w, b: both(gw.gelu, x @ w.T + b),
+        inputs=lambda: [normal(m, k, dtype=BF16), weight(n, k, BF16), normal(n, dtype=BF16)],
+        reference=lambda x, w, b: both(functional.gelu, product(x, w) + b),
+        peers={"eager": lambda x, w, b: both(functional.gelu, functional.linear(x, w, b))},
+        bare=lambda x, w, b: x @ w.T,
+        flops=2 * m * n * k,
+        **figures,
+    )
+
+
+def swiglu(name: str, m: int, k: int, n: int, **figures: Any) -> Workload:
+    return Workload(
+        name=name,
+        description=f"M={m}, {k}-2x{n}, bf16, SwiGLU",
+        program=lambda x, w: gw.silu(x @ w[:n].T) * (x @ w[n:].T),
+        inputs=lambda: [normal(m, k, dtype=BF16), weight(2 * n, k, BF16)],
+        reference=lambda x, w: gate(product(x, w)),
+        peers={"eager": lambda x, w: gate(x @ w.T)},
+        bare=lambda x, w: x @ w.T,
+        flops=4 * m * n * k,
+        **figures,
+    )
+
+
+def fp8(name: str, m: int, k: int, n: int, gated: bool, fast: bool = True, **figures: Any) -> Workload:
+    """Per-tensor scales on the device. Plain: a bias and bf16 out. Gated: SwiGLU and e4m3 out."""
+
+    def inputs() -> Tensors:
+        scales = [torch.full((), value, device="cuda") for value in (1.0, k**-0.5)]
+        last = torch.full((), 8.0, device="cuda") if gated else normal(n, dtype=BF16)
+        return [normal(m, k, dtype=E4M3), normal(2 * n if gated else n, k, dtype=E4M3), *scales, last]
+
+    def program(x: Any, w: Any, sx: Any, sw: Any, last: Any) -> Any:
+        if not gated:
+            return x @ w.T * (sx * sw) + last
+        return (gw.silu(x @ w[:n].T * (sx * sw)) * (x @ w[n:].T * (sx * sw)) * last).to("e4m3")
+
+    def reference(x: Any, w: Any, sx: Any, sw: Any, last: Any) -> Any:
+        sums = product(x, w) * sx * sw
+        return (gate(sums) * last).clamp(-448, 448) if gated else sums + last
+
+    def bare(x: Any, w: Any, sx: Any, sw: Any, last: Any) -> Any:
+        return torch._scaled_mm(x, w.T, sx, sw, None if gated else last, out_dtype=BF16, use_fast_accum=fast)
+
+    def eager(*inputs: Any) -> Any:
+        return (gate(bare(*inputs)) * inputs[-1]).clamp(-448, 448).to(E4M3) if gated else bare(*inputs)
+
+    form = f"2x{n}, e4m3, SwiGLU" if gated else f"{n}, e4m3 to bf16, bias"
+    return Workload(
+        name=name,
+        description=f"M={m}, {k}-{form}" + ("" if fast else ", promoted"),
+        program=program,
+        inputs=inputs,
+        reference=reference,
+        peers={"eager": eager},
+        bare=bare if gated else None,
+        flops=2 * m * n * k * (2 if gated else 1),
+        fp8=True,
+        options={"fast_accum": fast},
+        **figures,
+    )
+
+
+def product(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return x.float() @ w.float().T
+
+
+def gate(sums: torch.Tensor) -> torch.Tensor:
+    gates, ups = sums.chunk(2, -1)
+    return functional.silu(gates) * ups
