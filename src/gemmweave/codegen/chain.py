@@ -30,7 +30,11 @@ class _ChainFile(KernelFile):
         plan, indices = self.plan, range(len(self.plan.layers))
         sinks = [self.declare_store(store, plan.places[store].offset) for store in plan.stores]
         sinks += map(self.declare_reduction, plan.reductions)
-        layers = [*self._row_operands(), *(line for index in indices for line in self._layer(index))]
+        layers = [
+            *self._prefetches(),
+            *self._row_operands(),
+            *(line for index in indices for line in self._layer(index)),
+        ]
         sides = [closure("auto tiles", [*sinks, *call_with("tiles", closure("const auto& walk", layers))])]
         if plan.ring:
             sides.append(closure("const auto& walk", list(filter(None, map(self._feed, indices)))))
@@ -123,6 +127,12 @@ class _ChainFile(KernelFile):
 
     # The side that multiplies.
 
+    def _prefetches(self) -> list[str]:
+        return [
+            f"walk.template prefetch<{operand.width}>({self.parameters.tensor(operand)}{', 1' * ahead});"
+            for operand, ahead in self.plan.prefetches.items()
+        ]
+
     def _row_operands(self) -> list[str]:
         """Loaded before the first layer, so that they have arrived when an epilogue needs them."""
         operands = dict.fromkeys(operand for layer in self.plan.layers for operand in layer.stage.operands)
@@ -149,7 +159,8 @@ class _ChainFile(KernelFile):
         plan, reads, refills = self.plan, [], []
         for operand, first in self.tiling.inputs.items():
             holding, stream = self.holdings[operand], plan.streams and self.sources[plan.streams[operand]]
-            early = holding == "fragment" and (plan.ring or plan.layers[first].looped)
+            multiplied = any(matmul.left is operand for matmul in plan.layers[first].stage.matmuls)
+            early = holding == "fragment" and (plan.ring or plan.layers[first].looped or not multiplied)
             if first == index and holding != "deep":
                 rows = f"{stream}.{'take(walk)' if early else 'read()'}" if stream else self._load_fragment(operand)
                 reads.append(f"const auto {self._left(operand)} = {rows};")

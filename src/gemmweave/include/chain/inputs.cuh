@@ -37,6 +37,14 @@ class RowRing : public Source {
     stage(s).start(from_, {at.batch, at.row - above, col, at.rows, width});
   }
 
+  // TMA can overtake a load that is still queued. A finished wgmma proves that the rows have left shared memory;
+  // any other use of them may be moved past the refill by ptxas, so it takes a fence.
+  template <class Chain>
+  static GW_DEVICE void vacate() {
+    if constexpr (!same<typename Chain::Mma, Wgmma>) ptx::fence_async_proxy();
+    Team::sync();
+  }
+
   RingPlace<Plan::stages> next_;
 
  private:
@@ -74,16 +82,16 @@ class RowStream : public RowRing<Plan> {
     }
   }
 
-  // Called once a layer has used what `read` returned. That proves the rows have left shared memory, so
-  // they can be overwritten without a fence.
+  // Called once a layer has multiplied what `read` returned.
   template <class Chain>
   GW_DEVICE void refill(const Walk<Chain>& walk) {
-    Plan::Team::sync();
+    this->template vacate<Chain>();
     this->fill(this->next_.index, walk, walk.ahead(Plan::stages), 0, Plan::width);
     this->next_.advance();
   }
 
-  // Both at once, where that layer takes so long that the next rows should be loaded during it.
+  // Both at once: for rows that no layer multiplies as they are, or whose layer takes so long that the next
+  // should be loaded during it.
   template <class Chain>
   GW_DEVICE auto take(const Walk<Chain>& walk) {
     const auto rows = read();
@@ -116,7 +124,7 @@ class DeepStream : public RowRing<Plan> {
 
   template <class Chain>
   GW_DEVICE void refill(const Walk<Chain>& walk) {
-    Warp::sync();
+    this->template vacate<Chain>();
     fill_next(this->next_.index, walk);
     this->next_.advance();
   }

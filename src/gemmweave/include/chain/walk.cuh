@@ -5,6 +5,7 @@
 #pragma once
 
 #include <chain/weight_ring.cuh>
+#include <operand.cuh>
 
 namespace gw {
 
@@ -20,6 +21,14 @@ struct Walk {
 
   GW_DEVICE u32 ahead(int tiles) const { return tile + tiles * step; }
   GW_DEVICE Patch<Plan::warp_rows, 0> rows() const { return rows_of(tile); }
+
+  // Asks L2 for an operand's rows, of this tile or a later one.
+  template <int Width, class T>
+  GW_DEVICE void prefetch(const Tensor<T>& from, int tiles = 0) const {
+    auto at = rows_of(ahead(tiles));
+    at.cols = ahead(tiles) < end ? Width : 0;
+    prefetch_patch<Width>(from, at);
+  }
 
   GW_DEVICE Patch<Plan::warp_rows, 0> rows_of(u32 t) const {
     const u32 b = Plan::per_batch ? batch : size.batches == 1 ? 0 : t / tiles_a_batch;

@@ -78,16 +78,8 @@ GW_DEVICE ColumnOperand<T, Cols> fetch_columns(const Tensor<T>& from, WarpTile<S
 // A whole matrix does not fit in registers beside the sums, so it only comes as far as L2.
 template <class T, int Strips, int Cols, int Pitch>
 GW_DEVICE void prefetch_matrix(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) {
-  constexpr int line = 128 / sizeof(T), lines = (Cols + line - 1) / line;
 #pragma unroll
-  for (int strip = 0; strip < Strips; ++strip) {
-#pragma unroll
-    for (int first = 0; first < lines; first += 2) {
-      const int row = tile.strip(strip).row + (lane() & 15), col = tile.top.col + (first + (lane() >> 4)) * line;
-      if (row >= tile.top.rows || col >= tile.top.cols) continue;
-      ptx::prefetch_global(from.data + tile.top.batch * from.batch_stride + row * from.row_stride + col);
-    }
-  }
+  for (int strip = 0; strip < Strips; ++strip) prefetch_patch<Cols>(from, tile.strip(strip));
 }
 
 }  // namespace gw

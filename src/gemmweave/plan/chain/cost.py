@@ -26,10 +26,14 @@ CONTENTION = 1.6  # the order of the norm that joins bounds; a lower one lets th
 SPECIAL = 8  # clocks of a scheduler's special-function unit, for one instruction
 SHARED_BYTES_A_CLOCK = 128
 L2_BYTES_A_CLOCK = 31  # for each SM of the chip
-BLOCK = 30  # a block of a streamed weight: its barriers
+COALESCING = 2.4  # SMs ask for a block of a weight at much the same time, and this many share a read
+PARKED = 190  # a slice, since reading both operands leaves shared memory no time for anything else
+FROM_MEMORY = 500  # a piece of an epilogue's operand
 DEEP_BLOCK = 150  # a block of a deep input: nothing is queued behind it
-LOCKSTEP = 1.08  # warpgroups that do not take turns tend to want the same units at the same time
-CLUSTER = 1.01
+STREAMING = 0.86  # warpgroups that have a loader are quicker than a resident chain's
+LOCKSTEP = 1.07  # unless they take turns or overlap their slices, they tend to want the same units at once
+THIRD = 1.12  # three warpgroups that take turns also wait for each other's epilogues
+CLUSTER = 1.03
 
 
 class Tile(NamedTuple):
@@ -88,11 +92,12 @@ def _streamed(plan: ChainPlan, start: float) -> float:
             latency += loads * source.tile.bytes / (512 * source.copy.bytes) * (source.copy.kind == "sync")
     arriving = max(
         streamed / WEIGHT_BYTES_A_CLOCK,
-        streamed / plan.cluster * min(blocks, gpu.sms) / (L2_BYTES_A_CLOCK * gpu.sms),
+        streamed / plan.cluster / COALESCING * min(blocks, gpu.sms) / (L2_BYTES_A_CLOCK * gpu.sms),
         (count / (plan.slots - 1.5) + latency / 2) * LOAD_LATENCY,
     )
-    work = _joined(tile.alone + BLOCK * count, busy * tile.tensor, busy * tile.issue)
-    work *= (LOCKSTEP if busy > 1 and not plan.stagger else 1) * (CLUSTER if plan.cluster > 1 else 1)
+    work = _joined(tile.alone, busy * tile.tensor, busy * tile.issue)
+    in_step = busy > 1 and not plan.stagger and not plan.overlap
+    work *= STREAMING * LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
     a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)
     return start + ceil_div(units, blocks) * a_round
 
@@ -112,6 +117,7 @@ def _one_tile(plan: ChainPlan) -> Tile:
         if gpu.has_wgmma:
             if "parked" in holdings:
                 multiply = max(multiply, layer.slices * steps * 32 * (64 + layer.slice) / SHARED_BYTES_A_CLOCK)
+                idle += PARKED * layer.slices
             multiply += WGMMA_OVERHEAD * strips * layer.slices * steps
             parts = layer.slices if layer.overlap else pieces if layer.slices == 1 and pieces else 1
             idle += WGMMA_WAIT * (1 if layer.overlap else layer.slices) + PAIRING * pieces
@@ -124,7 +130,7 @@ def _one_tile(plan: ChainPlan) -> Tile:
             promotions = ceil_div(matmul.weight.width, plan.layers[index - 1].piece if layer.running else 128)
             epilogue += promotions * strips * layer.padded / 2
             idle += 2 * WGMMA_WAIT * promotions * layer.padded / layer.part
-        idle += LOAD_LATENCY / 2 * layer.padded / layer.piece * bool(tiling.from_memory(index))
+        idle += FROM_MEMORY * layer.padded / layer.piece * bool(tiling.from_memory(index))
         tensor, issue = tensor + multiply, issue + epilogue
     for stream in plan.streams.values():
         if stream.holding == "deep":

@@ -14,6 +14,7 @@ from gemmweave.plan.sums import Reduced, finishing_kernels
 
 MAX_STEPS = 24  # in one kernel: more would save little traffic, and outgrow the instruction cache
 SLOT_BYTES = 16 * KIB  # unless a block must be larger
+PREFETCHED_ROW = KIB  # wider ones would leave L2 again before their use
 # Registers a thread for (loaders, the others), by whether all loads are TMA's and the number of other warpgroups.
 REGROUPED = {(True, 2): (24, 240), (True, 3): (32, 160), (False, 2): (56, 224), (False, 3): (56, 152)}
 
@@ -112,6 +113,19 @@ class ChainPlan(KernelPlan):
         if self.ring and self.problem.gpu.has_wgmma and self.blocks_per_sm == 1:
             return REGROUPED.get((self.ring.by_tma, self.warpgroups))
         return None
+
+    @property
+    def prefetches(self) -> Mapping[Operand, bool]:
+        """Rows that go straight into registers, and whether L2 is asked for them a whole tile ahead."""
+        problem, tiling = self.problem, self.tiling
+        later = (each for index in range(1, len(self.layers)) for each in tiling.from_memory(index))
+        wanted = {each: False for each in later if problem.graph.by_row(each) and each not in tiling.inputs}
+        wanted |= dict.fromkeys(tiling.inputs if self.streamed and not self.stages else (), True)
+        return {
+            each: ahead
+            for each, ahead in wanted.items()
+            if problem.layouts[each].order == "row" and each.width * each.dtype.size <= PREFETCHED_ROW
+        }
 
     # Shared memory.
 
