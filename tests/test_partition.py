@@ -63,6 +63,12 @@ def test_no_size_is_refused(arch, widths):
     assert [step for steps in plan.steps for step in steps] == list(range(len(widths) - 1))
 
 
+def test_a_long_program_of_many_widths_keeps_its_stages():
+    """Planning it derives the stages of hundreds of segments."""
+    widths = [1 + 611 * layer % 2048 for layer in range(65)]
+    assert gw.fuse(relu_chain).compile(*chain_specs(4096, widths)).source.count("__global__") > 32
+
+
 def test_the_choices_of_several_kernels_reproduce_them():
     arguments = chain_specs(8192, [2048, 2048, 64, 64, 16])
     free = gw.fuse(relu_chain).compile(*arguments)

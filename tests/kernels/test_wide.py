@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from harness import ARCHS, FUSED, PATHS, Data, laid_out
-from programs import biased_chain, biased_integers, forms, swiglu_mlp
+from programs import biased_chain, biased_integers, forms, relu_chain, swiglu_mlp
 
 import gemmweave as gw
 
@@ -153,3 +153,9 @@ def test_layers_too_large_to_fuse(bench, arch):
     arrays = data.normal(2, 40, 520), data.weight(700, 520), data.weight(700, 520), data.weight(520, 700)
     assert len(bench.fuse(swiglu_mlp, arch=arch).compile(*arrays).plan.kernels) == 2
     bench.check(swiglu_mlp, *arrays, arch=arch)
+
+
+def test_64_layers(bench):
+    data = Data()
+    shuffles = [np.eye(32, dtype=np.float16)[data.random.permutation(32)] for _ in range(64)]
+    bench.check(relu_chain, data.integers(100, 32), *shuffles, exact=True)

@@ -12,6 +12,7 @@ from typing import Any
 from gemmweave.errors import ArgumentError, UnsupportedError
 from gemmweave.ir.graph import Matmul, Output
 from gemmweave.plan.chain.plan import MAX_STEPS
+from gemmweave.plan.chain.tiling import WIDEST_SUMS
 from gemmweave.plan.choices import Choices
 from gemmweave.plan.cost import LAUNCH
 from gemmweave.plan.memory import ceil_div
@@ -20,7 +21,8 @@ from gemmweave.plan.problem import Problem
 from gemmweave.plan.segment import Intermediate, segment_of
 from gemmweave.plan.steps import steps_of
 
-DOUBT = 1.1  # after each complete path, guesses count this much more, so that the search ends soon
+MAX_COLUMNS = 2048  # of all layers of one kernel: more would save little traffic, and take long to compile
+DOUBT = 0.01  # for each step: after each complete path guesses count this much more, so that the search ends soon
 # A kernel's model hides traffic behind arithmetic, but they share L2 and the power limit. So this part of the time
 # that an intermediate takes to write and read counts on top.
 TOLL = 0.5
@@ -38,13 +40,15 @@ def partition(problem: Problem) -> list[list[Candidate]]:
         if not unplanned:
             return [search.planned[steps] for steps in path]
         if all(map(search.plan, unplanned)):
-            search.doubt *= DOUBT
+            search.doubt *= 1 + DOUBT * max(len(search.steps), 10)
 
 
 def reason_for_cut(problem: Problem, before: range, after: range) -> str:
     """Why two neighbouring segments are not one kernel."""
     if problem.options.plan:
         return "the plan pins this cut"
+    if not _is_short(problem, range(before.start, after.stop)):
+        return f"one kernel would have more than {MAX_COLUMNS} columns in all, and take long to compile"
     try:
         fused = candidates(segment_of(problem, range(before.start, after.stop)))[0].clocks
     except UnsupportedError as error:
@@ -94,17 +98,21 @@ class _Search:
         self.doubt = 1.0
         count = len(self.steps)
         segments = (range(start, stop) for stop in range(count + 1) for start in range(max(0, stop - MAX_STEPS), stop))
-        self._guesses = {steps: self._guess(steps) for steps in segments}
+        self._guesses = {steps: self._guess(steps) for steps in segments if _is_short(problem, steps)}
         self._tolls = {steps: _toll(problem, steps) for steps in self._guesses}
 
     def plan(self, steps: range) -> bool:
         """Whether a kernel can do these steps. If not, it is taken that none can do more."""
-        try:
-            self.planned[steps] = candidates(segment_of(self.problem, steps))
-        except UnsupportedError:
-            if len(steps) == 1:
-                raise
-            del self._guesses[steps]
+        if steps in self._guesses and steps not in self.planned:
+            try:
+                self.planned[steps] = candidates(segment_of(self.problem, steps))
+            except UnsupportedError:
+                if len(steps) == 1:
+                    raise
+                self._guesses = {each: guess for each, guess in self._guesses.items() if not _covers(each, steps)}
+                # The cause is mostly two wide layers side by side, and finding them rules out far more.
+                for start in steps[: len(steps) - 2]:
+                    self.plan(range(start, start + 3))
         return steps in self.planned
 
     def shortest_path(self) -> list[range]:
@@ -129,6 +137,16 @@ class _Search:
         outputs = (each for each in problem.graph.outputs if program.homes[each] in steps and not each.reduction)
         memory = _crossing_bytes(problem, steps) + rows * sum(map(_row_bytes, outputs)) + weights
         return LAUNCH + max(weights * rows_an_sm / gpu.flops_a_clock, memory / gpu.bytes_a_clock)
+
+
+def _is_short(problem: Problem, steps: range) -> bool:
+    """A wide layer is a loop, so it counts as no more than a narrow one."""
+    anchors = steps_of(problem.graph).anchors[steps.start : steps.stop]
+    return sum(min(each.width, WIDEST_SUMS) for each in anchors if isinstance(each, Matmul)) <= MAX_COLUMNS
+
+
+def _covers(outer: range, inner: range) -> bool:
+    return outer.start <= inner.start and inner.stop <= outer.stop
 
 
 def _row_bytes(output: Output) -> int:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from gemmweave.ir.graph import Apply, Cast, Graph, Matmul, Node, Norm, Operand, Output, Scalar, ancestors
 from gemmweave.ir.ops import relu
+from gemmweave.plan.memo import once_a_graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +86,7 @@ def make_stage(
     )
 
 
-@lru_cache(maxsize=256)
+@once_a_graph
 def stages_of(graph: Graph) -> tuple[Stage, ...]:
     """Each matmul is placed in the first stage that needs its sum, so a skip connection holds no registers."""
     depth: dict[Node, int] = {}

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 
 from gemmweave.ir.graph import Graph, Matmul, Node, Norm, Operand, Output, ancestors
+from gemmweave.plan.memo import once_a_graph
 from gemmweave.plan.stages import stages_of
 
 
@@ -21,7 +21,7 @@ class Steps:
         return len(self.anchors)
 
 
-@lru_cache(maxsize=64)
+@once_a_graph
 def steps_of(graph: Graph) -> Steps:
     anchors: list[Node | Output] = []
     homes: dict[Node | Output, int] = {}

@@ -11,6 +11,7 @@ from gemmweave.codegen.generate import generate
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.errors import ArgumentError, DeviceError
 from gemmweave.ir.graph import Graph
+from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.partition import partition
 from gemmweave.plan.planner import Candidate
 from gemmweave.plan.problem import Layout, Options, Problem
@@ -81,7 +82,7 @@ class Executable:
     def _build(self, problem: Problem) -> Variant:
         """The best plans that compile cleanly. Registers are only estimated, so the first may spill."""
         rankings = partition(problem)
-        binaries: dict[str, Binary] = {}
+        binaries, tried = dict[str, Binary](), set[KernelPlan]()
         for _ in range(ATTEMPTS):
             plan = Plan(problem, tuple(ranking[0].plan for ranking in rankings))
             kernels = generate(plan)
@@ -89,19 +90,21 @@ class Executable:
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 binaries |= zip((kernel.source for kernel in new), pool.map(self.target.compile, new), strict=True)
             variant = Variant(plan, kernels, tuple(binaries[kernel.source] for kernel in kernels))
-            slowdowns = {each: binary.slowdown for each, binary in zip(plan.kernels, variant.binaries, strict=True)}
-            remaining = [_roomier(ranking, slowdowns[ranking[0].plan]) for ranking in rankings]
-            if remaining == rankings:
+            found = {each: binary.slowdown for each, binary in zip(plan.kernels, variant.binaries, strict=True)}
+            rankings = [_reranked(ranking, found[ranking[0].plan], tried) for ranking in rankings]
+            tried.update(plan.segments)
+            if tuple(ranking[0].plan for ranking in rankings) == plan.segments:
                 break
-            rankings = remaining
         return variant  # if a flaw remains, `explain` names it
 
 
-def _roomier(ranking: list[Candidate], slowdown: float) -> list[Candidate]:
-    """Those that may beat the first, now that its flaw is known. If there is none, it stays."""
-    clocks, first = ranking[0]
-    roomier = (each for each in ranking if each.plan.spare_registers > first.spare_registers)
-    return [each for each in roomier if each.clocks < clocks * slowdown] or ranking
+def _reranked(ranking: list[Candidate], slowdown: float, tried: set[KernelPlan]) -> list[Candidate]:
+    """With what the compiler said of the first. If that is flawed, so are those with no more room."""
+    (clocks, first), *others = ranking
+    if slowdown == 1 or first in tried:
+        return ranking
+    roomier = (each for each in others if each.plan in tried or each.plan.spare_registers > first.spare_registers)
+    return sorted([Candidate(clocks * slowdown, first), *roomier], key=lambda each: each.clocks)
 
 
 def _sizes(geometry: Geometry) -> Sizes:

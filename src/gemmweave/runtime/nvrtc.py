@@ -34,7 +34,7 @@ class Binary:
     @property
     def slowdown(self) -> float:
         """What the flaw may cost. The first few spills are of values that the inner loops do not use."""
-        return 1 + self._serialised + (0.05 + self._spilled / 1000 if self._spilled else 0)
+        return 1 + self._serialised + (0.02 + (self._spilled / 500) ** 2 if self._spilled else 0)
 
     @property
     def _serialised(self) -> bool:

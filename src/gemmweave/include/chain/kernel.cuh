@@ -19,7 +19,7 @@ namespace gw {
 // tiles(layers) calls layers(walk) on each of the warp's tiles. Where weights stream, the loaders call feed(walk).
 template <class Plan, class... Sources>
 GW_DEVICE auto chain(Size size, Sources&... sources) {
-  return [size, &sources...](auto body, auto... feed) {
+  return [size, &sources...](auto body, auto... feed) GW_INLINE {
     const int warp = warp_index();
     const bool loads = Plan::slots > 0 && warp >= Plan::warps;
     WeightRing<Plan> ring;
@@ -35,7 +35,7 @@ GW_DEVICE auto chain(Size size, Sources&... sources) {
         if constexpr (Plan::consumer_registers > 0) ptx::shrink_registers<Plan::producer_registers>();
         if (Plan::Loaders::size == 1 && !(warp == Plan::warps && Warp::leads())) return;
         ptx::wait_for_earlier_kernels();
-        for_each_run(size, 0, ring, [&](Walk<Plan> walk) {
+        for_each_run(size, 0, ring, [&](Walk<Plan> walk) GW_INLINE {
 #pragma unroll 1
           for (; walk.tile < walk.end; walk.tile += walk.step) (feed(walk), ...);
         });
@@ -46,8 +46,8 @@ GW_DEVICE auto chain(Size size, Sources&... sources) {
 
     ptx::wait_for_earlier_kernels();
     ptx::let_next_kernel_start();
-    body([&](auto layers) {
-      for_each_run(size, warp, ring, [&](Walk<Plan> walk) {
+    body([&](auto layers) GW_INLINE {
+      for_each_run(size, warp, ring, [&](Walk<Plan> walk) GW_INLINE {
         if (walk.run > 0) Block<32 * Plan::warps>::sync();  // everyone has finished with what will be replaced
         (sources.start(walk), ...);
         (sources.publish(), ...);

@@ -11,7 +11,7 @@ template <class Plan, class Chain, class... Products>
 GW_DEVICE auto layer(const Walk<Chain>& walk, Products&&... products) {
   static_assert(Plan::slice % Plan::piece == 0 && Plan::piece % 16 == 0);
   using Mma = typename Plan::Mma;
-  return [&walk, &products...](auto epilogue) {
+  return [&walk, &products...](auto epilogue) GW_INLINE {
     constexpr int buffers = Plan::overlap ? 2 : 1;
     const auto start = [&](int slice, int buffer) GW_INLINE {
       walk.ring.take_turn();

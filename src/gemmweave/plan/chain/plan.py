@@ -82,7 +82,7 @@ class ChainPlan(KernelPlan):
     @cached_property
     def tiling(self) -> Tiling:
         choices = self.warp_rows, self.slice, self.paired, self.overlap, self.parked, self.deep, self.run_time_k
-        return _tiling(self.problem, *choices)
+        return _tiling(self.problem, *choices, bool(self.streamed))
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -105,7 +105,7 @@ class ChainPlan(KernelPlan):
 
     @property
     def registers(self) -> int:
-        return self.tiling.registers + (4 if self.streamed else 0)
+        return self.tiling.registers
 
     @property
     def regrouped(self) -> tuple[int, int] | None:

@@ -54,6 +54,7 @@ class Tiling:
     parked: bool
     deep: bool
     run_time_k: bool
+    streams: bool  # any weight
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
@@ -173,7 +174,7 @@ class Tiling:
                 count = padded(node.width, STEP) * size / 8
                 if first == index and node in (*stage.lefts, *stage.kept) and (size == 4 or isinstance(node, Cast)):
                     # The last slice's results take the place of its sums, as far as ptxas manages that.
-                    reused = 256 if size == 4 else 128 if stage.operands else 160
+                    reused = 256 if size == 4 else 0 if self.streams and self.problem.gpu.has_wgmma else 160
                     made += (layer.padded - min(layer.slice, reused) * bool(stage.matmuls)) * size / 8
                 elif first <= index <= max(later, default=first):
                     live += count
@@ -192,7 +193,7 @@ class Tiling:
             roomy = index in self.paired and not layer.overlap and layer.slices > 1
             peak = max(peak, live + (4 if (operands or stage.cost > 4) and not roomy else 0))
         peak += 0 if self.problem.gpu.has_wgmma else 6  # the weight's fragments
-        return round(peak * self.warp_rows / 16) + BOOKKEEPING_REGISTERS
+        return round(peak * self.warp_rows / 16) + BOOKKEEPING_REGISTERS + 4 * self.streams
 
 
 def feeds(stages: tuple[Stage, ...], index: int) -> tuple[Matmul, ...]:
