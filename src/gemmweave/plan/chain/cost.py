@@ -31,7 +31,7 @@ PARKED = 190  # a slice, since reading both operands leaves shared memory no tim
 FROM_MEMORY = 500  # a piece of an epilogue's operand
 DEEP_BLOCK = 150  # a block of a deep input: nothing is queued behind it
 STREAMING = 0.86  # warpgroups that have a loader are quicker than a resident chain's
-LOCKSTEP = 1.07  # unless they take turns or overlap their slices, they tend to want the same units at once
+LOCKSTEP = 1.1  # warpgroups that do not take turns tend to want the same units at once
 THIRD = 1.12  # three warpgroups that take turns also wait for each other's epilogues
 CLUSTER = 1.03
 
@@ -96,7 +96,7 @@ def _streamed(plan: ChainPlan, start: float) -> float:
         (count / (plan.slots - 1.5) + latency / 2) * LOAD_LATENCY,
     )
     work = _joined(tile.alone, busy * tile.tensor, busy * tile.issue)
-    in_step = busy > 1 and not plan.stagger and not plan.overlap
+    in_step = not plan.stagger and busy > 1 and (plan.parked or (busy == 2 and not plan.overlap))
     work *= STREAMING * LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
     a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)
     return start + ceil_div(units, blocks) * a_round
