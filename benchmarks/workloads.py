@@ -1,5 +1,7 @@
 """The workloads, and the figures recorded for other tools."""
 
+import random
+
 from benchmarks.forms import BF16, FP16, Workload, chain, convnext, fp8, gated_mlp, gelu_aux, gemm, mlp, swiglu
 
 ALLOWANCE = 1.03  # a row may take this times as long as its best peer
@@ -68,6 +70,32 @@ WORKLOADS = [
     chain("ngp/sm_80", 1 << 22, NGP, recorded={"tiny-cuda-nn": 194}, limit=195, target=195, options=AMPERE),
     gemm("gemm/sm_80", 4096, 4096, 4096, limit=305, target=305, options=AMPERE),  # 450 TFLOP/s
 ]
+
+
+def random_workloads(count: int, seed: int) -> list[Workload]:
+    """Other shapes of the same kinds, each of 0.2 to 100 GFLOP."""
+    choose, found = random.Random(seed), list[Workload]()
+
+    def size(low: int, high: int, unit: int = 1) -> int:
+        return unit * round(low * (high / low) ** choose.random() / unit)
+
+    while len(found) < count:
+        name, rows, c = f"random{len(found)}", size(2000, 1 << 20), size(32, 256, 16)
+        sizes, dtype = (size(1, 16384), size(256, 8192, 64), size(256, 8192, 64)), choose.choice([FP16, BF16])
+        narrow = [size(16, 256, 8) for _ in range(choose.randint(3, 6))]
+        workload = [
+            gemm(name, *sizes),
+            chain(name, rows, narrow),
+            swiglu(name, *sizes),
+            mlp(name, rows, [c, size(2 * c, 8 * c, 32), c], dtype, "GELU"),
+            fp8(name, *sizes, gated=choose.random() < 0.5, fast=choose.random() < 0.5),
+            mlp(name, rows, [size(16, 512, 8) for _ in narrow], dtype, "ReLU"),
+            gelu_aux(name, *sizes),
+            gated_mlp(name, rows, c, size(2 * c, 4 * c, 32)),
+        ][len(found) % 8]
+        if 2e8 < workload.flops < 1e11:
+            found.append(workload)
+    return found
 
 
 def select(names: list[str], among: list[Workload] = WORKLOADS) -> list[Workload]:

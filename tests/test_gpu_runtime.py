@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from harness import Data
-from programs import biased_chain, biased_integers
+from programs import biased_chain, biased_integers, convnext_block, forms, relu_chain
 
 import gemmweave as gw
 
@@ -187,6 +187,28 @@ def test_a_gemm_sees_x_bias_and_scale_rewritten_just_before(torch):
         states[0].zero_()
         graph.replay()
         assert bool((results == count * count + count).all())
+
+
+def test_rows_are_not_overwritten_before_a_norm_has_read_them(torch):
+    """With one tile in flight and busy schedulers, the next tile's TMA can overtake the loads of this one."""
+    plan = {"warpgroups": 4, "slice": 32, "paired": [2], "parked": False, "overlap": False, "stages": 1}
+    fused = gw.fuse(convnext_block, plan=plan)
+    tensors = [torch.randn(shape, device="cuda").bfloat16() for shape in forms(400_000)["convnext 96"][1]]
+    first = fused(*tensors)
+    assert all(torch.equal(fused(*tensors), first) for _ in range(200))
+
+
+def test_several_kernels_replayed_with_their_workspace(torch):
+    fused = gw.fuse(relu_chain, plan={"cuts": [1, 2]})
+    x = torch.zeros(3000, 512, device="cuda", dtype=torch.half)
+    weights = [torch.eye(512, device="cuda").half().roll(1, 0)] * 3
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = fused(fused(x, *weights), *weights)
+    for _ in range(100):
+        x.uniform_()
+        graph.replay()
+        assert torch.equal(y, x.roll(6, 1))
 
 
 @pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
