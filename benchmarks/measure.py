@@ -90,8 +90,8 @@ class Race:
         results = contenders["gemmweave"].results
         self.ours, self.bare = times["gemmweave"], times.get("bare")
         self.mismatches, self.output_bytes = case.mismatches(results), sum(each.nbytes for each in results)
-        # PyTorch also rounds between a matmul and its epilogue.
-        wrong = [name for name in peers if case.mismatches(contenders[name].results, workload.roundings + 1)]
+        # PyTorch also rounds after a matmul, and again between an activation and a gate.
+        wrong = [name for name in peers if case.mismatches(contenders[name].results, workload.roundings + 2)]
         if wrong:
             print(f"{workload.name}: left out for a wrong result: {', '.join(wrong)}", file=sys.stderr)
         self.peers = {name: times[name] for name in peers if name not in wrong}

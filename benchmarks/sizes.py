@@ -15,8 +15,8 @@ from benchmarks.forms import BF16, FP16, Workload, chain, mlp
 from benchmarks.measure import Case, Race
 from benchmarks.workloads import EX44, NERF
 
-# The powers of two, and sizes just past one: each of those gets a plan that was made for far more rows.
-SIZES = sorted([*(1 << power for power in range(21)), 130, 1100, 4500, 9000, 17000, 70000])
+# The powers of two, and sizes at which a range of M or a wave of tiles has just begun.
+SIZES = sorted([*(1 << power for power in range(21)), 130, 1100, 4100, 5200, 8200, 10300, 17000, 20500, 34000, 70000])
 ALLOWANCE = 1.1
 
 

@@ -15,8 +15,9 @@ from gemmweave.plan.chain.plan import MAX_STEPS
 from gemmweave.plan.chain.tiling import WIDEST_SUMS
 from gemmweave.plan.choices import Choices
 from gemmweave.plan.cost import LAUNCH
+from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.memory import ceil_div
-from gemmweave.plan.planner import Candidate, candidates, check_types
+from gemmweave.plan.planner import Candidate, candidates, check_types, clocks
 from gemmweave.plan.problem import Problem
 from gemmweave.plan.segment import Intermediate, segment_of
 from gemmweave.plan.steps import steps_of
@@ -25,7 +26,7 @@ MAX_COLUMNS = 2048  # of all layers of one kernel: more would save little traffi
 DOUBT = 0.01  # for each step: after each complete path guesses count this much more, so that the search ends soon
 # A kernel's model hides traffic behind arithmetic, but they share L2 and the power limit. So this part of the time
 # that an intermediate takes to write and read counts on top.
-TOLL = 0.5
+TOLL = 0.3
 
 
 def partition(problem: Problem) -> list[list[Candidate]]:
@@ -50,11 +51,10 @@ def reason_for_cut(problem: Problem, before: range, after: range) -> str:
     if not _is_short(problem, range(before.start, after.stop)):
         return f"one kernel would have more than {MAX_COLUMNS} columns in all, and take long to compile"
     try:
-        fused = candidates(segment_of(problem, range(before.start, after.stop)))[0].clocks
+        fused = _best_time(problem, range(before.start, after.stop))
     except UnsupportedError as error:
         return str(error)
-    fused += _toll(problem, range(before.start, after.stop))
-    apart = sum(candidates(segment_of(problem, steps))[0].clocks + _toll(problem, steps) for steps in (before, after))
+    apart = _best_time(problem, before) + _best_time(problem, after)
     if fused < 1.02 * apart:
         return "one kernel would take about as long"
     few = ceil_div(problem.rows, 128) * problem.batches < problem.gpu.sms
@@ -63,11 +63,24 @@ def reason_for_cut(problem: Problem, before: range, after: range) -> str:
     )
 
 
+def segment_time(problem: Problem, steps: range, plan: KernelPlan) -> float:
+    """In clocks, amid the range of M: a chain's time rises in steps, so the upper end would flatter it."""
+    return clocks(replace(plan, problem=replace(plan.problem, rows=_mean_rows(problem)))) + _toll(problem, steps)
+
+
+def _best_time(problem: Problem, steps: range) -> float:
+    return segment_time(problem, steps, candidates(segment_of(problem, steps))[0].plan)
+
+
+def _mean_rows(problem: Problem) -> int:
+    return (problem.rows + (problem.fewest_rows or problem.rows)) // 2
+
+
 def _crossing_bytes(problem: Problem, steps: range) -> int:
     """Of the intermediates that these steps write or read."""
     program = steps_of(problem.graph)
     values = (value for value, last in program.last_uses.items() if (program.homes[value] in steps) != (last in steps))
-    return problem.rows * problem.batches * sum(Intermediate(value).pitch_bytes for value in values)
+    return _mean_rows(problem) * problem.batches * sum(Intermediate(value).pitch_bytes for value in values)
 
 
 def _toll(problem: Problem, steps: range) -> float:
@@ -99,13 +112,14 @@ class _Search:
         count = len(self.steps)
         segments = (range(start, stop) for stop in range(count + 1) for start in range(max(0, stop - MAX_STEPS), stop))
         self._guesses = {steps: self._guess(steps) for steps in segments if _is_short(problem, steps)}
-        self._tolls = {steps: _toll(problem, steps) for steps in self._guesses}
+        self._times: dict[range, float] = {}
 
     def plan(self, steps: range) -> bool:
         """Whether a kernel can do these steps. If not, it is taken that none can do more."""
         if steps in self._guesses and steps not in self.planned:
             try:
                 self.planned[steps] = candidates(segment_of(self.problem, steps))
+                self._times[steps] = segment_time(self.problem, steps, self.planned[steps][0].plan)
             except UnsupportedError:
                 if len(steps) == 1:
                     raise
@@ -118,11 +132,10 @@ class _Search:
     def shortest_path(self) -> list[range]:
         best: dict[int, tuple[float, list[range]]] = {0: (0, [])}
         for steps, guess in self._guesses.items():  # in the order of their ends
-            clocks, path = best[steps.start]
-            clocks += self._tolls[steps]
-            clocks += self.planned[steps][0].clocks if steps in self.planned else guess * self.doubt
-            if steps.stop not in best or clocks < best[steps.stop][0]:
-                best[steps.stop] = clocks, [*path, steps]
+            time, path = best[steps.start]
+            time += self._times.get(steps, guess * self.doubt)
+            if steps.stop not in best or time < best[steps.stop][0]:
+                best[steps.stop] = time, [*path, steps]
         return best[len(self.steps)][1]
 
     def _guess(self, steps: range) -> float:
@@ -131,12 +144,13 @@ class _Search:
         matmuls = [each for each in program.anchors[steps.start : steps.stop] if isinstance(each, Matmul)]
         weights = sum(each.width * each.weight.width * each.weight.dtype.size for each in matmuls)
         a_gemm = len(matmuls) == len(steps) and len({(each.left, each.width) for each in matmuls}) == 1
-        rows = problem.rows * problem.batches
+        rows = _mean_rows(problem) * problem.batches
         # A chain's tile of rows stays on one SM, and has 64 rows at least.
-        rows_an_sm = rows / gpu.sms if a_gemm else 64 * ceil_div(ceil_div(problem.rows, 64) * problem.batches, gpu.sms)
+        rows_an_sm = rows / gpu.sms if a_gemm else 64 * ceil_div(rows, 64 * gpu.sms)
         outputs = (each for each in problem.graph.outputs if program.homes[each] in steps and not each.reduction)
         memory = _crossing_bytes(problem, steps) + rows * sum(map(_row_bytes, outputs)) + weights
-        return LAUNCH + max(weights * rows_an_sm / gpu.flops_a_clock, memory / gpu.bytes_a_clock)
+        work = max(weights * rows_an_sm / gpu.flops_a_clock, memory / gpu.bytes_a_clock)
+        return LAUNCH + work + _toll(problem, steps)
 
 
 def _is_short(problem: Problem, steps: range) -> bool:

@@ -1,20 +1,19 @@
 """The plans of one kernel: candidates, then cost, then the ranking."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.dtypes import BF16
 from gemmweave.ir.graph import Cast, Load
 from gemmweave.plan import rows
 from gemmweave.plan.chain import cost as chain_cost
+from gemmweave.plan.chain.plan import ChainPlan
 from gemmweave.plan.chain.search import chain_plans
 from gemmweave.plan.gemm import cost as gemm_cost
+from gemmweave.plan.gemm.plan import GemmPlan
 from gemmweave.plan.gemm.search import gemm_plans, is_gemm
 from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.problem import Problem
-
-AnyPlan = TypeVar("AnyPlan", bound=KernelPlan)
 
 
 class Candidate(NamedTuple):
@@ -24,15 +23,18 @@ class Candidate(NamedTuple):
 
 def candidates(problem: Problem) -> list[Candidate]:
     """Every plan that fits, the fastest first. Raises if there is none."""
-    if is_gemm(problem.graph):
-        return _ranked(gemm_plans(problem), gemm_cost.clocks)
-    if rows.is_rows(problem.graph):
-        return _ranked(rows.rows_plans(problem), rows.clocks)
-    return _ranked(chain_plans(problem), chain_cost.clocks)
+    graph = problem.graph
+    plans_of = gemm_plans if is_gemm(graph) else rows.rows_plans if rows.is_rows(graph) else chain_plans
+    return sorted((Candidate(clocks(plan), plan) for plan in plans_of(problem)), key=lambda each: each.clocks)
 
 
-def _ranked(plans: Sequence[AnyPlan], clocks: Callable[[AnyPlan], float]) -> list[Candidate]:
-    return sorted((Candidate(clocks(plan), plan) for plan in plans), key=lambda candidate: candidate.clocks)
+def clocks(plan: KernelPlan) -> float:
+    if isinstance(plan, GemmPlan):
+        return gemm_cost.clocks(plan)
+    if isinstance(plan, ChainPlan):
+        return chain_cost.clocks(plan)
+    assert isinstance(plan, rows.RowsPlan)
+    return rows.clocks(plan)
 
 
 def check_types(problem: Problem) -> None:

@@ -60,3 +60,4 @@ class Problem:
     # The plan is chosen for these sizes, and is right for any.
     rows: int
     batches: int
+    fewest_rows: int = 0  # of the calls that it serves, if that is fewer. Cuts must suit those too

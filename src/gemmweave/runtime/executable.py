@@ -26,7 +26,8 @@ _NO_WORKSPACE = nullcontext(0)
 ATTEMPTS = 6
 UNBOUNDED = 1 << 62
 # Each range of sizes is planned once, for its upper end. Ranges with equal plans share one compiled kernel.
-ROW_RANGES = (*(1 << power for power in range(4, 17)), 1 << 18, 1 << 20)
+# Just past a whole wave of a chain's tiles, other kernels may win. Those sizes have ranges of their own.
+ROW_RANGES = sorted([*(1 << power for power in range(4, 17)), 1 << 18, 1 << 20, 5120, 10240, 20480])
 BATCH_RANGES = (1, 4, 16, 64, 256, 4096)
 
 
@@ -48,7 +49,8 @@ class Executable:
     def problem(self, geometry: Geometry) -> Problem:
         sizes = _sizes(geometry)
         rows, batches = min(sizes.max_rows, ROW_RANGES[-1]), min(sizes.max_batches, BATCH_RANGES[-1])
-        return Problem(self.graph, self._layouts, self.target.gpu(self._options.arch), self._options, rows, batches)
+        gpu = self.target.gpu(self._options.arch)
+        return Problem(self.graph, self._layouts, gpu, self._options, rows, batches, sizes.min_rows)
 
     def variant(self, geometry: Geometry) -> Variant:
         with self._lock:

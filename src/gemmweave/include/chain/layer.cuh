@@ -52,7 +52,7 @@ GW_DEVICE auto layer(const Walk<Chain>& walk, Products&&... products) {
 #pragma unroll
     for (int slice = Plan::looped; slice < Plan::slices; ++slice) {
       do_slice(slice, slice % buffers, false);
-      if (slice + 1 == Plan::slices) break;
+      if (slice + 1 == Plan::slices && Plan::slots == 0) break;  // a resident weight's wait does the same
       if constexpr (Plan::consumer_registers > 0) ptx::stop_hoisting(Plan::index << 16 | slice);
       if constexpr (Plan::consumer_registers == 0) ptx::stop_hoisting_and_sinking(Plan::index << 16 | slice);
     }

@@ -46,6 +46,9 @@ struct Product {
   template <class Chain>
   GW_DEVICE void start(const Walk<Chain>& walk, int slice, int buffer) {
     constexpr int a_block = Weight::depth / Left::step;
+    // This frees the last epilogue to work in place. But where nothing else keeps ptxas from putting that epilogue
+    // off (see `layer`), reusing its sums' registers does.
+    if constexpr (Plan::consumer_registers == 0) sums(buffer) = {};
 #pragma unroll
     for (int first = 0; first < Left::steps; first += a_block) {
       const Steps steps = {first, Left::steps - first < a_block ? Left::steps - first : a_block};

@@ -30,7 +30,7 @@ COALESCING = 2.4  # SMs ask for a block of a weight at much the same time, and t
 PARKED = 190  # a slice, since reading both operands leaves shared memory no time for anything else
 FROM_MEMORY = 500  # a piece of an epilogue's operand
 DEEP_BLOCK = 150  # a block of a deep input: nothing is queued behind it
-STREAMING = 0.86  # warpgroups that have a loader are quicker than a resident chain's
+LONG_TILE = 0.86  # the constants above overestimate a tile whose weights are too many to be resident
 LOCKSTEP = 1.1  # warpgroups that do not take turns tend to want the same units at once
 THIRD = 1.12  # three warpgroups that take turns also wait for each other's epilogues
 CLUSTER = 1.03
@@ -97,7 +97,9 @@ def _streamed(plan: ChainPlan, start: float) -> float:
     )
     work = _joined(tile.alone, busy * tile.tensor, busy * tile.issue)
     in_step = not plan.stagger and busy > 1 and (plan.parked or (busy == 2 and not plan.overlap))
-    work *= STREAMING * LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
+    weights = sum(each.width * each.weight.width * each.weight.dtype.size for each in problem.graph.matmuls)
+    work *= LONG_TILE if weights > 0.9 * gpu.shared_a_block else 1
+    work *= LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
     a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)
     return start + ceil_div(units, blocks) * a_round
 
