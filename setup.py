@@ -8,8 +8,8 @@ setup(
     ext_modules=[
         Extension(
             "gemmweave.runtime._native",
-            sources=[f"{NATIVE}/binding.c", f"{NATIVE}/launcher.c"],
-            depends=[f"{NATIVE}/launcher.h", f"{NATIVE}/driver.h"],
+            sources=[f"{NATIVE}/{name}.c" for name in ("binding", "dispatch", "launcher")],
+            depends=[f"{NATIVE}/{name}.h" for name in ("dispatch", "dlpack", "driver", "launcher")],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
         )

@@ -12,7 +12,7 @@ from gemmweave.api.compiled import Compiled
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.config import read_config
 from gemmweave.frontend.trace import Program, Static
-from gemmweave.ir.graph import Graph, Output, Port, Scalar
+from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import evaluate
 from gemmweave.ir.spec import Spec
 from gemmweave.plan.problem import Options
@@ -22,11 +22,14 @@ from gemmweave.runtime.arrays import HOST, Array
 from gemmweave.runtime.device import Device, Target
 from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import Geometry, fold, output_specs
+from gemmweave.runtime.launcher import native
+from gemmweave.runtime.route import Example, Route, learn_route
 
 T = TypeVar("T")
 
 REMEMBERED_CALLS = 256
 REMEMBERED_GRAPHS = 64
+REMEMBERED_ROUTES = 64
 _NO_GPU = Target()
 
 
@@ -49,7 +52,8 @@ class Fused:
         self._program = Program(function)
         self._graphs: dict[Hashable, list[Graph]] = {}
         self._calls: dict[Hashable, _Call] = {}
-        self._launches: dict[Hashable, tuple[Executable, Geometry]] = {}
+        self._routes: tuple[Route, ...] = ()  # the newest first
+        self._dispatch: Callable[..., Any]
         self._executables: dict[Hashable, Executable] = {}
         self._lock = threading.Lock()
 
@@ -57,28 +61,39 @@ class Fused:
         return f"<fused {self._program.name}{self._program.signature}>"
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        values = read_arguments(self._program, self._program.flatten(args, kwargs))
+        arguments = self._program.flatten(args, kwargs)
+        results = self._dispatch(self._routes, arguments, out, False) if self._routes else None
+        return self._call_slowly(arguments, out) if results is None else results
+
+    def _call_slowly(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        """For a call that no route serves: checks everything, with the reasons, and learns one if it can."""
+        values = read_arguments(self._program, arguments)
         lead = lead_array(self._program, values)
         if lead is None or any(isinstance(value, Spec) for value in values):
             raise ArgumentError(f"{self._program.name} needs arrays to compute with; a gw.Spec serves only compile()")
-        call = self._call_for(values)
+        call, like = (
+            self._call_for(values),
+            arguments[next(index for index, value in enumerate(values) if value is lead)],
+        )
         if out is None:
-            results = [lead.library.empty(spec, lead) for spec in call.outputs]
+            results = tuple(lead.library.allocator(spec.dtype, spec.order)(like, spec.shape) for spec in call.outputs)
             outs = [lead.library.read(result, "the output") for result in results]
         else:
             outs = read_outs(call.graph, out, call.outputs, lead)
-            results = list(out) if isinstance(out, tuple | list) else [out]
+            results = tuple(out) if isinstance(out, tuple | list) else (out,)
 
         if lead.device == HOST and self._options.device == "auto":
-            arguments = [value.as_numpy() if isinstance(value, Array) else value for value in values]
-            for array, result in zip(outs, evaluate(call.graph, arguments), strict=True):
+            numbers = [value.as_numpy() if isinstance(value, Array) else value for value in values]
+            for array, result in zip(outs, evaluate(call.graph, numbers), strict=True):
                 array.as_numpy()[...] = result
         else:
             if out is not None:
                 check_overlap(call.graph, _laid(values), outs, out_names(call.graph))
-            self._launch(call.graph, values, outs, lead)
-        lead.library.written(outs[0])
-        return tuple(results) if call.graph.returns_tuple else results[0]
+            # Outputs whose spans meet an input's always come here, though a route may be known.
+            if out is None or not self._routes or self._dispatch(self._routes, arguments, results, True) is None:
+                names = [*map(self._program.name_of, range(len(values))), *out_names(call.graph)]
+                self._launch(Example(call.graph, arguments, values, results, outs, names, allocates=out is None))
+        return results if call.graph.returns_tuple else results[0]
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
         """Plans and compiles for these arrays or Specs. Takes the options of `fuse` too. Needs no GPU."""
@@ -99,33 +114,29 @@ class Fused:
         """The graph that these arguments select."""
         return self._call_for(read_arguments(self._program, self._program.flatten(args, kwargs))).graph
 
-    def _launch(self, graph: Graph, values: Sequence[Value], outs: Sequence[Array], lead: Array) -> None:
-        arrays = [each for each in (*values, *outs) if isinstance(each, Array)]
-        key = (graph, lead.device, *((array.shape, array.strides, array.address % 16) for array in arrays))
-        executable, geometry = self._remember(
-            self._launches, key, lambda: self._prepare(graph, values, outs, self._target(lead))
-        )
+    def _launch(self, example: Example) -> None:
+        graph, (lead, like) = example.graph, example.lead
+        executable, geometry = self._prepare(graph, example.values, example.outs, self._target(lead))
         if 0 in (geometry.rows, geometry.batches) or all(output.value.width == 0 for output in graph.outputs):
-            device = executable.target
-            assert isinstance(device, Device)
-            for array in (array for array in outs if 0 not in array.shape):  # a reduction of nothing
-                device.zero(array, 0 if lead.device == HOST else lead.library.stream(lead))
+            assert isinstance(executable.target, Device)
+            for array in (array for array in example.outs if 0 not in array.shape):  # a reduction of nothing
+                executable.target.zero(array, 0 if lead.device == HOST else lead.library.stream(like))
+            if lead.library.finish:
+                lead.library.finish(like)
             return
-        bases = [_port_value(graph, port, values, outs) for port in graph.ports]
-        for shifts in geometry.launches:
-            ports = [
-                base + port.offset + shift for base, port, shift in zip(bases, geometry.ports, shifts, strict=True)
-            ]
-            executable.launch(geometry, ports, lead)
+        executable.load(geometry)
+        route = learn_route(example, executable, geometry)
+        with self._lock:
+            self._dispatch = native().dispatch
+            self._routes = (route, *(each for each in self._routes[: REMEMBERED_ROUTES - 1] if each.key != route.key))
+        if self._dispatch((route,), example.arguments, example.results, True) is None:
+            raise ArgumentError(f"{graph.name}: an argument changed its shape, strides or type during the call")
 
     def _prepare(
         self, graph: Graph, values: Sequence[Value], outs: Sequence[Array | Spec], target: Target
     ) -> tuple[Executable, Geometry]:
         geometry = fold(graph, _laid(values), outs)
-        addresses = [
-            0 if isinstance(port, Scalar) else int(_port_value(graph, port, values, outs)) for port in graph.ports
-        ]
-        layouts = geometry.layouts(addresses)
+        layouts = geometry.layouts([each.address if isinstance(each, Array) else 0 for each in (*values, *outs)])
         key = (graph, layouts, target)
         return self._remember(
             self._executables, key, lambda: Executable(graph, layouts, self._options, target)
@@ -194,14 +205,6 @@ def _described(value: Value) -> Spec | float | Static:
 
 def _laid(values: Sequence[Value]) -> Mapping[int, Any]:
     return {index: value for index, value in enumerate(values) if isinstance(value, Array | Spec)}
-
-
-def _port_value(graph: Graph, port: Port, values: Sequence[Any], outs: Sequence[Array | Spec]) -> int | float:
-    """A scalar's number, or an array's address. A Spec stands for an aligned array."""
-    if isinstance(port, Scalar):
-        return float(values[port.index])
-    array = outs[graph.outputs.index(port)] if isinstance(port, Output) else values[port.argument.index]
-    return array.address if isinstance(array, Array) else 0
 
 
 @overload

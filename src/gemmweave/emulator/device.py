@@ -2,8 +2,9 @@
 
 import ctypes
 import threading
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 from gemmweave.codegen.recipe import Kernel
@@ -11,8 +12,9 @@ from gemmweave.emulator.compiler import ENTRY, build_kernel, build_machine, open
 from gemmweave.ir.graph import Output, Scalar
 from gemmweave.plan.gpus import Gpu
 from gemmweave.runtime.arrays import Array, span
-from gemmweave.runtime.device import Call, Device
-from gemmweave.runtime.launcher import Driver, Recipe
+from gemmweave.runtime.device import Device
+from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.launcher import Call, Driver, native
 from gemmweave.runtime.nvrtc import Binary
 
 
@@ -45,18 +47,23 @@ class Emulator(Device):
     def compile(self, kernel: Kernel) -> Binary:
         return Binary(build_kernel(kernel))
 
-    def launch(self, recipe: Recipe, call: Call) -> int:
-        geometry = call.geometry
+    def around_launch(self, geometry: Geometry) -> Callable[[int, int, int], int]:
+        return partial(self._launch, geometry)
+
+    def _launch(self, geometry: Geometry, driver: int, recipe: int, address: int) -> int:
+        """Tells the machine which memory the call may touch."""
+        call = Call.from_address(address)
+        geometry = replace(geometry, rows=call.rows)
         with self._lock:
             self._machine.gw_emulator_reset(self.completion == "late")
-            for port, matrices, address in zip(geometry.graph.ports, geometry.ports, call.values, strict=True):
+            for index, port in enumerate(geometry.graph.ports):
                 if not isinstance(port, Scalar):
-                    shape = (geometry.batches, *geometry.extent(port))
-                    self._allow(*span(int(address), shape, matrices[1:], port.dtype.size), isinstance(port, Output))
+                    (data, *strides), shape = call.ports[index], (call.batches, *geometry.extent(port))
+                    self._allow(*span(data, shape, tuple(strides), port.dtype.size), isinstance(port, Output))
             if call.workspace_bytes:
                 ctypes.memset(call.workspace, 0xFF, call.workspace_bytes)
                 self._allow(call.workspace, call.workspace + call.workspace_bytes, writable=True)
-            status = super().launch(recipe, call)
+            status = int(native().launch(driver, recipe, address))
             self._last.fault = self._machine.gw_emulator_fault().decode()
         return status
 

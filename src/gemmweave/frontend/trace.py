@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -30,18 +31,28 @@ class Program:
         self._positional = [each.name for each in parameters if each.kind < Kind.VAR_POSITIONAL]
         self._keywords = [each.name for each in parameters if each.kind is Kind.KEYWORD_ONLY]
         self._rest = next((each.name for each in parameters if each.kind is Kind.VAR_POSITIONAL), None)
-        self._defaults = [self.signature.parameters[name].default for name in self._keywords]
+        self._defaults = tuple(each.default for each in parameters)
+        self._arrangers: dict[object, Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        if not kwargs and len(args) == len(self._positional) and Kind.empty not in self._defaults:
-            return [*args, *self._defaults]  # the usual call, without the microseconds of `bind`
+    def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        """`bind` takes microseconds, so it is asked once for each way of calling."""
+        way = (len(args), *kwargs) if kwargs else len(args)
+        arrange = self._arrangers.get(way) or self._arrangers.setdefault(way, self._arranger(len(args), list(kwargs)))
+        return arrange((*args, *kwargs.values()) if kwargs else args)
+
+    def _arranger(self, count: int, names: list[str]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+        given = count + len(names)
         try:
-            bound = self.signature.bind(*args, **kwargs)
+            bound = self.signature.bind(*range(count), **dict(zip(names, range(count, given), strict=True))).arguments
         except TypeError as error:
             raise ArgumentError(f"{self.name}{self.signature}: {error}") from None
-        bound.apply_defaults()
-        named = [bound.arguments[name] for name in (*self._positional, *self._keywords)]
-        return [*named, *(bound.arguments[self._rest] if self._rest else ())]
+        unless_given = {name: given + index for index, name in enumerate(self.signature.parameters)}
+        places = [bound.get(name, unless_given[name]) for name in (*self._positional, *self._keywords)]
+        places += bound.get(self._rest or "", ())
+        if places == list(range(given)):
+            return tuple
+        pick, defaults = itemgetter(*places, 0), self._defaults  # with one place alone it would give no tuple
+        return lambda values: tuple(pick(values + defaults)[:-1])
 
     def unflatten(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         first, rest = len(self._positional), len(self._positional) + len(self._keywords)

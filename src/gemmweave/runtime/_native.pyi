@@ -1,14 +1,6 @@
-def launch(
-    driver: int,
-    recipe: int,
-    rows: int,
-    batches: int,
-    strides: bytes,
-    values: list[int | float],
-    stream: int,
-    workspace: int,
-    workspace_bytes: int,
-    /,
-) -> int: ...
-def workspace_bytes(recipe: int, rows: int, batches: int, /) -> int: ...
+from typing import Any
+
+def dispatch(routes: tuple[Any, ...], arguments: tuple[Any, ...], out: Any, overlap_is_checked: bool, /) -> Any: ...
+def launch(driver: int, recipe: int, call: int, /) -> int: ...
+def exchange_api(array: object, /) -> int: ...
 def read_dlpack(capsule: object, /) -> tuple[int, tuple[int, ...], tuple[int, ...] | None, int, int]: ...

@@ -37,6 +37,16 @@ def check_overlap(graph: Graph, arguments: Mapping[int, Array], outs: Sequence[A
                 )
 
 
+def may_lie_on(graph: Graph, output: Output, out: Array, index: int, argument: Array) -> bool:
+    """Whether `out` could start at the address of this argument."""
+    moved, loads = (
+        out._replace(address=argument.address),
+        (each for each in graph.loads if each.argument.index == index),
+    )
+    alike = out.shape == argument.shape and out.strides == argument.strides
+    return alike and all(_in_place(graph, output, moved, load, _viewed(load, argument)) for load in loads)
+
+
 def _viewed(load: Load, array: Array) -> Array:
     offset, shape, strides = load.view.locate(array.shape, array.strides)
     return array._replace(address=array.address + offset * array.dtype.size, shape=shape, strides=strides)

@@ -2,14 +2,13 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmweave.ir.dtypes import FP32, DType, Numbers
-from gemmweave.ir.spec import Shape, Spec
+from gemmweave.ir.spec import Shape
 
 HOST = -1
 
@@ -49,29 +48,36 @@ class Array(NamedTuple):
         return np.ndarray(self.shape, self.dtype.numpy, memory, self.address - low, strides)
 
 
+Allocator = Callable[[Any, Shape], Any]
+
+
 class Library(ABC):
+    """`like` is always one of the library's own arrays, on the device that is meant."""
+
     name: str
+    grad_mode: Callable[[], bool] | None = None  # whether an array that requires a gradient is an error now
+    finish: Callable[[Any], None] | None = None  # called with `like` once a call's kernels are under way
 
     @abstractmethod
     def read(self, value: Any, name: str) -> Array: ...
 
-    @abstractmethod
-    def empty(self, spec: Spec, like: Array) -> Any:
-        """A new array on `like`'s device."""
+    def exchange(self, value: Any) -> int:
+        """The address of a DLPack exchange table by which C may read this kind of array without `read`, or 0."""
+        return 0
 
-    def stream(self, array: Array) -> int:
+    @abstractmethod
+    def allocator(self, dtype: DType, order: str) -> Allocator:
+        """What makes a new array, given `like` and a shape."""
+
+    def stream(self, like: Any) -> int:
         """The stream that the library would use for the next operation on this GPU array."""
         raise NotImplementedError
 
-    @contextmanager
-    def workspace(self, nbytes: int, like: Array) -> Iterator[int]:
-        """The address of memory for one launch. A library's own allocator knows its streams and captured graphs."""
-        array = self.read(self.empty(Spec((-(-nbytes // 4),), FP32), like), "the workspace")
-        yield array.address
-        self.written(array)
+    def workspace(self, like: Any, nbytes: int) -> tuple[int, object]:
+        """Memory for one call, and its owner. A library's own allocator knows its streams and captured graphs."""
+        array = self.read(self.allocator(FP32, "row")(like, (-(-nbytes // 4),)), "the workspace")
+        return array.address, array
 
-    def before_write(self, value: Any, name: str) -> None:  # noqa: B027
-        """Called on an `out`. Raises if it cannot be one."""
-
-    def written(self, array: Array) -> None:  # noqa: B027
-        """Called on an output once its computation is under way."""
+    def on_write(self, name: str) -> Callable[[Any], None]:
+        """What is called with an `out`. It raises if that cannot be one."""
+        return lambda value: None

@@ -1,8 +1,6 @@
 """GPU arrays of gemmweave's own, so that the command line needs no framework."""
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,7 +8,7 @@ import numpy as np
 
 from gemmweave.ir.dtypes import DType, Numbers, as_dtype
 from gemmweave.ir.spec import Shape, Spec
-from gemmweave.runtime.arrays import HOST, Array, Library
+from gemmweave.runtime.arrays import HOST, Allocator, Array, Library
 from gemmweave.runtime.cuda import CudaDevice, call
 
 
@@ -77,16 +75,15 @@ class Buffers(Library):
         address, ordinal = value.memory.address + value.offset, value.memory.device.ordinal
         return Array(address, value.shape, value.strides, value.dtype, ordinal, self, value)
 
-    def empty(self, spec: Spec, like: Array) -> Any:
-        return Buffer.empty(like.owner.memory.device, spec, like.owner.stream)
+    def allocator(self, dtype: DType, order: str) -> Allocator:
+        return lambda like, shape: Buffer.empty(like.memory.device, Spec(shape, dtype, order), like.stream)
 
-    def stream(self, array: Array) -> int:
-        return int(array.owner.stream)
+    def stream(self, like: Any) -> int:
+        return int(like.stream)
 
-    @contextmanager
-    def workspace(self, nbytes: int, like: Array) -> Iterator[int]:
+    def workspace(self, like: Any, nbytes: int) -> tuple[int, object]:
         """Kept with the array, which has one stream, so that a later call can be captured in a graph."""
-        memory = like.owner.memory
+        memory = like.memory
         if memory.workspace is None or memory.workspace.size < nbytes:
             memory.workspace = Allocation(memory.device, nbytes)
-        yield memory.workspace.address
+        return memory.workspace.address, memory.workspace

@@ -1,25 +1,16 @@
 """Where kernels are compiled for, and where they run."""
 
-import ctypes
 import warnings
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
 
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.errors import CompileError
 from gemmweave.plan.gpus import DEFAULT_ARCH, GPUS, Gpu
 from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.geometry import Geometry
-from gemmweave.runtime.launcher import Driver, Recipe, native
+from gemmweave.runtime.launcher import Driver
 from gemmweave.runtime.nvrtc import Binary, compile_kernel, nvrtc_version
-
-
-class Call(NamedTuple):
-    geometry: Geometry
-    values: list[int | float]  # an address or a number for each port
-    stream: int
-    workspace: int = 0
-    workspace_bytes: int = 0
 
 
 class Target:
@@ -40,8 +31,7 @@ class Target:
 
 class Device(Target, ABC):
     def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._launch = native().launch
+        self.driver = driver
         self._functions: dict[str, int] = {}
 
     def function(self, kernel: Kernel, binary: Binary) -> int:
@@ -50,11 +40,9 @@ class Device(Target, ABC):
             self._functions[kernel.source] = self._load(kernel, binary)
         return self._functions[kernel.source]
 
-    def launch(self, recipe: Recipe, call: Call) -> int:
-        """Returns the launcher's status."""
-        geometry, values, *rest = call
-        driver, address = ctypes.addressof(self._driver), ctypes.addressof(recipe)
-        return int(self._launch(driver, address, geometry.rows, geometry.batches, geometry.packed, values, *rest))
+    def around_launch(self, geometry: Geometry) -> Callable[[int, int, int], int] | None:
+        """What a route calls in place of gw_launch, with the same arguments as addresses."""
+        return None
 
     @abstractmethod
     def zero(self, array: Array, stream: int) -> None:

@@ -1,11 +1,12 @@
 """A graph with fixed layouts, and the few compiled variants that serve all of its sizes."""
 
+import ctypes
 import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NoReturn
 
 from gemmweave.codegen.generate import generate
 from gemmweave.codegen.recipe import Kernel
@@ -16,13 +17,11 @@ from gemmweave.plan.partition import partition
 from gemmweave.plan.planner import Candidate
 from gemmweave.plan.problem import Layout, Options, Problem
 from gemmweave.plan.program import Plan
-from gemmweave.runtime.arrays import HOST, Array
-from gemmweave.runtime.device import Call, Device, Target
+from gemmweave.runtime.device import Device, Target
 from gemmweave.runtime.geometry import Geometry
-from gemmweave.runtime.launcher import NO_VARIANT, TOO_LARGE, Recipe, Sizes
+from gemmweave.runtime.launcher import TOO_LARGE, Recipe, Sizes
 from gemmweave.runtime.nvrtc import Binary
 
-_NO_WORKSPACE = nullcontext(0)
 ATTEMPTS = 6
 UNBOUNDED = 1 << 62
 # Each range of sizes is planned once, for its upper end. Ranges with equal plans share one compiled kernel.
@@ -43,7 +42,9 @@ class Executable:
         self.graph, self.target = graph, target
         self._layouts, self._options = dict(zip(graph.ports, layouts, strict=True)), options
         self._variants: dict[Sizes, Variant] = {}
-        self._recipe = Recipe()
+        self._loaded: set[Sizes] = set()
+        self._recipes = [Recipe()]
+        self.recipe = ctypes.c_void_p(ctypes.addressof(self._recipes[0]))  # routes point at this
         self._lock = threading.RLock()
 
     def problem(self, geometry: Geometry) -> Problem:
@@ -59,27 +60,28 @@ class Executable:
                 self._variants[sizes] = self._build(self.problem(geometry))
             return self._variants[sizes]
 
-    def launch(self, geometry: Geometry, ports: list[int | float], lead: Array) -> None:
-        """`ports` has an address or a number for each. `lead` gives the stream, and the workspace's allocator."""
-        device = self.target
-        assert isinstance(device, Device)
-        needed = self._recipe.workspace_bytes(geometry.rows, geometry.batches)
-        if needed == NO_VARIANT:
-            with self._lock:
-                variant = self.variant(geometry)
-                functions = list(map(device.function, variant.kernels, variant.binaries))
-                self._recipe = self._recipe.with_variant(_sizes(geometry), variant.plan, variant.kernels, functions)
-            needed = self._recipe.workspace_bytes(geometry.rows, geometry.batches)
-        stream = 0 if lead.device == HOST else lead.library.stream(lead)
-        with lead.library.workspace(needed, lead) if needed > 0 else _NO_WORKSPACE as workspace:
-            status = device.launch(self._recipe, Call(geometry, ports, stream, workspace, max(needed, 0)))
+    def load(self, geometry: Geometry) -> None:
+        """Makes `recipe` serve these sizes."""
+        assert isinstance(self.target, Device)
+        with self._lock:
+            variant, sizes = self.variant(geometry), _sizes(geometry)
+            if sizes not in self._loaded:
+                functions = list(map(self.target.function, variant.kernels, variant.binaries))
+                self._publish(self._recipes[-1].with_variant(sizes, variant.plan, variant.kernels, functions))
+                self._loaded.add(sizes)
+
+    def fail(self, status: int, rows: int, batches: int) -> NoReturn:
+        assert isinstance(self.target, Device)
         if status == TOO_LARGE:
             raise ArgumentError(
-                f"{self.graph.name}: {geometry.batches} batches of {geometry.rows} rows are too many for one call; "
+                f"{self.graph.name}: {batches} batches of {rows} rows are too many for one call; "
                 "M must stay under 2^31 - 1024, and the tiles of all batches under 2^30"
             )
-        if status:
-            raise DeviceError(f"{self.graph.name}: {device.describe_failure(status)}")
+        raise DeviceError(f"{self.graph.name}: {self.target.describe_failure(status)}")
+
+    def _publish(self, recipe: Recipe) -> None:
+        self._recipes.append(recipe)  # another thread may still be launching from an older one
+        self.recipe.value = ctypes.addressof(recipe)
 
     def _build(self, problem: Problem) -> Variant:
         """The best plans that compile cleanly. Registers are only estimated, so the first may spill."""

@@ -1,10 +1,8 @@
 """Fits arrays of any rank and strides to what kernels see: batches of matrices that share one M."""
 
 import math
-import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -46,11 +44,6 @@ class Geometry:
     # launches, each as a further offset in bytes for every port.
     launches: tuple[Shape, ...]
 
-    @cached_property
-    def packed(self) -> bytes:
-        """A gw_port for each port, lacking only its address."""
-        return b"".join(struct.pack("4q", 0, *port[1:]) for port in self.ports)
-
     def extent(self, port: Load | Output) -> tuple[int, int]:
         """The rows and columns of one of the port's matrices."""
         if isinstance(port, Weight):
@@ -58,11 +51,17 @@ class Geometry:
         return self.rows, port.value.width if isinstance(port, Output) else port.width
 
     def layouts(self, addresses: Sequence[int]) -> tuple[Layout, ...]:
-        """What kernels may assume of each port, given the address of its array."""
+        """What kernels may assume of each port, given an address for each argument and then each output."""
         return tuple(
-            Layout() if isinstance(port, Scalar) else self._layout(port, index, addresses[index])
+            Layout() if isinstance(port, Scalar) else self._layout(port, index, addresses[self.holder(port)])
             for index, port in enumerate(self.graph.ports)
         )
+
+    def holder(self, port: Port) -> int:
+        """The index of the port's array or number, among the arguments and, counted from the end, the outputs."""
+        if isinstance(port, Output):
+            return self.graph.outputs.index(port) - len(self.graph.outputs)
+        return port.index if isinstance(port, Scalar) else port.argument.index
 
     def _layout(self, port: Load | Output, index: int, address: int) -> Layout:
         offset, batch_stride, row_stride, col_stride = self.ports[index]

@@ -12,7 +12,7 @@ from gemmweave.errors import Error, UnsupportedError
 from gemmweave.plan.kernel import Grid, Scratch
 from gemmweave.plan.program import Plan
 
-NO_VARIANT, TOO_LARGE = -1, -2
+TOO_LARGE = -2
 MAX_PARAMETER_BYTES = 32764
 MAX_PORTS = 1024
 
@@ -53,6 +53,13 @@ class _Kernel(ctypes.Structure):
     )
 
 
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("ports", POINTER(c_int64 * 4)),  # an address and three strides, or a scalar
+        *((name, c_int64) for name in ("rows", "batches", "stream", "workspace", "workspace_bytes")),
+    )
+
+
 class Sizes(NamedTuple):
     """The calls that one variant serves."""
 
@@ -90,10 +97,6 @@ class Recipe(ctypes.Structure):
         recipe = Recipe((_Variant * len(variants))(*variants), len(variants))
         vars(recipe)["keeps_alive"] = self, packed, regions  # the copied variants point into these
         return recipe
-
-    def workspace_bytes(self, rows: int, batches: int) -> int:
-        """Or a negative status."""
-        return int(native().workspace_bytes(ctypes.addressof(self), rows, batches))
 
 
 def _pack(kernel: Kernel, function: int) -> _Kernel:

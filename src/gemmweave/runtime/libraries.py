@@ -1,21 +1,21 @@
 """NumPy, PyTorch, CuPy, JAX, and anything else with DLPack. None is imported before one of its arrays arrives."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, FP32, DType, as_dtype
 from gemmweave.ir.spec import Shape, Spec, swap_last
-from gemmweave.runtime.arrays import HOST, Array, Library
+from gemmweave.runtime.arrays import HOST, Allocator, Array, Library
 from gemmweave.runtime.buffers import Allocation, Buffer, Buffers
 from gemmweave.runtime.cuda import cuda_device
 from gemmweave.runtime.launcher import native
 
+DLPACK_TYPES = {(2, 16): FP16, (4, 16): BF16, (10, 8): E4M3, (12, 8): E5M2, (2, 32): FP32}  # by code and bits
 _DTYPES: dict[Any, DType] = {}
 
 
@@ -38,10 +38,10 @@ def _aligned(address: int, dtype: DType, name: str) -> int:
     return address
 
 
-def _empty(module: Any, spec: Spec) -> Any:
-    if spec.order == "row":
-        return module.empty(spec.shape, spec.dtype.numpy)
-    return module.empty(swap_last(spec.shape), spec.dtype.numpy).swapaxes(-1, -2)
+def _empty(module: Any, shape: Shape, dtype: DType, order: str) -> Any:
+    if order == "row":
+        return module.empty(shape, dtype.numpy)
+    return module.empty(swap_last(shape), dtype.numpy).swapaxes(-1, -2)
 
 
 class NumPy(Library):
@@ -59,12 +59,15 @@ class NumPy(Library):
             value,
         )
 
-    def empty(self, spec: Spec, like: Array) -> Any:
-        return _empty(np, spec)
+    def allocator(self, dtype: DType, order: str) -> Allocator:
+        return lambda _, shape: _empty(np, shape, dtype, order)
 
-    def before_write(self, value: Any, name: str) -> None:
-        if not value.flags.writeable:
-            raise ArgumentError(f"{name} is read-only; pass a writable array")
+    def on_write(self, name: str) -> Callable[[Any], None]:
+        def check(value: Any) -> None:
+            if not value.flags.writeable:
+                raise ArgumentError(f"{name} is read-only; pass a writable array")
+
+        return check
 
 
 class PyTorch(Library):
@@ -72,6 +75,7 @@ class PyTorch(Library):
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
+        self.grad_mode = self._torch.is_grad_enabled
 
     def read(self, value: Any, name: str) -> Array:
         if value.requires_grad and self._torch.is_grad_enabled():
@@ -83,18 +87,26 @@ class PyTorch(Library):
         dtype = _dtype(value.dtype, name)
         return Array(value.data_ptr(), tuple(value.shape), value.stride(), dtype, value.get_device(), self, value)
 
-    def empty(self, spec: Spec, like: Array) -> Any:
-        dtype = getattr(self._torch, spec.dtype.numpy.name)
-        if spec.order == "row":
-            return like.owner.new_empty(spec.shape, dtype=dtype)
-        return like.owner.new_empty_strided(spec.shape, spec.strides, dtype=dtype)
+    def exchange(self, value: Any) -> int:
+        plain = type(value) in (self._torch.Tensor, self._torch.nn.Parameter)  # a subclass may mean anything
+        return int(native().exchange_api(value)) if plain else 0
 
-    def stream(self, array: Array) -> int:
-        return int(self._torch._C._cuda_getCurrentRawStream(array.device))
+    def allocator(self, dtype: DType, order: str) -> Allocator:
+        own = getattr(self._torch, dtype.numpy.name)
+        if order == "row":
+            return partial(self._torch.Tensor.new_empty, dtype=own)
+        return lambda like, shape: like.new_empty_strided(shape, Spec(shape, dtype, order).strides, dtype=own)
 
-    def before_write(self, value: Any, name: str) -> None:
-        if not value.is_inference():  # so that autograd notices if it had saved the old contents
-            self._torch.autograd.graph.increment_version(value)
+    def stream(self, like: Any) -> int:
+        return int(self._torch._C._cuda_getCurrentRawStream(like.get_device()))
+
+    def workspace(self, like: Any, nbytes: int) -> tuple[int, object]:
+        memory = like.new_empty(nbytes, dtype=self._torch.uint8)
+        return memory.data_ptr(), memory
+
+    def on_write(self, name: str) -> Callable[[Any], None]:
+        """So that autograd notices if it had saved the old contents."""
+        return cast(Callable[[Any], None], self._torch.autograd.graph.increment_version)
 
 
 class CuPy(Library):
@@ -108,12 +120,15 @@ class CuPy(Library):
         address = _aligned(value.data.ptr, dtype, name)
         return Array(address, value.shape, _in_elements(value, name), dtype, value.device.id, self, value)
 
-    def empty(self, spec: Spec, like: Array) -> Any:
-        with like.owner.device:
-            return _empty(self._cupy, spec)
+    def allocator(self, dtype: DType, order: str) -> Allocator:
+        def allocate(like: Any, shape: Shape) -> Any:
+            with like.device:
+                return _empty(self._cupy, shape, dtype, order)
 
-    def stream(self, array: Array) -> int:
-        return int(self._cupy.cuda.get_current_stream(array.device).ptr)
+        return allocate
+
+    def stream(self, like: Any) -> int:
+        return int(self._cupy.cuda.get_current_stream(like.device.id).ptr)
 
 
 class DLPack(Library):
@@ -122,40 +137,45 @@ class DLPack(Library):
     name = "DLPack"
     _LEGACY_STREAM = 1
     _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
-    _TYPES = {(2, 16): FP16, (4, 16): BF16, (10, 8): E4M3, (12, 8): E5M2, (2, 32): FP32}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self.finish = self._wait
 
     def read(self, value: Any, name: str) -> Array:
-        kind, ordinal = value.__dlpack_device__()
-        on_gpu = kind in (self._CUDA, self._MANAGED)
-        if not on_gpu and kind not in (self._CPU, self._PINNED):
-            raise ArgumentError(f"{name} is on a DLPack device of type {int(kind)}; move it to the CPU or a CUDA GPU")
-        capsule = value.__dlpack__(stream=self._LEGACY_STREAM) if on_gpu else value.__dlpack__()
+        device = self._device(value, name)
+        capsule = value.__dlpack__() if device == HOST else value.__dlpack__(stream=self._LEGACY_STREAM)
         address, shape, strides, code, bits = native().read_dlpack(capsule)
-        dtype = self._TYPES.get((code, bits)) or as_dtype(getattr(value, "dtype", f"DLPack type {code}"), name)
+        dtype = DLPACK_TYPES.get((code, bits)) or as_dtype(getattr(value, "dtype", f"DLPack type {code}"), name)
         strides = Spec(shape, dtype).strides if strides is None else strides
-        return Array(address, shape, strides, dtype, ordinal if on_gpu else HOST, self, (value, capsule))
+        return Array(address, shape, strides, dtype, device, self, (value, capsule))
 
-    def empty(self, spec: Spec, like: Array) -> Any:
-        value = like.owner[0]
-        namespace = value.__array_namespace__() if hasattr(value, "__array_namespace__") else None
-        if not hasattr(namespace, spec.dtype.numpy.name):
-            raise ArgumentError(f"gemmweave cannot make a {spec.dtype} {type(value).__name__}; pass one as out=")
-        assert namespace is not None
-        return namespace.empty(spec.shape, dtype=getattr(namespace, spec.dtype.numpy.name), device=value.device)
+    def allocator(self, dtype: DType, order: str) -> Allocator:
+        def allocate(like: Any, shape: Shape) -> Any:
+            namespace: Any = like.__array_namespace__() if hasattr(like, "__array_namespace__") else None
+            if not hasattr(namespace, dtype.numpy.name):
+                raise ArgumentError(f"gemmweave cannot make a {dtype} {type(like).__name__}; pass one as out=")
+            return namespace.empty(shape, dtype=getattr(namespace, dtype.numpy.name), device=like.device)
 
-    def stream(self, array: Array) -> int:
+        return allocate
+
+    def stream(self, like: Any) -> int:
         return self._LEGACY_STREAM
 
-    @contextmanager
-    def workspace(self, nbytes: int, like: Array) -> Iterator[int]:
+    def workspace(self, like: Any, nbytes: int) -> tuple[int, object]:
         """Of our own, since not every producer can make an array."""
-        memory = np.empty(nbytes, np.uint8) if like.device == HOST else Allocation(cuda_device(like.device), nbytes)
-        yield memory.address if isinstance(memory, Allocation) else memory.ctypes.data
-        self.written(like)
+        device = self._device(like)
+        memory = np.empty(nbytes, np.uint8) if device == HOST else Allocation(cuda_device(device), nbytes)
+        return memory.address if isinstance(memory, Allocation) else memory.ctypes.data, memory
 
-    def written(self, array: Array) -> None:
-        if array.device != HOST:
-            cuda_device(array.device).synchronize(self._LEGACY_STREAM)
+    def _wait(self, like: Any) -> None:
+        if (device := self._device(like)) != HOST:
+            cuda_device(device).synchronize(self._LEGACY_STREAM)
+
+    def _device(self, value: Any, name: str = "an array") -> int:
+        kind, ordinal = value.__dlpack_device__()
+        if kind not in (self._CUDA, self._MANAGED, self._CPU, self._PINNED):
+            raise ArgumentError(f"{name} is on a DLPack device of type {int(kind)}; move it to the CPU or a CUDA GPU")
+        return int(ordinal) if kind in (self._CUDA, self._MANAGED) else HOST
 
 
 class Jax(DLPack):
@@ -169,8 +189,11 @@ class Jax(DLPack):
         _dtype(value.dtype, name)
         return super().read(value, name)
 
-    def before_write(self, value: Any, name: str) -> None:
-        raise ArgumentError(f"{name} is a JAX array, which cannot change; leave out= away and use the result")
+    def on_write(self, name: str) -> Callable[[Any], None]:
+        def refuse(value: Any) -> None:
+            raise ArgumentError(f"{name} is a JAX array, which cannot change; leave out= away and use the result")
+
+        return refuse
 
 
 def library_of(value: object) -> Library | None:

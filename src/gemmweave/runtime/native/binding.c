@@ -1,63 +1,36 @@
 /* Python's way into the launcher, and into DLPack capsules. It keeps to the stable ABI. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
-#include <string.h>
+#include "dispatch.h"
 
-#include "launcher.h"
-
-/* launch(driver, recipe, rows, batches, strides, values, stream, workspace, workspace_bytes) -> status
+/* dispatch(routes, arguments, out, overlap_is_checked) -> the results, or None
  *
- * `driver` and `recipe` are addresses. `strides` is a packed gw_port for each port, and `values` a list
- * that completes them: an int is an address, and a float a scalar. */
-static PyObject* launch(PyObject* module, PyObject* args) {
-  unsigned long long driver, recipe, stream, workspace;
-  long long rows, batches, workspace_bytes;
-  const char* strides;
-  Py_ssize_t bytes;
-  PyObject* values;
-  if (!PyArg_ParseTuple(args, "KKLLy#O!KKL", &driver, &recipe, &rows, &batches, &strides, &bytes, &PyList_Type, &values,
-                        &stream, &workspace, &workspace_bytes)) {
-    return NULL;
+ * Each route is a tuple: the address of a gw_route, and whatever keeps it alive. */
+static PyObject* dispatch(PyObject* module, PyObject* const* args, Py_ssize_t count) {
+  if (count != 4 || !PyTuple_Check(args[0]) || !PyTuple_Check(args[1])) {
+    return PyErr_Format(PyExc_TypeError, "dispatch takes two tuples, an out and a flag");
   }
-  gw_port ports[GW_MAX_PORTS];
-  const Py_ssize_t count = PyList_Size(values);
-  if (count > GW_MAX_PORTS || bytes != count * (Py_ssize_t)sizeof(gw_port)) {
-    return PyErr_Format(PyExc_ValueError, "%zd bytes of strides do not describe %zd ports", bytes, count);
-  }
-  memcpy(ports, strides, bytes);
-  for (Py_ssize_t i = 0; i < count; ++i) {
-    PyObject* value = PyList_GetItem(values, i);
-    if (PyFloat_Check(value)) {
-      ports[i].scalar = (float)PyFloat_AsDouble(value);
-    } else {
-      ports[i].tensor.data = PyLong_AsVoidPtr(value);
-    }
-  }
-  if (PyErr_Occurred()) return NULL;
+  return gw_dispatch(args[0], args[1], args[2], args[3] == Py_True);
+}
 
-  const gw_call call = {ports, rows, batches, (void*)stream, (void*)workspace, workspace_bytes};
-  PyThreadState* state = PyEval_SaveThread(); /* a full launch queue blocks */
-  const int status = gw_launch((const gw_driver*)driver, (const gw_recipe*)recipe, &call);
+/* launch(driver, recipe, call) -> status. For a route's own `launch`, with the addresses that it was given. */
+static PyObject* launch(PyObject* module, PyObject* args) {
+  Py_ssize_t driver, recipe, call;
+  if (!PyArg_ParseTuple(args, "nnn", &driver, &recipe, &call)) return NULL;
+  PyThreadState* state = PyEval_SaveThread();
+  const int status = gw_launch((const gw_driver*)driver, (const gw_recipe*)recipe, (const gw_call*)call);
   PyEval_RestoreThread(state);
   return PyLong_FromLong(status);
 }
 
-/* workspace_bytes(recipe, rows, batches) -> bytes, or a negative status */
-static PyObject* workspace_bytes(PyObject* module, PyObject* args) {
-  unsigned long long recipe;
-  long long rows, batches;
-  if (!PyArg_ParseTuple(args, "KLL", &recipe, &rows, &batches)) return NULL;
-  return PyLong_FromLongLong(gw_workspace_bytes((const gw_recipe*)recipe, rows, batches));
+/* exchange_api(array) -> the address of a DLPack exchange table that can describe it, or 0 */
+static PyObject* exchange_api(PyObject* module, PyObject* array) {
+  PyObject* capsule = PyObject_GetAttrString((PyObject*)Py_TYPE(array), "__dlpack_c_exchange_api__");
+  const dl_exchange* table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+  dl_tensor tensor;
+  const int works = table && table->major == 1 && table->describe && table->describe(array, &tensor) == 0;
+  Py_XDECREF(capsule); /* the table lives as long as the process */
+  PyErr_Clear();
+  return PyLong_FromVoidPtr(works ? (void*)table : NULL);
 }
-
-typedef struct { /* DLTensor */
-  char* data;
-  int32_t device_type, device_id, rank;
-  uint8_t type_code, type_bits;
-  uint16_t type_lanes;
-  int64_t *shape, *strides;
-  uint64_t byte_offset;
-} dl_tensor;
 
 static PyObject* tuple_of(const int64_t* numbers, int count) {
   if (!numbers && count > 0) Py_RETURN_NONE;
@@ -79,7 +52,8 @@ static PyObject* read_dlpack(PyObject* module, PyObject* capsule) {
 
 static PyMethodDef methods[] = {
     {"launch", launch, METH_VARARGS, NULL},
-    {"workspace_bytes", workspace_bytes, METH_VARARGS, NULL},
+    {"dispatch", (PyCFunction)(void (*)(void))dispatch, METH_FASTCALL, NULL},
+    {"exchange_api", exchange_api, METH_O, NULL},
     {"read_dlpack", read_dlpack, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,290 @@
+/* The hot path of a call: read the arrays, check them against a route, allocate and launch.
+ * Whatever does not match goes back to Python, which explains it or learns a new route. */
+#include "dispatch.h"
+
+#include <stdlib.h>
+
+enum { FAILED = -1, MISSED = 0, MATCHED = 1 };
+
+typedef struct {
+  PyObject* array; /* what `read` returned. It may be all that keeps the memory alive */
+  char *data, *low, *high;
+  float number;
+} value_seen;
+
+typedef struct {
+  const gw_route* route;
+  value_seen* seen; /* for each slot */
+  int64_t sizes[GW_MAX_VARIABLES], bound;
+  int grad_mode;
+} attempt;
+
+static int64_t evaluate(const attempt* call, gw_term term) {
+  for (int i = 0; term.variables >> i; ++i) {
+    if (term.variables >> i & 1) term.factor *= call->sizes[i];
+  }
+  return term.factor;
+}
+
+/* Consumes `flag`. */
+static int is_true(PyObject* flag) {
+  const int truth = flag ? PyObject_IsTrue(flag) : FAILED;
+  Py_XDECREF(flag);
+  return truth;
+}
+
+/* DLPack says nothing of these two. */
+static int is_plain_tensor(const attempt* call, const gw_slot* slot, PyObject* value) {
+  static PyObject *requires_grad, *is_neg;
+  if (!requires_grad && !(requires_grad = PyUnicode_InternFromString("requires_grad"))) return FAILED;
+  if (!is_neg && !(is_neg = PyUnicode_InternFromString("is_neg"))) return FAILED;
+  int odd = call->grad_mode ? is_true(PyObject_GetAttr(value, requires_grad)) : 0;
+  if (!odd && slot->may_be_negated) odd = is_true(PyObject_CallMethodObjArgs(value, is_neg, NULL));
+  return odd == FAILED ? FAILED : !odd;
+}
+
+static int read_by_exchange(const attempt* call, const gw_slot* slot, PyObject* value, dl_tensor* tensor) {
+  if (slot->exchange->describe(value, tensor)) {
+    PyErr_Clear(); /* Python's reader has the better message */
+    return MISSED;
+  }
+  tensor->data += tensor->byte_offset;
+  const int on_host = tensor->device_type == DL_CPU || tensor->device_type == DL_PINNED;
+  if (slot->device == GW_HOST ? !on_host : tensor->device_type != DL_CUDA || tensor->device_id != slot->device) {
+    return MISSED;
+  }
+  if (tensor->type_code != slot->type_code || tensor->type_bits * tensor->type_lanes != slot->type_bits) return MISSED;
+  return tensor->rank == slot->rank && (tensor->strides || !tensor->rank) ? is_plain_tensor(call, slot, value) : MISSED;
+}
+
+/* `tensor` comes with room for its shape and strides. */
+static int read_by_python(const gw_slot* slot, PyObject* value, value_seen* seen, dl_tensor* tensor) {
+  enum { ADDRESS, SHAPE, STRIDES, DTYPE, DEVICE };
+  if (!seen->array && !(seen->array = PyObject_CallFunctionObjArgs(slot->read, value, NULL))) return FAILED;
+  PyObject *shape = PyTuple_GetItem(seen->array, SHAPE), *strides = PyTuple_GetItem(seen->array, STRIDES);
+  if (PyTuple_GetItem(seen->array, DTYPE) != slot->expected || PyTuple_Size(shape) != slot->rank ||
+      PyLong_AsLong(PyTuple_GetItem(seen->array, DEVICE)) != slot->device) {
+    return PyErr_Occurred() ? FAILED : MISSED;
+  }
+  tensor->data = PyLong_AsVoidPtr(PyTuple_GetItem(seen->array, ADDRESS));
+  for (int axis = 0; axis < slot->rank; ++axis) {
+    tensor->shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(shape, axis));
+    tensor->strides[axis] = PyLong_AsLongLong(PyTuple_GetItem(strides, axis));
+  }
+  return PyErr_Occurred() ? FAILED : MATCHED;
+}
+
+/* The first axis that has a run-time size gives it its value. */
+static int match_size(attempt* call, gw_term term, int64_t size) {
+  if (!(term.variables & ~call->bound)) return size == evaluate(call, term);
+  const int variable = __builtin_ctzll(term.variables);
+  const int64_t unit = call->route->units[variable];
+  call->sizes[variable] = size, call->bound |= term.variables;
+  return size > 0 && (!unit || ((size | 16) & -(size | 16)) == unit);
+}
+
+/* The same test as check_distinct in aliasing.py: each stride must clear all the smaller ones. */
+static int overlaps_itself(const dl_tensor* tensor, int rank) {
+  for (int axis = 0; axis < rank; ++axis) {
+    int64_t reach = 0;
+    for (int other = 0; other < rank; ++other) {
+      const int64_t step = llabs(tensor->strides[other]);
+      if (other != axis && step <= llabs(tensor->strides[axis])) reach += step * (tensor->shape[other] - 1);
+    }
+    if (tensor->shape[axis] > 1 && llabs(tensor->strides[axis]) <= reach) return 1;
+  }
+  return 0;
+}
+
+static int match_array(attempt* call, const gw_slot* slot, PyObject* value, value_seen* seen) {
+  int64_t shape[GW_MAX_RANK], strides[GW_MAX_RANK];
+  dl_tensor tensor = {.shape = shape, .strides = strides};
+  const int read =
+      slot->exchange ? read_by_exchange(call, slot, value, &tensor) : read_by_python(slot, value, seen, &tensor);
+  if (read != MATCHED) return read;
+  for (int axis = 0; axis < slot->rank; ++axis) {
+    if (!match_size(call, slot->axes[axis], tensor.shape[axis])) return MISSED;
+  }
+  seen->data = seen->low = tensor.data, seen->high = tensor.data + slot->type_bits / 8;
+  for (int axis = 0; axis < slot->rank; ++axis) {
+    if (tensor.shape[axis] == 0) return seen->high = seen->low, MATCHED; /* nothing of it is touched */
+  }
+  if ((int64_t)((uintptr_t)tensor.data % 16) != slot->misalignment) return MISSED;
+  for (int axis = 0; axis < slot->rank; ++axis) {
+    if (tensor.shape[axis] == 1) continue; /* its stride says nothing */
+    if (tensor.strides[axis] != evaluate(call, slot->axes[slot->rank + axis])) return MISSED;
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * (slot->type_bits / 8);
+    *(reach < 0 ? &seen->low : &seen->high) += reach;
+  }
+  return !slot->on_write || !overlaps_itself(&tensor, slot->rank);
+}
+
+static int match_slot(attempt* call, int64_t index, PyObject* value) {
+  const gw_slot* slot = &call->route->slots[index];
+  value_seen* seen = &call->seen[index];
+  if ((PyObject*)Py_TYPE(value) != slot->type) return MISSED;
+  if (slot->kind == GW_ARRAY) return match_array(call, slot, value, seen);
+  if (slot->kind == GW_CONSTANT) return PyObject_RichCompareBool(value, slot->expected, Py_EQ);
+  seen->number = (float)PyFloat_AsDouble(value);
+  if (seen->number != -1 || !PyErr_Occurred()) return MATCHED;
+  PyErr_Clear();
+  return MISSED;
+}
+
+static int match_slots(attempt* call, int64_t first, PyObject* values) {
+  int outcome = MATCHED;
+  for (Py_ssize_t i = 0; outcome == MATCHED && i < PyTuple_Size(values); ++i) {
+    outcome = match_slot(call, first + i, PyTuple_GetItem(values, i));
+  }
+  return outcome;
+}
+
+/* By their spans alone. Python can tell whether views of one buffer really meet. */
+static int outputs_may_overlap(const attempt* call) {
+  const gw_route* route = call->route;
+  for (int64_t out = route->argument_count; out < route->argument_count + route->output_count; ++out) {
+    for (int64_t other = 0; other < out; ++other) {
+      const value_seen *a = &call->seen[out], *b = &call->seen[other];
+      const int in_place = route->slots[other].alias == out && a->data == b->data;
+      if (route->slots[other].kind == GW_ARRAY && a->low < b->high && b->low < a->high && !in_place) return 1;
+    }
+  }
+  return 0;
+}
+
+static PyObject* allocate_outputs(const attempt* call, PyObject* lead) {
+  const gw_route* route = call->route;
+  PyObject* outputs = PyTuple_New(route->output_count);
+  for (int64_t i = 0; outputs && i < route->output_count; ++i) {
+    const gw_slot* slot = &route->slots[route->argument_count + i];
+    PyObject* shape = PyTuple_New(slot->rank);
+    for (int axis = 0; shape && axis < slot->rank; ++axis) {
+      PyTuple_SetItem(shape, axis, PyLong_FromLongLong(evaluate(call, slot->axes[axis])));
+    }
+    PyObject* output = PyErr_Occurred() ? NULL : PyObject_CallFunctionObjArgs(slot->allocate, lead, shape, NULL);
+    Py_XDECREF(shape);
+    Py_CLEAR(call->seen[route->argument_count + i].array); /* an earlier route's output */
+    if (output) PyTuple_SetItem(outputs, i, output);
+    if (!output) Py_CLEAR(outputs);
+  }
+  return outputs;
+}
+
+static int find_stream(const gw_route* route, PyObject* lead, void** stream) {
+  const gw_slot* slot = &route->slots[route->lead];
+  if (slot->device == GW_HOST) return MATCHED;
+  if (slot->exchange) return slot->exchange->current_stream(DL_CUDA, slot->device, stream) ? FAILED : MATCHED;
+  PyObject* found = PyObject_CallFunctionObjArgs(route->stream, lead, NULL);
+  if (found) *stream = PyLong_AsVoidPtr(found);
+  Py_XDECREF(found);
+  return PyErr_Occurred() ? FAILED : MATCHED;
+}
+
+static int fail(const gw_route* route, int status, const gw_call* sizes) {
+  Py_XDECREF(PyObject_CallFunction(route->fail, "iLL", status, (long long)sizes->rows, (long long)sizes->batches));
+  return FAILED;
+}
+
+static int launch_once(const attempt* call, const gw_recipe* recipe, gw_call launch, const int64_t* shifts) {
+  const gw_route* route = call->route;
+  gw_port ports[route->port_count];
+  for (int64_t i = 0; i < route->port_count; ++i) {
+    const gw_binding* port = &route->ports[i];
+    if (route->slots[port->slot].kind == GW_NUMBER) {
+      ports[i].scalar = call->seen[port->slot].number;
+    } else {
+      ports[i].tensor = (gw_tensor){call->seen[port->slot].data + evaluate(call, port->offset) + shifts[i],
+                                    evaluate(call, port->batch_stride), evaluate(call, port->row_stride),
+                                    evaluate(call, port->col_stride)};
+    }
+  }
+  launch.ports = ports;
+  int status;
+  if (route->launch) {
+    PyObject* returned = PyObject_CallFunction(route->launch, "nnn", route->driver, recipe, &launch);
+    if (!returned) return FAILED;
+    status = PyLong_AsLong(returned);
+    Py_DECREF(returned);
+  } else {
+    PyThreadState* state = PyEval_SaveThread(); /* a full launch queue blocks */
+    status = gw_launch(route->driver, recipe, &launch);
+    PyEval_RestoreThread(state);
+  }
+  return status == GW_SUCCESS ? MATCHED : fail(route, status, &launch);
+}
+
+static int launch_all(const attempt* call, const gw_recipe* recipe, gw_call launch, PyObject* lead) {
+  const gw_route* route = call->route;
+  PyObject* workspace = NULL;
+  if (launch.workspace_bytes > 0) {
+    workspace = PyObject_CallFunction(route->workspace, "OL", lead, (long long)launch.workspace_bytes);
+    if (!workspace) return FAILED;
+    launch.workspace = PyLong_AsVoidPtr(PyTuple_GetItem(workspace, 0));
+  }
+  int outcome = find_stream(route, lead, &launch.stream);
+  for (int64_t i = 0; outcome == MATCHED && i < route->launch_count; ++i) {
+    outcome = launch_once(call, recipe, launch, route->shifts + i * route->port_count);
+  }
+  if (outcome == MATCHED && route->finish && is_true(PyObject_CallFunctionObjArgs(route->finish, lead, NULL)) < 0) {
+    outcome = FAILED;
+  }
+  Py_XDECREF(workspace);
+  return outcome;
+}
+
+/* `*outputs` is the tuple that was given, or NULL, in which case it is made. */
+static int take_route(attempt* call, PyObject* arguments, PyObject** outputs, int overlap_is_checked) {
+  const gw_route* route = call->route;
+  const gw_slot* output_slots = route->slots + route->argument_count;
+  const int given = *outputs != NULL;
+  if (PyTuple_Size(arguments) != route->argument_count) return MISSED;
+  if (given ? PyTuple_Size(*outputs) != route->output_count : !output_slots->allocate) return MISSED;
+  if (route->grad_mode && (call->grad_mode = is_true(PyObject_CallNoArgs(route->grad_mode))) < 0) return FAILED;
+  int outcome = match_slots(call, 0, arguments);
+  if (outcome != MATCHED) return outcome;
+
+  const gw_recipe* recipe = *route->recipe;
+  gw_call launch = {.rows = evaluate(call, route->rows), .batches = evaluate(call, route->batches)};
+  launch.workspace_bytes = gw_workspace_bytes(recipe, launch.rows, launch.batches);
+  if (launch.workspace_bytes == GW_NO_VARIANT) return MISSED;
+  if (launch.workspace_bytes < 0) return fail(route, (int)launch.workspace_bytes, &launch);
+
+  PyObject* lead = PyTuple_GetItem(arguments, route->lead);
+  if (!given && !(*outputs = allocate_outputs(call, lead))) return FAILED;
+  if ((outcome = match_slots(call, route->argument_count, *outputs)) != MATCHED) return outcome;
+  if (given && !overlap_is_checked) {
+    if (outputs_may_overlap(call)) return MISSED;
+    for (int64_t i = 0; i < route->output_count; ++i) {
+      if (is_true(PyObject_CallFunctionObjArgs(output_slots[i].on_write, PyTuple_GetItem(*outputs, i), NULL)) < 0) {
+        return FAILED;
+      }
+    }
+  }
+  return launch_all(call, recipe, launch, lead);
+}
+
+PyObject* gw_dispatch(PyObject* routes, PyObject* arguments, PyObject* out, int overlap_is_checked) {
+  if (PyTuple_Size(routes) <= 0) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+  const int several = PyTuple_Check(out) || PyList_Check(out);
+  PyObject* given = out == Py_None ? NULL : several ? PySequence_Tuple(out) : PyTuple_Pack(1, out);
+  if (out != Py_None && !given) return NULL;
+
+  value_seen seen[GW_MAX_SLOTS];
+  Py_ssize_t cleared = 0;
+  PyObject* results = NULL;
+  int outcome = MISSED;
+  for (Py_ssize_t i = 0; outcome == MISSED && i < PyTuple_Size(routes); ++i) {
+    const gw_route* route = PyLong_AsVoidPtr(PyTuple_GetItem(PyTuple_GetItem(routes, i), 0));
+    if (given && route->returns_tuple && !several) continue;
+    while (cleared < route->argument_count + route->output_count) seen[cleared++].array = NULL;
+
+    attempt call = {.route = route, .seen = seen};
+    PyObject* outputs = Py_XNewRef(given);
+    outcome = take_route(&call, arguments, &outputs, overlap_is_checked);
+    if (outcome == MATCHED) results = Py_NewRef(route->returns_tuple ? outputs : PyTuple_GetItem(outputs, 0));
+    Py_XDECREF(outputs);
+  }
+  for (Py_ssize_t i = 0; i < cleared; ++i) Py_XDECREF(seen[i].array);
+  Py_XDECREF(given);
+  return outcome == MISSED ? Py_NewRef(Py_None) : results;
+}

@@ -1,0 +1,63 @@
+/* A route holds all that Python has learnt about one kind of call, for any addresses and run-time sizes.
+ * runtime/route.py builds these structs, and keeps alive what they point to. */
+#ifndef GW_DISPATCH_H
+#define GW_DISPATCH_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "dlpack.h"
+#include "launcher.h"
+
+enum { GW_MAX_SLOTS = 1024, GW_MAX_VARIABLES = 8, GW_MAX_RANK = 64, GW_HOST = -1 };
+enum { GW_CONSTANT, GW_NUMBER, GW_ARRAY };
+
+/* `factor`, times each run-time size whose bit is set. */
+typedef struct {
+  int64_t factor, variables;
+} gw_term;
+
+/* What one argument or output must be. */
+typedef struct {
+  PyObject* type;
+  PyObject* expected;          /* a constant's value, or the type of an array's elements as `read` gives it */
+  PyObject* read;              /* value -> Array */
+  const dl_exchange* exchange; /* in place of `read`, for PyTorch */
+  PyObject* allocate;          /* (lead, shape) -> a new output, or NULL if it must be given */
+  PyObject* on_write;          /* called with an output that is given */
+  const gw_term* axes;         /* the sizes, then the strides */
+  int64_t kind, rank, type_code, type_bits, device;
+  int64_t misalignment;   /* its address modulo 16 */
+  int64_t may_be_negated; /* a PyTorch view whose sign is not in its memory */
+  int64_t alias;          /* the slot of an output that may lie exactly on this argument, or -1 */
+} gw_slot;
+
+/* Where one of the kernels' ports lies. */
+typedef struct {
+  int64_t slot;
+  gw_term offset; /* in bytes */
+  gw_term batch_stride, row_stride, col_stride;
+} gw_binding;
+
+typedef struct {
+  const gw_slot* slots; /* the arguments, then the outputs */
+  const gw_binding* ports;
+  const int64_t* shifts; /* for each launch, further bytes for each port */
+  const gw_driver* driver;
+  const gw_recipe* const* recipe; /* Python replaces it when it adds a variant */
+  /* Calls into Python. `lead` is the first array. All but the first three may be NULL. */
+  PyObject* stream;    /* lead -> its stream */
+  PyObject* workspace; /* (lead, bytes) -> (an address, its owner) */
+  PyObject* fail;      /* (status, rows, batches), and raises */
+  PyObject* grad_mode; /* -> whether an array that requires a gradient is an error */
+  PyObject* launch;    /* (driver, recipe, call) -> a status, around gw_launch */
+  PyObject* finish;    /* lead, after the launches */
+  gw_term rows, batches;
+  int64_t argument_count, output_count, port_count, launch_count, lead, returns_tuple;
+  int64_t units[GW_MAX_VARIABLES]; /* if not 0, the greatest power of two up to 16 that divides that size */
+} gw_route;
+
+/* Takes the first route that serves this call, and returns its results. Returns None if none does. */
+PyObject* gw_dispatch(PyObject* routes, PyObject* arguments, PyObject* out, int overlap_is_checked);
+
+#endif

@@ -1,0 +1,156 @@
+"""Routes in the memory layout of native/dispatch.h: what C needs to serve a kind of call by itself."""
+
+import ctypes
+from collections.abc import Hashable, Sequence
+from ctypes import POINTER, c_int64, c_void_p, py_object
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from gemmweave.errors import UnsupportedError
+from gemmweave.ir.graph import Graph
+from gemmweave.runtime.aliasing import may_lie_on
+from gemmweave.runtime.arrays import Array
+from gemmweave.runtime.device import Device
+from gemmweave.runtime.executable import Executable
+from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.libraries import DLPACK_TYPES
+from gemmweave.runtime.symbolic import MAX_VARIABLES, Term, formulas_of
+
+MAX_SLOTS, MAX_RANK = 1024, 64
+_CONSTANT, _NUMBER, _ARRAY = range(3)
+_TYPE_CODES = {dtype: code for (code, _), dtype in DLPACK_TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Example:
+    """A call that has passed every check."""
+
+    graph: Graph
+    arguments: tuple[Any, ...]  # as the caller gave them
+    values: Sequence[Any]  # as they were read
+    results: tuple[Any, ...]
+    outs: Sequence[Array]
+    names: Sequence[str]  # of the arguments, then the outputs
+    allocates: bool  # the results are new arrays
+
+    @property
+    def lead_index(self) -> int:
+        return next(index for index, value in enumerate(self.values) if isinstance(value, Array))
+
+    @property
+    def lead(self) -> tuple[Array, Any]:
+        return self.values[self.lead_index], self.arguments[self.lead_index]
+
+
+class Route(NamedTuple):
+    address: int
+    key: Hashable  # routes with equal keys serve the same calls
+    keeps_alive: object  # never the example's arrays
+
+
+def _int64s(*names: str) -> list[tuple[str, type]]:
+    return [(name, c_int64) for name in names]
+
+
+class _Term(ctypes.Structure):
+    _fields_ = _int64s(*Term._fields)
+
+
+class _Slot(ctypes.Structure):
+    _fields_ = (
+        *((name, py_object) for name in ("type", "expected", "read")),
+        ("exchange", c_void_p),
+        *((name, py_object) for name in ("allocate", "on_write")),
+        ("axes", POINTER(_Term)),
+        *_int64s("kind", "rank", "type_code", "type_bits", "device", "misalignment", "may_be_negated", "alias"),
+    )
+
+
+class _Binding(ctypes.Structure):
+    _fields_ = (("slot", c_int64), ("terms", _Term * 4))
+
+
+class _Route(ctypes.Structure):
+    _fields_ = (
+        ("slots", POINTER(_Slot)),
+        ("ports", POINTER(_Binding)),
+        ("shifts", POINTER(c_int64)),
+        *((name, c_void_p) for name in ("driver", "recipe")),
+        *((name, py_object) for name in ("stream", "workspace", "fail", "grad_mode", "launch", "finish")),
+        *((name, _Term) for name in ("rows", "batches")),
+        *_int64s("argument_count", "output_count", "port_count", "launch_count", "lead", "returns_tuple"),
+        ("units", c_int64 * MAX_VARIABLES),
+    )
+
+
+def learn_route(example: Example, executable: Executable, geometry: Geometry) -> Route:
+    graph, device, library = example.graph, executable.target, example.lead[0].library
+    assert isinstance(device, Device)
+    values = [*example.values, *example.outs]
+    if len(values) > MAX_SLOTS or any(len(each.shape) > MAX_RANK for each in values if isinstance(each, Array)):
+        raise UnsupportedError(f"{graph.name}: a call takes at most {MAX_SLOTS} arrays, of at most {MAX_RANK} axes")
+    formulas = formulas_of(geometry, values)
+    members = [_slot(example, index, formulas.arrays.get(index, ())) for index in range(len(values))]
+    terms = formulas.geometry
+    ports = [
+        _Binding(geometry.holder(port) % len(values), terms[2 + 4 * index :][:4])
+        for index, port in enumerate(graph.ports)
+    ]
+    grad_modes = (each.library.grad_mode for each in values if isinstance(each, Array))
+    hooks = {
+        "stream": library.stream,
+        "workspace": library.workspace,
+        "fail": executable.fail,
+        "grad_mode": next(filter(None, grad_modes), None),
+        "launch": device.around_launch(geometry),
+        "finish": library.finish,
+    }
+    slots = [_Slot(**each) for each in members]
+    route = _Route(
+        slots=_array(_Slot, slots),
+        ports=_array(_Binding, ports),
+        shifts=_array(c_int64, [shift for launch in geometry.launches for shift in launch]),
+        driver=ctypes.addressof(device.driver),
+        recipe=ctypes.addressof(executable.recipe),
+        **{name: hook for name, hook in hooks.items() if hook},
+        rows=terms[0],
+        batches=terms[1],
+        argument_count=len(example.values),
+        output_count=len(example.outs),
+        port_count=len(ports),
+        launch_count=len(geometry.launches),
+        lead=example.lead_index,
+        returns_tuple=graph.returns_tuple,
+        units=formulas.units,
+    )
+    guards = tuple(each.get(name) for each in members for name in ("type", "expected", "misalignment", "alias"))
+    key = (executable, example.allocates, guards, *formulas.arrays.values(), formulas.units)
+    return Route(ctypes.addressof(route), key, (route, slots, members, hooks))
+
+
+def _slot(example: Example, index: int, axes: Sequence[Term]) -> dict[str, Any]:
+    given, array = (*example.arguments, *example.results)[index], (*example.values, *example.outs)[index]
+    slot: dict[str, Any] = {"type": type(given), "alias": -1}
+    if not isinstance(array, Array):
+        return slot | ({"kind": _NUMBER} if isinstance(array, float) else {"kind": _CONSTANT, "expected": given})
+
+    library, name, count = array.library, example.names[index], len(example.values)
+    slot |= {"kind": _ARRAY, "rank": len(array.shape), "axes": _array(_Term, axes), "device": array.device}
+    slot |= {"expected": array.dtype, "type_code": _TYPE_CODES[array.dtype], "type_bits": 8 * array.dtype.size}
+    slot |= {"read": partial(library.read, name=name), "exchange": library.exchange(given)}
+    slot["misalignment"] = array.address % 16
+    # Only the imaginary part of a complex tensor is ever negated, and that is never contiguous.
+    slot["may_be_negated"] = not any(size > 1 and step == 1 for size, step in zip(*array[1:3], strict=True))
+    if index < count:
+        outs = enumerate(zip(example.graph.outputs, example.outs, strict=True), count)
+        twins = (at for at, (output, out) in outs if may_lie_on(example.graph, output, out, index, array))
+        return slot | {"alias": next(twins, -1)}
+    if example.allocates:
+        order = example.graph.outputs[index - count].order if len(array.shape) > 1 else "row"
+        slot["allocate"] = library.allocator(array.dtype, order)
+    return slot | {"on_write": library.on_write(name)}
+
+
+def _array(element: Any, items: Sequence[Any]) -> Any:
+    return (element * len(items))(*items)
