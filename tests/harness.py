@@ -124,7 +124,7 @@ class Bench:
                 _bytes(each)[:] = content
             self.run(fused, args, outs, completion)
             verdict = judge(
-                meaning._graph(*args), meaning._program.flatten(tuple(originals), {}), outs, fused._options.fast_accum
+                meaning._graph(*args), meaning._program.flatten(originals, {}), outs, fused._options.fast_accum
             )
             assert verdict.mismatches == 0, f"{verdict} with {completion} completion"
             for got, wanted in zip(outs, expected, strict=True) if exact else ():

@@ -27,9 +27,9 @@ class Watched:
         self.fused, self.meaning, self.convert = gw.fuse(program, device="emulator"), gw.fuse(program), convert
         self.slow, slowly = 0, self.fused._call_slowly
 
-        def counted(*args):
+        def counted(*args, **kwargs):
             self.slow += 1
-            return slowly(*args)
+            return slowly(*args, **kwargs)
 
         self.fused._call_slowly = counted
 
@@ -108,14 +108,19 @@ def test_another_layout_is_never_taken_for_the_first(convert, layout, which):
 
 def test_numbers_change_freely_and_constants_choose_the_program(convert):
     watched = Watched(residual, convert)
-    watched(*operands(8))
-    watched(*operands(8), 2.0)
-    watched(*operands(9), how="add", scale=-1.0)
+    for scale in (2.0, -1.0, 0.5):
+        watched(*operands(8), scale)
     assert watched.slow == 1
-    watched(*operands(8), 3)
-    watched(*operands(8), how="subtract")
-    watched(*operands(8), scale=0.5, how="".join(["sub", "tract"]))
-    assert watched.slow == 3
+    for _ in range(2):
+        watched(*operands(8))
+        watched(*operands(8), 3)
+        watched(*operands(8), how="add")
+        watched(*operands(8), scale=4.0)
+        watched(*operands(8), scale=0.5, how="subtract")
+        watched(*operands(8), how="".join(["sub", "tract"]), scale=2.0)
+    assert watched.slow == 6
+    with pytest.raises(gw.ArgumentError, match="unexpected keyword argument 'scales'"):
+        watched.fused(*operands(8), scales=4.0)
 
 
 def test_an_operand_that_is_broadcast_only_sometimes(convert):

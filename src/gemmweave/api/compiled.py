@@ -7,18 +7,17 @@ from gemmweave.api.explain import explain
 from gemmweave.plan.program import Plan
 from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.launcher import Dispatcher
 
 
-class Compiled:
+class Compiled(Dispatcher):
     """A fused function, with the kernels that it has for one set of arguments. Call it as you would the function."""
 
     def __init__(self, function: Any, arguments: Sequence[Any], executable: Executable, geometry: Geometry) -> None:
         self._function, self._arguments = function, arguments
         self._executable, self._geometry = executable, geometry
         self._variant = executable.variant(geometry)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+        self._routes, self._call_slowly = function._routes, function._call_slowly
 
     def __repr__(self) -> str:
         return f"<compiled {self._executable.graph.name}: {self.plan}>"

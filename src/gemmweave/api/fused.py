@@ -22,7 +22,7 @@ from gemmweave.runtime.arrays import HOST, Array
 from gemmweave.runtime.device import Device, Target
 from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import Geometry, fold, output_specs
-from gemmweave.runtime.launcher import native
+from gemmweave.runtime.launcher import Dispatcher, native
 from gemmweave.runtime.route import Example, Route, learn_route
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class _Call:
     outputs: list[Spec]
 
 
-class Fused:
+class Fused(Dispatcher):
     """Call it with arrays. `out=` takes the arrays to write into."""
 
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
@@ -52,21 +52,16 @@ class Fused:
         self._program = Program(function)
         self._graphs: dict[Hashable, list[Graph]] = {}
         self._calls: dict[Hashable, _Call] = {}
-        self._routes: tuple[Route, ...] = ()  # the newest first
-        self._dispatch: Callable[..., Any]
+        self._routes: list[tuple[Route, ...]] = [()]  # the newest first, in a cell that each Compiled shares
         self._executables: dict[Hashable, Executable] = {}
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
         return f"<fused {self._program.name}{self._program.signature}>"
 
-    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        arguments = self._program.flatten(args, kwargs)
-        results = self._dispatch(self._routes, arguments, out, False) if self._routes else None
-        return self._call_slowly(arguments, out) if results is None else results
-
-    def _call_slowly(self, arguments: tuple[Any, ...], out: Any) -> Any:
+    def _call_slowly(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """For a call that no route serves: checks everything, with the reasons, and learns one if it can."""
+        arguments = self._program.flatten(args, kwargs)
         values = read_arguments(self._program, arguments)
         lead = lead_array(self._program, values)
         if lead is None or any(isinstance(value, Spec) for value in values):
@@ -76,7 +71,7 @@ class Fused:
             arguments[next(index for index, value in enumerate(values) if value is lead)],
         )
         if out is None:
-            results = tuple(lead.library.allocator(spec.dtype, spec.order)(like, spec.shape) for spec in call.outputs)
+            results = tuple(lead.library.allocator(lead, spec)(like, *spec.shape) for spec in call.outputs)
             outs = [lead.library.read(result, "the output") for result in results]
         else:
             outs = read_outs(call.graph, out, call.outputs, lead)
@@ -90,9 +85,12 @@ class Fused:
             if out is not None:
                 check_overlap(call.graph, _laid(values), outs, out_names(call.graph))
             # Outputs whose spans meet an input's always come here, though a route may be known.
-            if out is None or not self._routes or self._dispatch(self._routes, arguments, results, True) is None:
+            if out is None or native().dispatch(self._routes[0], args, kwargs, results) is None:
                 names = [*map(self._program.name_of, range(len(values))), *out_names(call.graph)]
-                self._launch(Example(call.graph, arguments, values, results, outs, names, allocates=out is None))
+                places = self._program.places(len(args), kwargs)
+                route = self._learn(Example(call.graph, arguments, places, values, results, outs, names, out is None))
+                if route and native().dispatch((route,), args, kwargs, results) is None:
+                    raise ArgumentError(f"{call.graph.name}: an argument's shape or strides changed during the call")
         return results if call.graph.returns_tuple else results[0]
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
@@ -114,7 +112,8 @@ class Fused:
         """The graph that these arguments select."""
         return self._call_for(read_arguments(self._program, self._program.flatten(args, kwargs))).graph
 
-    def _launch(self, example: Example) -> None:
+    def _learn(self, example: Example) -> Route | None:
+        """Loads the kernels, and remembers a route to them. An empty call needs neither, and is finished here."""
         graph, (lead, like) = example.graph, example.lead
         executable, geometry = self._prepare(graph, example.values, example.outs, self._target(lead))
         if 0 in (geometry.rows, geometry.batches) or all(output.value.width == 0 for output in graph.outputs):
@@ -123,14 +122,13 @@ class Fused:
                 executable.target.zero(array, 0 if lead.device == HOST else lead.library.stream(like))
             if lead.library.finish:
                 lead.library.finish(like)
-            return
+            return None
         executable.load(geometry)
         route = learn_route(example, executable, geometry)
         with self._lock:
-            self._dispatch = native().dispatch
-            self._routes = (route, *(each for each in self._routes[: REMEMBERED_ROUTES - 1] if each.key != route.key))
-        if self._dispatch((route,), example.arguments, example.results, True) is None:
-            raise ArgumentError(f"{graph.name}: an argument changed its shape, strides or type during the call")
+            others = (each for each in self._routes[0][: REMEMBERED_ROUTES - 1] if each.key != route.key)
+            self._routes[0] = (route, *others)
+        return route
 
     def _prepare(
         self, graph: Graph, values: Sequence[Value], outs: Sequence[Array | Spec], target: Target

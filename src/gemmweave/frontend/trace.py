@@ -1,8 +1,7 @@
 """Runs a Python function on traced values, and freezes what it did into a graph."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,28 +30,21 @@ class Program:
         self._positional = [each.name for each in parameters if each.kind < Kind.VAR_POSITIONAL]
         self._keywords = [each.name for each in parameters if each.kind is Kind.KEYWORD_ONLY]
         self._rest = next((each.name for each in parameters if each.kind is Kind.VAR_POSITIONAL), None)
-        self._defaults = tuple(each.default for each in parameters)
-        self._arrangers: dict[object, Callable[[tuple[Any, ...]], tuple[Any, ...]]] = {}
 
-    def flatten(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        """`bind` takes microseconds, so it is asked once for each way of calling."""
-        way = (len(args), *kwargs) if kwargs else len(args)
-        arrange = self._arrangers.get(way) or self._arrangers.setdefault(way, self._arranger(len(args), list(kwargs)))
-        return arrange((*args, *kwargs.values()) if kwargs else args)
-
-    def _arranger(self, count: int, names: list[str]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-        given = count + len(names)
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         try:
-            bound = self.signature.bind(*range(count), **dict(zip(names, range(count, given), strict=True))).arguments
+            bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentError(f"{self.name}{self.signature}: {error}") from None
-        unless_given = {name: given + index for index, name in enumerate(self.signature.parameters)}
-        places = [bound.get(name, unless_given[name]) for name in (*self._positional, *self._keywords)]
-        places += bound.get(self._rest or "", ())
-        if places == list(range(given)):
-            return tuple
-        pick, defaults = itemgetter(*places, 0), self._defaults  # with one place alone it would give no tuple
-        return lambda values: tuple(pick(values + defaults)[:-1])
+        bound.apply_defaults()
+        named = [bound.arguments[name] for name in (*self._positional, *self._keywords)]
+        return [*named, *(bound.arguments[self._rest] if self._rest else ())]
+
+    def places(self, count: int, names: Collection[str]) -> list[int | str | None]:
+        """Where each flat argument is in a call with `count` by position and these by name. None is its default."""
+        first = len(self._positional)
+        named = (name if name in names else None for name in (*self._positional[count:], *self._keywords))
+        return [*range(min(count, first)), *named, *range(first, count)]
 
     def unflatten(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         first, rest = len(self._positional), len(self._positional) + len(self._keywords)

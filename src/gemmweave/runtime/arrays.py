@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmweave.ir.dtypes import FP32, DType, Numbers
-from gemmweave.ir.spec import Shape
+from gemmweave.ir.spec import Shape, Spec
 
 HOST = -1
 
@@ -48,11 +48,8 @@ class Array(NamedTuple):
         return np.ndarray(self.shape, self.dtype.numpy, memory, self.address - low, strides)
 
 
-Allocator = Callable[[Any, Shape], Any]
-
-
 class Library(ABC):
-    """`like` is always one of the library's own arrays, on the device that is meant."""
+    """`like` is one of the library's own arrays, on the device that is meant."""
 
     name: str
     grad_mode: Callable[[], bool] | None = None  # whether an array that requires a gradient is an error now
@@ -66,8 +63,8 @@ class Library(ABC):
         return 0
 
     @abstractmethod
-    def allocator(self, dtype: DType, order: str) -> Allocator:
-        """What makes a new array, given `like` and a shape."""
+    def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
+        """What makes new arrays of this type, order and rank. It is called as `(like, *shape)`."""
 
     def stream(self, like: Any) -> int:
         """The stream that the library would use for the next operation on this GPU array."""
@@ -75,9 +72,10 @@ class Library(ABC):
 
     def workspace(self, like: Any, nbytes: int) -> tuple[int, object]:
         """Memory for one call, and its owner. A library's own allocator knows its streams and captured graphs."""
-        array = self.read(self.allocator(FP32, "row")(like, (-(-nbytes // 4),)), "the workspace")
+        spec = Spec((-(-nbytes // 4),), FP32)
+        array = self.read(self.allocator(self.read(like, "an array"), spec)(like, *spec.shape), "the workspace")
         return array.address, array
 
     def on_write(self, name: str) -> Callable[[Any], None]:
-        """What is called with an `out`. It raises if that cannot be one."""
-        return lambda value: None
+        """What is called with a tuple of one `out`. It raises if that cannot be one."""
+        return lambda outs: None

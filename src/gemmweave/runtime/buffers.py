@@ -1,6 +1,7 @@
 """GPU arrays of gemmweave's own, so that the command line needs no framework."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from gemmweave.ir.dtypes import DType, Numbers, as_dtype
 from gemmweave.ir.spec import Shape, Spec
-from gemmweave.runtime.arrays import HOST, Allocator, Array, Library
+from gemmweave.runtime.arrays import HOST, Array, Library
 from gemmweave.runtime.cuda import CudaDevice, call
 
 
@@ -75,8 +76,8 @@ class Buffers(Library):
         address, ordinal = value.memory.address + value.offset, value.memory.device.ordinal
         return Array(address, value.shape, value.strides, value.dtype, ordinal, self, value)
 
-    def allocator(self, dtype: DType, order: str) -> Allocator:
-        return lambda like, shape: Buffer.empty(like.memory.device, Spec(shape, dtype, order), like.stream)
+    def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
+        return lambda like, *shape: Buffer.empty(like.memory.device, Spec(shape, spec.dtype, spec.order), like.stream)
 
     def stream(self, like: Any) -> int:
         return int(like.stream)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ctypes import POINTER, c_int32, c_int64, c_void_p
 from functools import cache
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gemmweave.codegen.recipe import Field, Kernel
 from gemmweave.errors import Error, UnsupportedError
@@ -17,9 +17,17 @@ MAX_PARAMETER_BYTES = 32764
 MAX_PORTS = 1024
 
 
+try:
+    from gemmweave.runtime._native import Dispatcher as Dispatcher
+except ImportError:  # planning and the NumPy path work without the launcher
+
+    class Dispatcher:  # type: ignore[no-redef]
+        def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._call_slowly(*args, **kwargs)
+
+
 @cache
 def native() -> ModuleType:
-    """Imported on first use, since planning and the NumPy path work without it."""
     try:
         from gemmweave.runtime import _native
     except ImportError as error:

@@ -10,7 +10,7 @@ import numpy as np
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, FP32, DType, as_dtype
 from gemmweave.ir.spec import Shape, Spec, swap_last
-from gemmweave.runtime.arrays import HOST, Allocator, Array, Library
+from gemmweave.runtime.arrays import HOST, Array, Library
 from gemmweave.runtime.buffers import Allocation, Buffer, Buffers
 from gemmweave.runtime.cuda import cuda_device
 from gemmweave.runtime.launcher import native
@@ -38,10 +38,10 @@ def _aligned(address: int, dtype: DType, name: str) -> int:
     return address
 
 
-def _empty(module: Any, shape: Shape, dtype: DType, order: str) -> Any:
-    if order == "row":
-        return module.empty(shape, dtype.numpy)
-    return module.empty(swap_last(shape), dtype.numpy).swapaxes(-1, -2)
+def _empty(module: Any, shape: Shape, spec: Spec) -> Any:
+    if spec.order == "row":
+        return module.empty(shape, spec.dtype.numpy)
+    return module.empty(swap_last(shape), spec.dtype.numpy).swapaxes(-1, -2)
 
 
 class NumPy(Library):
@@ -59,12 +59,12 @@ class NumPy(Library):
             value,
         )
 
-    def allocator(self, dtype: DType, order: str) -> Allocator:
-        return lambda _, shape: _empty(np, shape, dtype, order)
+    def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
+        return lambda _, *shape: _empty(np, shape, spec)
 
     def on_write(self, name: str) -> Callable[[Any], None]:
-        def check(value: Any) -> None:
-            if not value.flags.writeable:
+        def check(outs: Any) -> None:
+            if not outs[0].flags.writeable:
                 raise ArgumentError(f"{name} is read-only; pass a writable array")
 
         return check
@@ -91,11 +91,11 @@ class PyTorch(Library):
         plain = type(value) in (self._torch.Tensor, self._torch.nn.Parameter)  # a subclass may mean anything
         return int(native().exchange_api(value)) if plain else 0
 
-    def allocator(self, dtype: DType, order: str) -> Allocator:
-        own = getattr(self._torch, dtype.numpy.name)
-        if order == "row":
-            return partial(self._torch.Tensor.new_empty, dtype=own)
-        return lambda like, shape: like.new_empty_strided(shape, Spec(shape, dtype, order).strides, dtype=own)
+    def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
+        dtype, new_empty = getattr(self._torch, spec.dtype.numpy.name), self._torch.Tensor.new_empty
+        if spec.order == "row" and spec.shape:  # a tuple of sizes and a dtype would each cost half a microsecond
+            return cast(Callable[..., Any], new_empty) if like.dtype is spec.dtype else partial(new_empty, dtype=dtype)
+        return lambda like, *shape: like.new_empty_strided(shape, Spec(shape, dtype, spec.order).strides, dtype=dtype)
 
     def stream(self, like: Any) -> int:
         return int(self._torch._C._cuda_getCurrentRawStream(like.get_device()))
@@ -106,7 +106,7 @@ class PyTorch(Library):
 
     def on_write(self, name: str) -> Callable[[Any], None]:
         """So that autograd notices if it had saved the old contents."""
-        return cast(Callable[[Any], None], self._torch.autograd.graph.increment_version)
+        return cast(Callable[[Any], None], self._torch._C._increment_version)
 
 
 class CuPy(Library):
@@ -120,10 +120,10 @@ class CuPy(Library):
         address = _aligned(value.data.ptr, dtype, name)
         return Array(address, value.shape, _in_elements(value, name), dtype, value.device.id, self, value)
 
-    def allocator(self, dtype: DType, order: str) -> Allocator:
-        def allocate(like: Any, shape: Shape) -> Any:
+    def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
+        def allocate(like: Any, *shape: int) -> Any:
             with like.device:
-                return _empty(self._cupy, shape, dtype, order)
+                return _empty(self._cupy, shape, spec)
 
         return allocate
 
@@ -149,8 +149,10 @@ class DLPack(Library):
         strides = Spec(shape, dtype).strides if strides is None else strides
         return Array(address, shape, strides, dtype, device, self, (value, capsule))
 
-    def allocator(self, dtype: DType, order: str) -> Allocator:
-        def allocate(like: Any, shape: Shape) -> Any:
+    def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
+        dtype = spec.dtype
+
+        def allocate(like: Any, *shape: int) -> Any:
             namespace: Any = like.__array_namespace__() if hasattr(like, "__array_namespace__") else None
             if not hasattr(namespace, dtype.numpy.name):
                 raise ArgumentError(f"gemmweave cannot make a {dtype} {type(like).__name__}; pass one as out=")
@@ -190,7 +192,7 @@ class Jax(DLPack):
         return super().read(value, name)
 
     def on_write(self, name: str) -> Callable[[Any], None]:
-        def refuse(value: Any) -> None:
+        def refuse(outs: Any) -> None:
             raise ArgumentError(f"{name} is a JAX array, which cannot change; leave out= away and use the result")
 
         return refuse

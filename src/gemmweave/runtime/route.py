@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.graph import Graph
+from gemmweave.ir.spec import Spec
 from gemmweave.runtime.aliasing import may_lie_on
 from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.device import Device
@@ -27,7 +28,8 @@ class Example:
     """A call that has passed every check."""
 
     graph: Graph
-    arguments: tuple[Any, ...]  # as the caller gave them
+    arguments: Sequence[Any]  # as the caller gave them
+    places: Sequence[int | str | None]  # each one's position or keyword, or None for a default
     values: Sequence[Any]  # as they were read
     results: tuple[Any, ...]
     outs: Sequence[Array]
@@ -59,11 +61,13 @@ class _Term(ctypes.Structure):
 
 class _Slot(ctypes.Structure):
     _fields_ = (
-        *((name, py_object) for name in ("type", "expected", "read")),
+        *((name, py_object) for name in ("keyword", "fallback", "type", "expected", "read")),
         ("exchange", c_void_p),
         *((name, py_object) for name in ("allocate", "on_write")),
         ("axes", POINTER(_Term)),
-        *_int64s("kind", "rank", "type_code", "type_bits", "device", "misalignment", "may_be_negated", "alias"),
+        *_int64s(
+            "position", "kind", "rank", "type_code", "type_bits", "device", "misalignment", "may_be_negated", "alias"
+        ),
     )
 
 
@@ -79,7 +83,8 @@ class _Route(ctypes.Structure):
         *((name, c_void_p) for name in ("driver", "recipe")),
         *((name, py_object) for name in ("stream", "workspace", "fail", "grad_mode", "launch", "finish")),
         *((name, _Term) for name in ("rows", "batches")),
-        *_int64s("argument_count", "output_count", "port_count", "launch_count", "lead", "returns_tuple"),
+        *_int64s("positional_count", "keyword_count", "argument_count", "output_count"),
+        *_int64s("port_count", "launch_count", "lead", "returns_tuple"),
         ("units", c_int64 * MAX_VARIABLES),
     )
 
@@ -116,6 +121,8 @@ def learn_route(example: Example, executable: Executable, geometry: Geometry) ->
         **{name: hook for name, hook in hooks.items() if hook},
         rows=terms[0],
         batches=terms[1],
+        positional_count=sum(isinstance(place, int) for place in example.places),
+        keyword_count=sum(isinstance(place, str) for place in example.places),
         argument_count=len(example.values),
         output_count=len(example.outs),
         port_count=len(ports),
@@ -125,13 +132,16 @@ def learn_route(example: Example, executable: Executable, geometry: Geometry) ->
         units=formulas.units,
     )
     guards = tuple(each.get(name) for each in members for name in ("type", "expected", "misalignment", "alias"))
-    key = (executable, example.allocates, guards, *formulas.arrays.values(), formulas.units)
+    key = (executable, example.allocates, tuple(example.places), guards, *formulas.arrays.values(), formulas.units)
     return Route(ctypes.addressof(route), key, (route, slots, members, hooks))
 
 
 def _slot(example: Example, index: int, axes: Sequence[Term]) -> dict[str, Any]:
     given, array = (*example.arguments, *example.results)[index], (*example.values, *example.outs)[index]
-    slot: dict[str, Any] = {"type": type(given), "alias": -1}
+    slot: dict[str, Any] = {"type": type(given), "alias": -1, "position": -1}
+    for place in example.places[index:][:1]:
+        where = "position" if isinstance(place, int) else "keyword" if place else "fallback"
+        slot[where] = given if place is None else place
     if not isinstance(array, Array):
         return slot | ({"kind": _NUMBER} if isinstance(array, float) else {"kind": _CONSTANT, "expected": given})
 
@@ -147,8 +157,8 @@ def _slot(example: Example, index: int, axes: Sequence[Term]) -> dict[str, Any]:
         twins = (at for at, (output, out) in outs if may_lie_on(example.graph, output, out, index, array))
         return slot | {"alias": next(twins, -1)}
     if example.allocates:
-        order = example.graph.outputs[index - count].order if len(array.shape) > 1 else "row"
-        slot["allocate"] = library.allocator(array.dtype, order)
+        spec = Spec(array.shape, array.dtype, example.graph.outputs[index - count].order)
+        slot["allocate"] = library.allocator(example.lead[0], spec)
     return slot | {"on_write": library.on_write(name)}
 
 

@@ -131,10 +131,27 @@ static int match_slot(attempt* call, int64_t index, PyObject* value) {
   return MISSED;
 }
 
-static int match_slots(attempt* call, int64_t first, PyObject* values) {
+/* Borrowed, or NULL if a keyword is missing. */
+static PyObject* find_argument(const gw_slot* slot, const gw_request* request) {
+  if (slot->position >= 0) return PyTuple_GetItem(request->args, slot->position);
+  return slot->keyword ? PyDict_GetItem(request->kwargs, slot->keyword) : slot->fallback;
+}
+
+static int match_arguments(attempt* call, const gw_request* request) {
+  const gw_route* route = call->route;
+  int outcome =
+      PyTuple_Size(request->args) == route->positional_count && request->keyword_count == route->keyword_count;
+  for (int64_t i = 0; outcome == MATCHED && i < route->argument_count; ++i) {
+    PyObject* value = find_argument(&route->slots[i], request);
+    outcome = value ? match_slot(call, i, value) : MISSED;
+  }
+  return outcome;
+}
+
+static int match_outputs(attempt* call, PyObject* outputs) {
   int outcome = MATCHED;
-  for (Py_ssize_t i = 0; outcome == MATCHED && i < PyTuple_Size(values); ++i) {
-    outcome = match_slot(call, first + i, PyTuple_GetItem(values, i));
+  for (int64_t i = 0; outcome == MATCHED && i < call->route->output_count; ++i) {
+    outcome = match_slot(call, call->route->argument_count + i, PyTuple_GetItem(outputs, i));
   }
   return outcome;
 }
@@ -157,12 +174,13 @@ static PyObject* allocate_outputs(const attempt* call, PyObject* lead) {
   PyObject* outputs = PyTuple_New(route->output_count);
   for (int64_t i = 0; outputs && i < route->output_count; ++i) {
     const gw_slot* slot = &route->slots[route->argument_count + i];
-    PyObject* shape = PyTuple_New(slot->rank);
-    for (int axis = 0; shape && axis < slot->rank; ++axis) {
-      PyTuple_SetItem(shape, axis, PyLong_FromLongLong(evaluate(call, slot->axes[axis])));
+    PyObject* args = PyTuple_New(1 + slot->rank);
+    if (args) PyTuple_SetItem(args, 0, Py_NewRef(lead));
+    for (int axis = 0; args && axis < slot->rank; ++axis) {
+      PyTuple_SetItem(args, 1 + axis, PyLong_FromLongLong(evaluate(call, slot->axes[axis])));
     }
-    PyObject* output = PyErr_Occurred() ? NULL : PyObject_CallFunctionObjArgs(slot->allocate, lead, shape, NULL);
-    Py_XDECREF(shape);
+    PyObject* output = PyErr_Occurred() ? NULL : PyObject_Call(slot->allocate, args, NULL);
+    Py_XDECREF(args);
     Py_CLEAR(call->seen[route->argument_count + i].array); /* an earlier route's output */
     if (output) PyTuple_SetItem(outputs, i, output);
     if (!output) Py_CLEAR(outputs);
@@ -232,15 +250,26 @@ static int launch_all(const attempt* call, const gw_recipe* recipe, gw_call laun
   return outcome;
 }
 
+static int announce_writes(const gw_route* route, PyObject* outputs) {
+  for (int64_t i = 0; i < route->output_count; ++i) {
+    PyObject* one = PyTuple_GetSlice(outputs, i, i + 1);
+    PyObject* on_write = route->slots[route->argument_count + i].on_write;
+    const int outcome = is_true(one ? PyObject_CallFunctionObjArgs(on_write, one, NULL) : NULL);
+    Py_XDECREF(one);
+    if (outcome == FAILED) return FAILED;
+  }
+  return MATCHED;
+}
+
 /* `*outputs` is the tuple that was given, or NULL, in which case it is made. */
-static int take_route(attempt* call, PyObject* arguments, PyObject** outputs, int overlap_is_checked) {
+static int take_route(attempt* call, const gw_request* request, PyObject** outputs) {
   const gw_route* route = call->route;
-  const gw_slot* output_slots = route->slots + route->argument_count;
   const int given = *outputs != NULL;
-  if (PyTuple_Size(arguments) != route->argument_count) return MISSED;
-  if (given ? PyTuple_Size(*outputs) != route->output_count : !output_slots->allocate) return MISSED;
+  if (given ? PyTuple_Size(*outputs) != route->output_count : !route->slots[route->argument_count].allocate) {
+    return MISSED;
+  }
   if (route->grad_mode && (call->grad_mode = is_true(PyObject_CallNoArgs(route->grad_mode))) < 0) return FAILED;
-  int outcome = match_slots(call, 0, arguments);
+  int outcome = match_arguments(call, request);
   if (outcome != MATCHED) return outcome;
 
   const gw_recipe* recipe = *route->recipe;
@@ -249,25 +278,20 @@ static int take_route(attempt* call, PyObject* arguments, PyObject** outputs, in
   if (launch.workspace_bytes == GW_NO_VARIANT) return MISSED;
   if (launch.workspace_bytes < 0) return fail(route, (int)launch.workspace_bytes, &launch);
 
-  PyObject* lead = PyTuple_GetItem(arguments, route->lead);
+  PyObject* lead = find_argument(&route->slots[route->lead], request);
   if (!given && !(*outputs = allocate_outputs(call, lead))) return FAILED;
-  if ((outcome = match_slots(call, route->argument_count, *outputs)) != MATCHED) return outcome;
-  if (given && !overlap_is_checked) {
-    if (outputs_may_overlap(call)) return MISSED;
-    for (int64_t i = 0; i < route->output_count; ++i) {
-      if (is_true(PyObject_CallFunctionObjArgs(output_slots[i].on_write, PyTuple_GetItem(*outputs, i), NULL)) < 0) {
-        return FAILED;
-      }
-    }
+  outcome = match_outputs(call, *outputs);
+  if (outcome == MATCHED && given && !request->out_is_checked) {
+    outcome = outputs_may_overlap(call) ? MISSED : announce_writes(route, *outputs);
   }
-  return launch_all(call, recipe, launch, lead);
+  return outcome == MATCHED ? launch_all(call, recipe, launch, lead) : outcome;
 }
 
-PyObject* gw_dispatch(PyObject* routes, PyObject* arguments, PyObject* out, int overlap_is_checked) {
-  if (PyTuple_Size(routes) <= 0) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-  const int several = PyTuple_Check(out) || PyList_Check(out);
-  PyObject* given = out == Py_None ? NULL : several ? PySequence_Tuple(out) : PyTuple_Pack(1, out);
-  if (out != Py_None && !given) return NULL;
+PyObject* gw_dispatch(PyObject* routes, const gw_request* request) {
+  PyObject* const out = request->out;
+  const int several = out && (PyTuple_Check(out) || PyList_Check(out));
+  PyObject* given = !out ? NULL : several ? PySequence_Tuple(out) : PyTuple_Pack(1, out);
+  if (out && !given) return NULL;
 
   value_seen seen[GW_MAX_SLOTS];
   Py_ssize_t cleared = 0;
@@ -280,7 +304,7 @@ PyObject* gw_dispatch(PyObject* routes, PyObject* arguments, PyObject* out, int 
 
     attempt call = {.route = route, .seen = seen};
     PyObject* outputs = Py_XNewRef(given);
-    outcome = take_route(&call, arguments, &outputs, overlap_is_checked);
+    outcome = take_route(&call, request, &outputs);
     if (outcome == MATCHED) results = Py_NewRef(route->returns_tuple ? outputs : PyTuple_GetItem(outputs, 0));
     Py_XDECREF(outputs);
   }

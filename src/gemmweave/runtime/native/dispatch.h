@@ -19,14 +19,15 @@ typedef struct {
 
 /* What one argument or output must be. */
 typedef struct {
+  PyObject *keyword, *fallback; /* an argument that has no position is given by name, or else is this default */
   PyObject* type;
   PyObject* expected;          /* a constant's value, or the type of an array's elements as `read` gives it */
   PyObject* read;              /* value -> Array */
   const dl_exchange* exchange; /* in place of `read`, for PyTorch */
-  PyObject* allocate;          /* (lead, shape) -> a new output, or NULL if it must be given */
-  PyObject* on_write;          /* called with an output that is given */
+  PyObject* allocate;          /* (lead, *shape) -> a new output, or NULL if it must be given */
+  PyObject* on_write;          /* called with a tuple of the output, if it is given */
   const gw_term* axes;         /* the sizes, then the strides */
-  int64_t kind, rank, type_code, type_bits, device;
+  int64_t position, kind, rank, type_code, type_bits, device;
   int64_t misalignment;   /* its address modulo 16 */
   int64_t may_be_negated; /* a PyTorch view whose sign is not in its memory */
   int64_t alias;          /* the slot of an output that may lie exactly on this argument, or -1 */
@@ -53,11 +54,19 @@ typedef struct {
   PyObject* launch;    /* (driver, recipe, call) -> a status, around gw_launch */
   PyObject* finish;    /* lead, after the launches */
   gw_term rows, batches;
-  int64_t argument_count, output_count, port_count, launch_count, lead, returns_tuple;
+  int64_t positional_count, keyword_count, argument_count, output_count, port_count, launch_count, lead, returns_tuple;
   int64_t units[GW_MAX_VARIABLES]; /* if not 0, the greatest power of two up to 16 that divides that size */
 } gw_route;
 
-/* Takes the first route that serves this call, and returns its results. Returns None if none does. */
-PyObject* gw_dispatch(PyObject* routes, PyObject* arguments, PyObject* out, int overlap_is_checked);
+typedef struct {
+  PyObject *args, *kwargs;  /* a tuple, and a dict or NULL */
+  PyObject* out;            /* or NULL */
+  Py_ssize_t keyword_count; /* besides `out` */
+  int out_is_checked;
+} gw_request;
+
+/* Takes the first route that serves the request, and returns its results. Returns None if none does.
+ * Each route is a tuple: the address of a gw_route, and whatever keeps that alive. */
+PyObject* gw_dispatch(PyObject* routes, const gw_request* request);
 
 #endif
