@@ -55,11 +55,11 @@ class Captured:
 class Case:
     """A workload's data, and what its results must be."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, copies: int | None = None) -> None:
         torch.manual_seed(0)
         self.workload, self.inputs = workload, workload.inputs()
         self.input_bytes = sum(each.nbytes for each in self.inputs)
-        count = copies_for_cold_cache(self.input_bytes)
+        count = copies or copies_for_cold_cache(self.input_bytes)
         self.copies = [self.inputs, *([each.clone() for each in self.inputs] for _ in range(count - 1))]
         self._expected = as_tuple(workload.reference(*self.inputs))
 

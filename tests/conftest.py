@@ -28,3 +28,11 @@ def plans_only(monkeypatch):
     """Plans for a typical card, and compiles nothing."""
     monkeypatch.setattr(cuda, "why_no_gpu", lambda: "the test hides it")
     monkeypatch.setattr(Target, "compile", lambda self, kernel: Binary(b""))
+
+
+@pytest.fixture(autouse=True)
+def tuning_file(monkeypatch, tmp_path):
+    """No test sees the user's tuning, or adds to it."""
+    monkeypatch.delenv("GEMMWEAVE_TUNING", raising=False)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    return tmp_path / "data" / "gemmweave" / "tuning.json"

@@ -34,7 +34,7 @@ def compile_afresh(arch="sm_80"):
 
 def test_a_hit_does_not_compile_and_keeps_the_compilers_report(folder, builds):
     assert compile_afresh() == compile_afresh()
-    assert len(builds) == len(list(folder.iterdir())) == 1
+    assert len(builds) == 1 and len(list(folder.iterdir())) == 2  # the plan and the kernel
 
 
 def test_another_architecture_or_a_changed_header_is_a_miss(folder, builds, monkeypatch):
@@ -57,8 +57,8 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_entry_is_built_again_and_mended(folder, builds, damage):
     expected = compile_afresh()
-    (entry,) = folder.iterdir()
-    entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
+    for entry in folder.iterdir():
+        entry.write_bytes(DAMAGE[damage](entry.read_bytes()))
     assert compile_afresh() == compile_afresh() == expected
     assert len(builds) == 2
 
@@ -129,4 +129,26 @@ def test_eight_processes_share_one_empty_cache(folder):
     assert ready == ["ready\n"] * 8
     assert [racer.returncode for racer in racers] == [0] * 8
     assert len(reports) == 1 and "fused into 1 kernel" in reports.pop()
-    assert [entry.suffix for entry in folder.iterdir()] == [".bin"] * 51
+    assert [entry.suffix for entry in folder.iterdir()] == [".bin"] * 52
+
+
+def test_a_warm_start_searches_for_no_plan_and_imports_little(tmp_path):
+    script = """
+import sys, gemmweave as gw
+from gemmweave.plan import partition
+if sys.argv[1] == "warm":
+    partition._Search = None
+shapes = (64, 512), (1024, 512), (512, 1024)
+fused = gw.fuse(lambda x, a, b: gw.gelu(x @ a.T) @ b.T, arch="sm_90")
+compiled = fused.compile(*(gw.Spec(each, "bf16") for each in shapes))
+assert not {"ml_dtypes", "rich", "filelock", "typer"} & set(sys.modules)
+print(compiled.explain())
+"""
+    environment = os.environ | {"GEMMWEAVE_CACHE": str(tmp_path), "PYTHONPATH": str(Path(gw.__file__).parents[1])}
+    cold, warm = (
+        subprocess.run(
+            [sys.executable, "-c", script, start], env=environment, stdout=subprocess.PIPE, check=True
+        ).stdout
+        for start in ("cold", "warm")
+    )
+    assert warm == cold and b"Cut here: the plan pins" not in warm

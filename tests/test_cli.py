@@ -18,6 +18,7 @@ import gemmweave as gw
 from gemmweave.cli import main
 from gemmweave.cli.job import Job
 from gemmweave.runtime import cuda
+from gemmweave.tune import tuner
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(gw.__file__).parents[1])}
@@ -118,6 +119,38 @@ def test_sizes_that_are_asked_of_the_emulator_are_not_capped(cli):
 
 def test_no_rows(cli):
     assert cli("run net.json --m 0").line("check").startswith("passed: all 0 ")
+
+
+def test_tune_covers_each_range_that_is_asked_for_and_explain_uses_it(cli, monkeypatch):
+    monkeypatch.setattr(tuner, "PROPOSALS", 2)
+    monkeypatch.setattr(tuner, "NEIGHBOURS", 0)
+    done = cli("tune net.json --emulator --m 100 90 --m-min 20 --m-max 40 --output team.json")
+    assert done.status == 0 and "GEMMWEAVE_TUNING" in done.out
+    assert [entry["m"] for entry in json.loads(Path("team.json").read_text())["entries"]] == [
+        [17, 32],
+        [33, 64],
+        [65, 128],
+    ]
+    Path("team.json").write_text(Path("team.json").read_text().replace('"emulator"', '"Some GPU"'))
+    assert "tuned" not in cli("explain net.json --m 100").out
+    monkeypatch.setenv("GEMMWEAVE_TUNING", "team.json")
+    assert "tuned, for M from 65 to 128" in cli("explain net.json --m 100").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "tuning needs the GPU"),
+        ("--emulator --m-min 9", "--m-min needs an --m-max"),
+        ("--emulator --budget 0", "budget is 0"),
+        ("--emulator --output net.json", "no tuning file.*Nothing was overwritten"),
+        ("--emulator --output .", "cannot read the file"),
+    ],
+)
+def test_tune_refuses_before_it_starts(cli, arguments, cause):
+    done = cli(f"tune net.json {arguments}")
+    assert done.status == 2 and re.search(cause, done.err)
+    assert json.loads(Path("net.json").read_text()) == NET
 
 
 def test_a_chain_that_no_kernel_covers_runs_only_where_numpy_is_asked_for(cli):

@@ -221,6 +221,25 @@ def test_a_workspace_from_other_libraries(library):
     assert float(largest) == np.abs(expected).max()
 
 
+def test_tuning_leaves_the_arrays_alone_and_is_never_slower(torch):
+    x, w, c = (torch.ones(64, 64, device="cuda").half() for _ in range(3))
+    compiled = gw.fuse(lambda x, w, c: x @ w.T + c).compile(x, w, c, out=c).tune(budget=8)
+    assert bool((compiled(x, w, c, out=c) == 65).all())
+    assert compiled.tunings[0].best <= compiled.tunings[0].default
+
+
+def test_repeated_calls_follow_the_current_stream_from_c(torch, monkeypatch):
+    fused, (arrays, expected) = gw.fuse(biased_chain), case(400)
+    x, *parameters = to_gpu(torch, arrays)
+    fused(x, *parameters)
+    torch.cuda.synchronize()
+    monkeypatch.setattr(fused, "_call_slowly", None)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        later = torch.zeros_like(x[:300])
+        torch.cuda._sleep(20_000_000)
+        assert np.array_equal(fused(later.copy_(x[:300]), *parameters).cpu().numpy(), expected[:300])
+
+
 def test_the_command_line_needs_no_framework():
     script = "import sys; sys.modules.update(torch=None, cupy=None, jax=None); from gemmweave.cli import main; main()"
     arguments = ["run", "examples/mlp.json", "--m", "5000", "--batch", "2", "--device", "cuda"]

@@ -162,7 +162,7 @@ def random_program(seed):
     options = {"arch": arch, "fast_accum": choose.random() < 0.5}
     if choose.random() < 0.75:
         problem = problem_of(gw.fuse(program, **options), *arrays)
-        rankings = partition(replace(problem, gpu=GPUS[arch], rows=1 << 18, fewest_rows=0))
+        rankings = partition(replace(problem.at(1 << 18, 1), gpu=GPUS[arch])).rankings
         options["plan"] = gw.Plan(problem, tuple(choose.choice(each[:40]).plan for each in rankings)).choices
     return program, arrays, options
 

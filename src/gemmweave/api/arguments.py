@@ -18,8 +18,6 @@ from gemmweave.runtime.libraries import library_of
 
 Value = Array | Spec | float | Static
 
-_NUMBERS: tuple[type, ...] = (numbers.Real, *(dtype.numpy.type for dtype in DTYPES))
-
 
 def read_arguments(program: Program, arguments: Sequence[Any]) -> list[Value]:
     return [_read(argument, program.name_of(index)) for index, argument in enumerate(arguments)]
@@ -30,7 +28,7 @@ def _read(argument: Any, name: str) -> Value:
         return library.read(argument, name)
     if argument is None or isinstance(argument, str | bool | Spec):
         return argument
-    if isinstance(argument, _NUMBERS):
+    if isinstance(argument, numbers.Real) or any(type(argument) is dtype.numpy.type for dtype in DTYPES):
         try:
             return float(cast(float, argument))
         except OverflowError:
@@ -41,6 +39,13 @@ def _read(argument: Any, name: str) -> Value:
         raise ArgumentError(f"{name} is a traced value; inside a fused function, call the plain one (`.__wrapped__`)")
     advice = "; to pass several arrays, take them as *args" if isinstance(argument, list | tuple) else ""
     raise ArgumentError(f"{name} is a {type(argument).__name__}; pass an array or a number{advice}")
+
+
+def described(value: Value) -> Spec | float | Static:
+    if not isinstance(value, Array):
+        return value
+    column_major = len(value.shape) > 1 and value.strides[-2] == 1 and value.strides[-1] != 1
+    return Spec(value.shape, value.dtype, "col" if column_major else "row")
 
 
 def lead_array(program: Program, values: Sequence[Value]) -> Array | None:

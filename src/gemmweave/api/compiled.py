@@ -1,23 +1,39 @@
 """The result of `compile`."""
 
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
+from gemmweave.api.arguments import Value, described
 from gemmweave.api.explain import explain
+from gemmweave.api.tuning import tune_each, tuners_for
+from gemmweave.ir.spec import Spec
 from gemmweave.plan.program import Plan
+from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import Geometry
 from gemmweave.runtime.launcher import Dispatcher
+from gemmweave.tune.data import Blank
+from gemmweave.tune.tuner import Tuning
 
 
 class Compiled(Dispatcher):
     """A fused function, with the kernels that it has for one set of arguments. Call it as you would the function."""
 
-    def __init__(self, function: Any, arguments: Sequence[Any], executable: Executable, geometry: Geometry) -> None:
-        self._function, self._arguments = function, arguments
-        self._executable, self._geometry = executable, geometry
-        self._variant = executable.variant(geometry)
+    def __init__(
+        self,
+        function: Any,
+        values: Sequence[Value],
+        outs: Sequence[Array | Spec],
+        executable: Executable,
+        geometry: Geometry,
+    ) -> None:
+        self._function, self._arguments = function, list(map(described, values))
         self._routes, self._call_slowly = function._routes, function._call_slowly
+        self._values = [Blank.of(each) if isinstance(each, Array | Spec) else each for each in values]
+        self._outs, self._executable, self._geometry = list(map(Blank.of, outs)), executable, geometry
+        self._variant = executable.variant(geometry)
+        self.tunings: list[Tuning] = []  # what `tune` has found
 
     def __repr__(self) -> str:
         return f"<compiled {self._executable.graph.name}: {self.plan}>"
@@ -35,3 +51,25 @@ class Compiled(Dispatcher):
     def explain(self) -> str:
         """What was fused, and how: tiles, copies, shared memory and registers."""
         return explain(self._variant, self._geometry)
+
+    def tune(
+        self,
+        m: int | Iterable[int] | None = None,
+        *,
+        budget: float | None = None,
+        output: str | os.PathLike[str] | None = None,
+        quiet: bool = False,
+    ) -> Self:
+        """Times other plans on arrays of its own, saves the fastest, and uses it from now on.
+
+        `m` gives other numbers of rows than the compiled one. `budget` is in seconds, for all of them together.
+        `output` names another file than the usual tuning file.
+        """
+        function, old = self._function, self._executable
+        tuners = tuners_for(old.graph, self._values, self._outs, function._options, old.target, m)
+        for tuning, entry in tune_each(tuners, budget, output, quiet):
+            self.tunings.append(tuning)
+            function._adopt(entry)
+            self._executable = function._executable(old.graph, old.layouts, old.target)
+            self._variant = self._executable.variant(self._geometry)
+        return self

@@ -26,6 +26,8 @@ def explain(variant: Variant, geometry: Geometry) -> str:
         f"fused into {count} kernel{'s' if count > 1 else ''}, with {workspace} workspace",
         *(f"  {line}" for line in Outline(geometry.graph).formulas()),
     ]
+    if variant.tuned_for:
+        lines.append("The plan was tuned, for M from {} to {}.".format(*variant.tuned_for))
     if len(geometry.launches) > 1:
         lines.append(f"Launched {len(geometry.launches)} times a call: the leading axes' strides fold no further.")
     for plan, kernel, binary in zip(program.kernels, variant.kernels, variant.binaries, strict=True):

@@ -7,15 +7,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, overload
 
-from gemmweave.api.arguments import Value, lead_array, out_names, read_arguments, read_outs
+from gemmweave.api.arguments import Value, described, lead_array, out_names, read_arguments, read_outs
 from gemmweave.api.compiled import Compiled
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.config import read_config
-from gemmweave.frontend.trace import Program, Static
+from gemmweave.frontend.trace import Program
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import evaluate
 from gemmweave.ir.spec import Spec
-from gemmweave.plan.problem import Options
+from gemmweave.plan.problem import Layout, Options
 from gemmweave.runtime import cuda
 from gemmweave.runtime.aliasing import check_overlap
 from gemmweave.runtime.arrays import HOST, Array
@@ -24,6 +24,7 @@ from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import Geometry, fold, output_specs
 from gemmweave.runtime.launcher import Dispatcher, native
 from gemmweave.runtime.route import Example, Route, learn_route
+from gemmweave.tune.saved import Entry, recall
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class Fused(Dispatcher):
         self._calls: dict[Hashable, _Call] = {}
         self._routes: list[tuple[Route, ...]] = [()]  # the newest first, in a cell that each Compiled shares
         self._executables: dict[Hashable, Executable] = {}
+        self._tuned: list[Entry] = []
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -103,7 +105,7 @@ class Fused(Dispatcher):
         lead, call = lead_array(self._program, values), self._call_for(values)
         outs = call.outputs if out is None or lead is None else read_outs(call.graph, out, call.outputs, lead)
         executable, geometry = self._prepare(call.graph, values, outs, self._target(lead))
-        return Compiled(self, list(map(_described, values)), executable, geometry)
+        return Compiled(self, values, outs, executable, geometry)
 
     def _with_options(self, **changes: Any) -> "Fused":
         return Fused(self._function, self._options.changed(**changes))
@@ -135,10 +137,19 @@ class Fused(Dispatcher):
     ) -> tuple[Executable, Geometry]:
         geometry = fold(graph, _laid(values), outs)
         layouts = geometry.layouts([each.address if isinstance(each, Array) else 0 for each in (*values, *outs)])
-        key = (graph, layouts, target)
-        return self._remember(
-            self._executables, key, lambda: Executable(graph, layouts, self._options, target)
-        ), geometry
+        return self._executable(graph, layouts, target), geometry
+
+    def _executable(self, graph: Graph, layouts: Sequence[Layout], target: Target) -> Executable:
+        tuned = functools.partial(recall, recent=self._tuned)
+        make = functools.partial(Executable, graph, layouts, self._options, target, tuned)
+        return self._remember(self._executables, (graph, layouts, target), make)
+
+    def _adopt(self, entry: Entry) -> None:
+        """From now on, plans are chosen again with this tuning, whichever file it went to."""
+        with self._lock:
+            self._tuned.append(entry)
+            self._executables.clear()
+            self._routes[0] = ()
 
     def _target(self, lead: Array | None) -> Target:
         if lead is not None and lead.device != HOST:
@@ -172,7 +183,7 @@ class Fused(Dispatcher):
         for graph in graphs:
             if graph.accepts({index: array.shape for index, array in laid.items()}):
                 return graph
-        graph = self._program.trace(list(map(_described, values)))
+        graph = self._program.trace(list(map(described, values)))
         graphs[:] = [graph, *graphs[: REMEMBERED_GRAPHS - 1]]
         return graph
 
@@ -192,13 +203,6 @@ def _kind(value: Value) -> Hashable:
     if isinstance(value, Array | Spec):
         return value.dtype, len(value.shape)
     return float if isinstance(value, float) else value
-
-
-def _described(value: Value) -> Spec | float | Static:
-    if not isinstance(value, Array):
-        return value
-    column_major = len(value.shape) > 1 and value.strides[-2] == 1 and value.strides[-1] != 1
-    return Spec(value.shape, value.dtype, "col" if column_major else "row")
 
 
 def _laid(values: Sequence[Value]) -> Mapping[int, Any]:

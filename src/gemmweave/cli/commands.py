@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 
 import gemmweave
+from gemmweave.api.tuning import sizes_between
 from gemmweave.cli import info as machine
 from gemmweave.cli.job import load_job
 from gemmweave.cli.run import run_job
-from gemmweave.errors import Error
+from gemmweave.errors import ArgumentError, Error
 from gemmweave.plan.gpus import GPUS
 from gemmweave.plan.problem import COPIES, Options
 
@@ -86,6 +87,35 @@ def explain(
     """
     compiled = load_job(program, m, batch, _options(arch=arch, copy=copy)).compile()
     print(compiled.source.rstrip() if source else compiled.explain())
+
+
+@app.command()
+def tune(
+    program: Program,
+    m: Annotated[list[int] | None, typer.Option("--m", min=1, help="Rows to tune for. It may be repeated.")] = None,
+    more: Annotated[list[int] | None, typer.Argument(min=1, hidden=True, metavar="")] = None,  # --m 16 256 4096
+    m_min: Annotated[int | None, typer.Option(min=1, help="With --m-max: tune each range of M between them.")] = None,
+    m_max: Annotated[int | None, typer.Option(min=1)] = None,
+    budget: Annotated[float | None, typer.Option(help="Seconds for all sizes. By default, 20 for each.")] = None,
+    output: Annotated[Path | None, typer.Option(help="The tuning file to add to, in place of the usual one.")] = None,
+    batch: Batch = None,
+    arch: Arch = None,
+    copy: Copy = None,
+    emulator: Annotated[
+        bool, typer.Option("--emulator", help="Only to try the steps: its times mean nothing.")
+    ] = False,
+) -> None:
+    """Time other plans on the GPU, and save the fastest for later runs.
+
+    Example: gemmweave tune config.json --m-min 16 --m-max 4096 --output tuning.json
+    """
+    if more and not m:
+        raise ArgumentError(f"{more[0]} is no option; write --m {more[0]}")
+    if (m_min and not m_max) or (m_max and (m_min or 1) > m_max):
+        raise ArgumentError("--m-min needs an --m-max that is at least as large")
+    sizes = [*(m or ()), *(more or ()), *(sizes_between(m_min or 1, m_max) if m_max else ())]
+    job = load_job(program, None, batch, _options(arch=arch, copy=copy)).on("emulator" if emulator else "auto")
+    job.compile().tune(sizes or None, budget=budget, output=output)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from gemmweave.errors import CompileError
 from gemmweave.runtime import cuda
 from gemmweave.runtime.cache import cache_folder
 from gemmweave.runtime.nvrtc import nvrtc_version
+from gemmweave.tune.saved import tuning_file
 
 
 def facts() -> Iterator[tuple[str, str]]:
@@ -31,3 +32,4 @@ def facts() -> Iterator[tuple[str, str]]:
         f"compiles with {' '.join(compiler)}" if compiler else "unavailable: no C++ compiler was found",
     )
     yield "cache", str(cache_folder())
+    yield "tuning", str(tuning_file()) + ("" if tuning_file().exists() else " (none yet)")

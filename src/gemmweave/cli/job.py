@@ -68,11 +68,7 @@ class Job:
 
     @cached_property
     def row_axes(self) -> dict[str, int]:
-        """The axis that is M, in each argument that has one. Empty if the program fixes M."""
-        loads = [load for load in self.graph.loads if self.graph.by_row(load)]
-        axes = {load.argument: load.view.axes[-2].source or 0 for load in loads}
-        free = all(self.graph.patterns[argument][axis] is None for argument, axis in axes.items())
-        return {argument.name: axis for argument, axis in axes.items()} if free else {}
+        return {argument.name: axis for argument, axis in self.graph.row_axes.items()}
 
     @property
     def m(self) -> int:

@@ -31,7 +31,7 @@ class Emulator(Device):
         self._last = threading.local()
         driver = Driver()
         self._machine.gw_emulator_driver(ctypes.byref(driver))
-        super().__init__(driver)
+        super().__init__("emulator", driver)
 
     @property
     def launches(self) -> int:

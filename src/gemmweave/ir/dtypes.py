@@ -1,9 +1,9 @@
 """The element types, and how values round to them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,7 +15,8 @@ Numbers = NDArray[Any]
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
-    numpy: np.dtype[Any]
+    long_name: str  # as NumPy and the frameworks have it
+    size: int
     cuda: str  # the device library's name for it
 
     def __repr__(self) -> str:
@@ -24,9 +25,9 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return as_dtype, (self.name,)  # types are compared by identity
 
-    @property
-    def size(self) -> int:
-        return self.numpy.itemsize
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(getattr(np, self.long_name, None) or getattr(_ml_dtypes(), self.long_name))
 
     @property
     def is_fp8(self) -> bool:
@@ -34,7 +35,7 @@ class DType:
 
     @property
     def limits(self) -> Any:
-        return ml_dtypes.finfo(self.numpy)
+        return _ml_dtypes().finfo(self.numpy)
 
     def round(self, values: Numbers) -> Numbers:
         """Rounds to nearest. FP8 saturates, where ml_dtypes alone would give NaN or infinity."""
@@ -44,14 +45,21 @@ class DType:
             return np.asarray(values).astype(self.numpy)
 
 
-FP16 = DType("fp16", np.dtype(np.float16), "gw::f16")
-BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), "gw::bf16")
-E4M3 = DType("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), "gw::e4m3")
-E5M2 = DType("e5m2", np.dtype(ml_dtypes.float8_e5m2), "gw::e5m2")
-FP32 = DType("fp32", np.dtype(np.float32), "float")
+def _ml_dtypes() -> Any:
+    """Its import can take most of a second, and a call on GPU arrays does not need it."""
+    import ml_dtypes
+
+    return ml_dtypes
+
+
+FP16 = DType("fp16", "float16", 2, "gw::f16")
+BF16 = DType("bf16", "bfloat16", 2, "gw::bf16")
+E4M3 = DType("e4m3", "float8_e4m3fn", 1, "gw::e4m3")
+E5M2 = DType("e5m2", "float8_e5m2", 1, "gw::e5m2")
+FP32 = DType("fp32", "float32", 4, "float")
 DTYPES = (FP16, BF16, E4M3, E5M2, FP32)
 
-DTYPE_NAMES = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.numpy.name)} | {
+DTYPE_NAMES = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.long_name)} | {
     "half": FP16,
     "f16": FP16,
     "float": FP32,
@@ -70,7 +78,7 @@ def as_dtype(dtype: object, what: str = "dtype") -> DType:
     else:
         # Objects must match exactly: ml_dtypes' own float8_e4m3 is another format, and `float` is 64 bits.
         name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
-        found = next((known for known in DTYPES if known.numpy.name == name), None)
+        found = next((known for known in DTYPES if known.long_name == name), None)
     if found is None:
         known = ", ".join(known.name for known in DTYPES)
         advice = suggest(name, known.split(", ")) if isinstance(dtype, str) else f"convert it to one of {known}"

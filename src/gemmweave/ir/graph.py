@@ -180,6 +180,12 @@ class Graph:
             for argument in arguments
         }
 
+    @cached_property
+    def row_axes(self) -> Mapping[Argument, int]:
+        """The axis that is M, in each argument that has one. Empty if the program fixes M."""
+        axes = {load.argument: load.view.axes[-2].source or 0 for load in self.loads if self.by_row(load)}
+        return axes if all(self.patterns[argument][axis] is None for argument, axis in axes.items()) else {}
+
     def name_of(self, output: Output) -> str:
         return output.name or (f"y{self.outputs.index(output)}" if len(self.outputs) > 1 else "y")
 

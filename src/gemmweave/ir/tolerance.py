@@ -44,16 +44,19 @@ class Verdict:
 
 
 def judge(graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers], fast_accum: bool = False) -> Verdict:
+    triples = zip(results, estimates(graph, arguments, fast_accum), graph.outputs, strict=True)
+    return sum((compare(result, expected, output.dtype) for result, expected, output in triples), Verdict())
+
+
+@np.errstate(all="ignore")
+def estimates(graph: Graph, arguments: Sequence[Any], fast_accum: bool) -> list[Estimate]:
+    """Of each output."""
     known: dict[Node, Estimate] = {}
-    verdict = Verdict()
-    with np.errstate(all="ignore"):
-        for node in graph.nodes:
-            inputs = [known[child] for child in node.inputs]
-            value = compute(node, [each.value for each in inputs], arguments, np.float64)
-            known[node] = Estimate(value, _slack(node, value, inputs, fast_accum))
-        for output, result in zip(graph.outputs, results, strict=True):
-            verdict += _compare(result, _finish(output, known[output.value]), output.dtype)
-    return verdict
+    for node in graph.nodes:
+        inputs = [known[child] for child in node.inputs]
+        value = compute(node, [each.value for each in inputs], arguments, np.float64)
+        known[node] = Estimate(value, _slack(node, value, inputs, fast_accum))
+    return [_finish(output, known[output.value]) for output in graph.outputs]
 
 
 def _slack(node: Node, value: Numbers, inputs: list[Estimate], fast_accum: bool) -> Any:
@@ -108,7 +111,8 @@ def _finish(output: Output, estimate: Estimate) -> Estimate:
     return Estimate(finish(output, estimate.value), finish(output, slack))
 
 
-def _compare(result: Numbers, expected: Estimate, dtype: DType) -> Verdict:
+@np.errstate(all="ignore")
+def compare(result: Numbers, expected: Estimate, dtype: DType) -> Verdict:
     if result.shape != expected.value.shape:
         return Verdict(expected.value.size, expected.value.size, np.inf)
     got = result.astype(np.float64)

@@ -7,7 +7,7 @@ while, so each starts with an optimistic guess, and only those on the path that 
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmweave.errors import ArgumentError, UnsupportedError
 from gemmweave.ir.graph import Matmul, Output
@@ -19,6 +19,7 @@ from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.memory import ceil_div
 from gemmweave.plan.planner import Candidate, candidates, check_types, clocks
 from gemmweave.plan.problem import Problem
+from gemmweave.plan.program import Plan
 from gemmweave.plan.segment import Intermediate, segment_of
 from gemmweave.plan.steps import steps_of
 
@@ -29,17 +30,31 @@ DOUBT = 0.01  # for each step: after each complete path guesses count this much 
 TOLL = 0.3
 
 
-def partition(problem: Problem) -> list[list[Candidate]]:
-    """The candidates of each kernel in turn, the fastest first."""
+class Ranked(NamedTuple):
+    problem: Problem
+    rankings: list[list[Candidate]]  # of each kernel in turn, the fastest first
+    tuned_for: tuple[int, ...] = ()  # a range of M, if the problem's pins are a saved tuning's
+
+    @property
+    def best(self) -> Plan:
+        return Plan(self.problem, tuple(ranking[0].plan for ranking in self.rankings))
+
+    @property
+    def clocks(self) -> float:
+        plan = self.best
+        return sum(segment_time(self.problem, *each) for each in zip(plan.steps, plan.segments, strict=True))
+
+
+def partition(problem: Problem) -> Ranked:
     check_types(problem)
     if problem.options.plan:
-        return [candidates(_segment(problem, steps, pins)) for steps, pins in _pinned(problem)]
+        return Ranked(problem, [candidates(_segment(problem, steps, pins)) for steps, pins in _pinned(problem)])
     search = _Search(problem)
     while True:
         path = search.shortest_path()
         unplanned = [steps for steps in path if steps not in search.planned]
         if not unplanned:
-            return [search.planned[steps] for steps in path]
+            return Ranked(problem, [search.planned[steps] for steps in path])
         if all(map(search.plan, unplanned)):
             search.doubt *= 1 + DOUBT * max(len(search.steps), 10)
 

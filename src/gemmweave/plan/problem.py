@@ -61,3 +61,7 @@ class Problem:
     rows: int
     batches: int
     fewest_rows: int = 0  # of the calls that it serves, if that is fewer. Cuts must suit those too
+
+    def at(self, rows: int, batches: int) -> Self:
+        """For exactly these sizes."""
+        return replace(self, rows=rows, batches=batches, fewest_rows=0)

@@ -37,15 +37,20 @@ class Array(NamedTuple):
     def span(self) -> tuple[int, int]:
         return span(self.address, self.shape, self.strides, self.dtype.size)
 
-    def as_numpy(self) -> Numbers:
-        """The same memory. For an array on a GPU, this is good for address arithmetic only."""
+    def bytes(self) -> Numbers:
+        """All of its span. For an array on a GPU, this and `as_numpy` are good for address arithmetic only."""
         low, high = self.span()
         if low == high:
+            return np.empty(0, np.uint8)
+        first = np.ctypeslib.as_array(ctypes.cast(low, ctypes.POINTER(ctypes.c_uint8)), (1,))
+        return np.lib.stride_tricks.as_strided(first, (high - low,), (1,))
+
+    def as_numpy(self) -> Numbers:
+        """The same memory."""
+        if 0 in self.shape:
             return np.empty(self.shape, self.dtype.numpy)
-        memory = np.ctypeslib.as_array(ctypes.cast(low, ctypes.POINTER(ctypes.c_uint8)), (1,))
-        memory = np.lib.stride_tricks.as_strided(memory, (high - low,), (1,))
         strides = tuple(stride * self.dtype.size for stride in self.strides)
-        return np.ndarray(self.shape, self.dtype.numpy, memory, self.address - low, strides)
+        return np.ndarray(self.shape, self.dtype.numpy, self.bytes(), self.address - self.span()[0], strides)
 
 
 class Library(ABC):

@@ -21,6 +21,26 @@ class Allocation:
             self.address = int(call("cuMemAlloc", max(size, 1)))
         weakref.finalize(self, _free, device, self.address).atexit = False
 
+    @classmethod
+    def of(cls, device: CudaDevice, content: Numbers) -> Self:
+        """A copy of these contiguous bytes."""
+        memory = cls(device, content.nbytes)
+        with device.current():
+            call("cuMemcpyHtoD", memory.address, content.ctypes.data, memory.size)
+            call("cuCtxSynchronize")  # from pageable memory, the copy may still be under way
+        return memory
+
+    def fill(self, byte: int, stream: int) -> None:
+        with self.device.current():
+            call("cuMemsetD8Async", self.address, byte, self.size, stream)
+
+    def download(self, stream: int) -> Numbers:
+        content = np.empty(self.size, np.uint8)
+        with self.device.current():
+            call("cuStreamSynchronize", stream)
+            call("cuMemcpyDtoH", content.ctypes.data, self.address, self.size)
+        return content
+
 
 def _free(device: CudaDevice, address: int) -> None:
     with device.current():
@@ -47,12 +67,8 @@ class Buffer:
         """With the same strides, and whatever lies between the elements."""
         strides = tuple(stride // array.itemsize for stride in array.strides)
         host = Array(array.ctypes.data, array.shape, strides, as_dtype(array.dtype), HOST, Buffers(), array)
-        low, high = host.span()
-        memory = Allocation(device, high - low)
-        with device.current():
-            call("cuMemcpyHtoD", memory.address, low, memory.size)
-            call("cuCtxSynchronize")  # from pageable memory, the copy may still be under way
-        return cls(memory, host.address - low, array.shape, strides, host.dtype, stream)
+        memory = Allocation.of(device, host.bytes())
+        return cls(memory, host.address - host.span()[0], array.shape, strides, host.dtype, stream)
 
     def clone(self) -> Self:
         memory = Allocation(self.memory.device, self.memory.size)
@@ -61,12 +77,8 @@ class Buffer:
         return replace(self, memory=memory)
 
     def download(self) -> Numbers:
-        host = np.empty(self.memory.size, np.uint8)
-        with self.memory.device.current():
-            call("cuStreamSynchronize", self.stream)
-            call("cuMemcpyDtoH", host.ctypes.data, self.memory.address, host.size)
         strides = tuple(stride * self.dtype.size for stride in self.strides)
-        return np.ndarray(self.shape, self.dtype.numpy, host, self.offset, strides)
+        return np.ndarray(self.shape, self.dtype.numpy, self.memory.download(self.stream), self.offset, strides)
 
 
 class Buffers(Library):

@@ -102,7 +102,7 @@ class CudaDevice(Device):
         self.ordinal, self.card = ordinal, card(ordinal)
         self._context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", ordinal))
         entry_points = (int(call("cuGetProcAddress", name.encode(), _ABI_VERSION, 0)) for name in _ENTRY_POINTS)
-        super().__init__(Driver(*entry_points, int(self._context)))
+        super().__init__(self.card.name, Driver(*entry_points, int(self._context)))
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -16,6 +16,8 @@ from gemmweave.runtime.nvrtc import Binary, compile_kernel, nvrtc_version
 class Target:
     """A typical card of the architecture that is asked for, which need not be present."""
 
+    name: str | None = None  # the model
+
     def gpu(self, arch: str | None) -> Gpu:
         return GPUS[arch or DEFAULT_ARCH]
 
@@ -30,8 +32,10 @@ class Target:
 
 
 class Device(Target, ABC):
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    name: str
+
+    def __init__(self, name: str, driver: Driver) -> None:
+        self.name, self.driver = name, driver
         self._functions: dict[str, int] = {}
 
     def function(self, kernel: Kernel, binary: Binary) -> int:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NoReturn
@@ -13,7 +13,7 @@ from gemmweave.codegen.recipe import Kernel
 from gemmweave.errors import ArgumentError, DeviceError
 from gemmweave.ir.graph import Graph
 from gemmweave.plan.kernel import KernelPlan
-from gemmweave.plan.partition import partition
+from gemmweave.plan.partition import Ranked, partition
 from gemmweave.plan.planner import Candidate
 from gemmweave.plan.problem import Layout, Options, Problem
 from gemmweave.plan.program import Plan
@@ -21,6 +21,7 @@ from gemmweave.runtime.device import Device, Target
 from gemmweave.runtime.geometry import Geometry
 from gemmweave.runtime.launcher import TOO_LARGE, Recipe, Sizes
 from gemmweave.runtime.nvrtc import Binary
+from gemmweave.runtime.remembered import remembered_partition
 
 ATTEMPTS = 6
 UNBOUNDED = 1 << 62
@@ -35,12 +36,19 @@ class Variant:
     plan: Plan
     kernels: tuple[Kernel, ...]
     binaries: tuple[Binary, ...]
+    tuned_for: tuple[int, ...]  # a range of M, if the plan is a saved tuning's
 
 
 class Executable:
-    def __init__(self, graph: Graph, layouts: Sequence[Layout], options: Options, target: Target) -> None:
-        self.graph, self.target = graph, target
-        self._layouts, self._options = dict(zip(graph.ports, layouts, strict=True)), options
+    def __init__(
+        self,
+        graph: Graph,
+        layouts: Sequence[Layout],
+        options: Options,
+        target: Target,
+        recall: Callable[[Problem, str | None], Ranked | None] = lambda problem, gpu: None,
+    ) -> None:
+        self.graph, self.layouts, self.target, self._options, self._recall = graph, layouts, target, options, recall
         self._variants: dict[Sizes, Variant] = {}
         self._loaded: set[Sizes] = set()
         self._recipes = [Recipe()]
@@ -50,8 +58,8 @@ class Executable:
     def problem(self, geometry: Geometry) -> Problem:
         sizes = _sizes(geometry)
         rows, batches = min(sizes.max_rows, ROW_RANGES[-1]), min(sizes.max_batches, BATCH_RANGES[-1])
-        gpu = self.target.gpu(self._options.arch)
-        return Problem(self.graph, self._layouts, gpu, self._options, rows, batches, sizes.min_rows)
+        gpu, layouts = self.target.gpu(self._options.arch), dict(zip(self.graph.ports, self.layouts, strict=True))
+        return Problem(self.graph, layouts, gpu, self._options, rows, batches, sizes.min_rows)
 
     def variant(self, geometry: Geometry) -> Variant:
         with self._lock:
@@ -84,8 +92,17 @@ class Executable:
         self.recipe.value = ctypes.addressof(recipe)
 
     def _build(self, problem: Problem) -> Variant:
+        if tuned := self._recall(problem, self.target.name):
+            return self._settle(tuned)
+        if not problem.options.plan:
+            variant = self._settle(remembered_partition(problem))
+            if not any(binary.flaw for binary in variant.binaries):
+                return variant
+        return self._settle(partition(problem))
+
+    def _settle(self, ranked: Ranked) -> Variant:
         """The best plans that compile cleanly. Registers are only estimated, so the first may spill."""
-        rankings = partition(problem)
+        problem, rankings, tuned_for = ranked
         binaries, tried = dict[str, Binary](), set[KernelPlan]()
         for _ in range(ATTEMPTS):
             plan = Plan(problem, tuple(ranking[0].plan for ranking in rankings))
@@ -93,7 +110,7 @@ class Executable:
             new = [kernel for kernel in kernels if kernel.source not in binaries]
             with ThreadPoolExecutor(os.cpu_count()) as pool:
                 binaries |= zip((kernel.source for kernel in new), pool.map(self.target.compile, new), strict=True)
-            variant = Variant(plan, kernels, tuple(binaries[kernel.source] for kernel in kernels))
+            variant = Variant(plan, kernels, tuple(binaries[kernel.source] for kernel in kernels), tuned_for)
             found = {each: binary.slowdown for each, binary in zip(plan.kernels, variant.binaries, strict=True)}
             rankings = [_reranked(ranking, found[ranking[0].plan], tried) for ranking in rankings]
             tried.update(plan.segments)

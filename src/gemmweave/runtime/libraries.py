@@ -92,7 +92,7 @@ class PyTorch(Library):
         return int(native().exchange_api(value)) if plain else 0
 
     def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
-        dtype, new_empty = getattr(self._torch, spec.dtype.numpy.name), self._torch.Tensor.new_empty
+        dtype, new_empty = getattr(self._torch, spec.dtype.long_name), self._torch.Tensor.new_empty
         if spec.order == "row" and spec.shape:  # a tuple of sizes and a dtype would each cost half a microsecond
             return cast(Callable[..., Any], new_empty) if like.dtype is spec.dtype else partial(new_empty, dtype=dtype)
         return lambda like, *shape: like.new_empty_strided(shape, Spec(shape, dtype, spec.order).strides, dtype=dtype)
@@ -154,9 +154,9 @@ class DLPack(Library):
 
         def allocate(like: Any, *shape: int) -> Any:
             namespace: Any = like.__array_namespace__() if hasattr(like, "__array_namespace__") else None
-            if not hasattr(namespace, dtype.numpy.name):
+            if not hasattr(namespace, dtype.long_name):
                 raise ArgumentError(f"gemmweave cannot make a {dtype} {type(like).__name__}; pass one as out=")
-            return namespace.empty(shape, dtype=getattr(namespace, dtype.numpy.name), device=like.device)
+            return namespace.empty(shape, dtype=getattr(namespace, dtype.long_name), device=like.device)
 
         return allocate
 

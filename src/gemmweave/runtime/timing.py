@@ -26,7 +26,7 @@ def new_stream(device: CudaDevice) -> Iterator[int]:
             call("cuStreamDestroy", stream)
 
 
-def microseconds(stream: int, calls: Sequence[Callable[[], object]]) -> float:
+def microseconds(stream: int, calls: Sequence[Callable[[], object]], replays: int = REPLAYS) -> float:
     """The median time of one call. They must launch on `stream`, from `new_stream`, and allocate nothing once warm."""
     for each in calls:
         each()
@@ -45,7 +45,7 @@ def microseconds(stream: int, calls: Sequence[Callable[[], object]]) -> float:
         cleanup.callback(call, "cuEventDestroy", start)
         cleanup.callback(call, "cuEventDestroy", end)
         times = []
-        for _ in range(REPLAYS):
+        for _ in range(replays):
             call("cuEventRecord", start, stream)
             call("cuGraphLaunch", runnable, stream)
             call("cuEventRecord", end, stream)

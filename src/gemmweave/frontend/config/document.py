@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 from gemmweave.errors import ConfigError, suggest
 
-MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
 
 T = TypeVar("T")
 
@@ -45,6 +45,15 @@ class Entry:
     @property
     def is_list(self) -> bool:
         return isinstance(self.value, list) and not self.is_object
+
+    def plain(self) -> Any:
+        """As dicts and lists."""
+        if len(self.path) > MAX_DEPTH:
+            self.fail("the file nests too deeply")
+        if self.is_object:
+            plain = {key: self.child(_shorten(key), value).plain() for key, value in self.value}
+            return plain if len(plain) == len(self.value) else self.members()  # which names the duplicate
+        return [item.plain() for item in self.items("a list")] if self.is_list else self.value
 
     def members(self) -> dict[str, "Entry"]:
         """An object's members, by their keys in lower case."""
@@ -105,15 +114,15 @@ class Entry:
         return text in ("true", "1", "1.0")
 
 
-def read_document(path: str | os.PathLike[str]) -> Entry:
+def read_document(path: str | os.PathLike[str], max_megabytes: int = 1) -> Entry:
     whole = Entry(None, os.fspath(path))
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read((max_megabytes << 20) + 1)
     except (OSError, ValueError) as error:
         whole.fail(f"cannot read the file: {getattr(error, 'strerror', error)}")
-    if len(data) > MAX_BYTES:
-        whole.fail("the file is over the limit of 1 MB")
+    if len(data) > max_megabytes << 20:
+        whole.fail(f"the file is over the limit of {max_megabytes} MB")
     try:
         # Given bytes, json finds the encoding itself: UTF-8, -16 or -32, with or without a BOM.
         return Entry(json.loads(data, object_pairs_hook=_Pairs), whole.file)

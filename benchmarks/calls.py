@@ -1,0 +1,123 @@
+"""The host's time for a call with new pointers and a new M, beside a bare launch, and the time to the first call."""
+
+import ctypes
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch.nn import functional
+
+import gemmweave as gw
+from benchmarks.forms import FP16, Tensors, mlp
+from benchmarks.measure import Case
+from benchmarks.workloads import EX44
+from gemmweave.runtime import cuda
+from gemmweave.runtime.nvrtc import compile_kernel
+
+CALLS, ROUNDS = 100, 101  # few enough calls in a row that the launch queue never fills
+WITH_OUT, WITHOUT_OUT, START = 1.5, 2.6, 0.5  # required: times a bare launch, and seconds
+
+FIRST_CALL = """
+import time, torch
+shapes = [(15000, 32), (256, 32), (128, 256), (64, 128)]
+x, *weights = (torch.ones(shape, device="cuda", dtype=torch.half) / shape[1] for shape in shapes)
+torch.cuda.synchronize()
+started = time.perf_counter()
+import gemmweave as gw
+y = gw.fuse(lambda x, a, b, c: gw.relu(gw.relu(x @ a.T) @ b.T) @ c.T)(x, *weights)
+torch.cuda.synchronize()
+print(time.perf_counter() - started)
+assert bool((y == 1 / 32).all())
+"""
+
+
+def bare_launch() -> Callable[[], None]:
+    """An empty kernel with one parameter, through cuda-bindings, with all that can be prepared prepared."""
+    source = 'extern "C" __global__ void empty(void*) {}'
+    kernel: Any = SimpleNamespace(name="empty", source=source, headers={}, arch="", shared_bytes=0)
+    device = cuda.cuda_device(torch.cuda.current_device())
+    function = driver.CUfunction(device.function(kernel, compile_kernel(kernel, device.card.version)))
+    parameters = (ctypes.c_void_p * 2)()
+    parameters[0] = ctypes.addressof(parameters) + 8
+    launch, stream = driver.cuLaunchKernel, driver.CUstream(torch.cuda.current_stream().cuda_stream)
+
+    def run() -> None:
+        address = ctypes.addressof(parameters)
+        for _ in range(CALLS):
+            (status,) = launch(function, 1, 1, 1, 32, 1, 1, 0, stream, address, 0)
+        assert not status
+
+    return run
+
+
+def host_times() -> dict[str, float]:
+    workloads = [mlp("call", m, EX44, FP16, "ReLU") for m in random.Random(0).sample(range(1, 4097), CALLS)]
+    fused, cases = gw.fuse(workloads[0].program), [Case(each, copies=1) for each in workloads]
+    calls: list[Tensors] = [[*case.inputs, fused(*case.inputs)] for case in cases]
+
+    def with_out() -> None:
+        for x, w1, b1, w2, b2, w3, b3, y in calls:
+            fused(x, w1, b1, w2, b2, w3, b3, out=y)
+
+    def without_out() -> None:
+        for x, w1, b1, w2, b2, w3, b3, _ in calls:
+            fused(x, w1, b1, w2, b2, w3, b3)
+
+    def linear() -> None:
+        for x, w1, b1, *_ in calls:
+            functional.linear(x, w1, b1)
+
+    runs = {
+        "a bare launch": bare_launch(),
+        "with out=": with_out,
+        "without out=": without_out,
+        "with out=, under no_grad": torch.no_grad()(with_out),
+        "one F.linear": linear,
+    }
+    for *_, y in calls:
+        y.fill_(torch.nan)
+    rounds = [{name: _microseconds(run) for name, run in runs.items()} for _ in range(ROUNDS)]
+    for case, (*inputs, y) in zip(cases, calls, strict=True):
+        if case.mismatches([y]) or case.mismatches([fused(*inputs)]):
+            raise SystemExit(f"a wrong result at {case.workload.description}")
+    return {name: statistics.median(each[name] for each in rounds) for name in runs}
+
+
+def _microseconds(run: Callable[[], None]) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    run()
+    return (time.perf_counter() - started) * 1e6 / CALLS
+
+
+def first_call_seconds() -> float:
+    """Of the second of two new processes, which finds the cache warm."""
+    runs = [subprocess.run([sys.executable, "-c", FIRST_CALL], stdout=subprocess.PIPE, check=True) for _ in range(2)]
+    return float(runs[-1].stdout)
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    times = host_times()
+    print(f"{torch.cuda.get_device_name()}: the host's microseconds for a call of three layers with biases")
+    for name, microseconds in times.items():
+        ratio, limit = (
+            microseconds / times["a bare launch"],
+            {"with out=": WITH_OUT, "without out=": WITHOUT_OUT}.get(name),
+        )
+        verdict = f", at most {limit}: {'pass' if ratio <= limit else 'FAIL'}" if limit else ""
+        print(f"  {name:26}{microseconds:6.2f}  {ratio:.2f} times{verdict}", flush=True)
+    seconds = first_call_seconds()
+    print(f"The import and the first call: {seconds:.2f} s, at most {START}: {'pass' if seconds <= START else 'FAIL'}")
+
+
+if __name__ == "__main__":
+    main()

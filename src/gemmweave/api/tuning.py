@@ -1,0 +1,99 @@
+"""`Compiled.tune`: the sizes, the budget, what is shown and what is saved."""
+
+import math
+import numbers
+import os
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gemmweave.errors import ArgumentError, DeviceError
+from gemmweave.ir.graph import Graph
+from gemmweave.plan.problem import Options
+from gemmweave.runtime import cuda
+from gemmweave.runtime.device import Device, Target
+from gemmweave.runtime.executable import ROW_RANGES
+from gemmweave.tune import saved
+from gemmweave.tune.data import Blank, at_m
+from gemmweave.tune.tuner import Tuner, Tuning
+
+SECONDS_A_SIZE = 20
+
+
+def sizes_between(low: int, high: int) -> list[int]:
+    """One M for each range that has a plan of its own."""
+    return [*(end for end in ROW_RANGES[:-1] if low <= end < high), high]
+
+
+def tuners_for(
+    graph: Graph, values: Sequence[Any], outs: Sequence[Blank], options: Options, target: Target, m: object
+) -> list[Tuner]:
+    """One for each range of M that is asked for, at the largest M in it."""
+    sizes: list[Any] = [] if m is None else list(m) if isinstance(m, Iterable) else [m]
+    if (m is not None and not sizes) or not all(isinstance(each, numbers.Integral) and int(each) > 0 for each in sizes):
+        raise ArgumentError(f"m is {m!r}; give a number of rows above 0, or a list of them")
+    if not isinstance(target, Device):
+        reason = cuda.why_no_gpu() or f"this was compiled for {options.arch}, which is not the GPU at hand"
+        raise DeviceError(f"tuning needs the GPU that it is for, but {reason}")
+    cases = [at_m(graph, values, outs, int(each)) for each in sorted(sizes)] or [(list(values), list(outs))]
+    tuners = [Tuner(graph, *case, options, target) for case in cases]
+    if any(0 in out.shape for _, outs in cases for out in outs) or not all(each.geometry.rows for each in tuners):
+        raise ArgumentError(f"{graph.name} has an empty result, so there is nothing to tune")
+    return list({(each.problem.rows, each.problem.batches): each for each in tuners}.values())
+
+
+def tune_each(
+    tuners: list[Tuner], budget: float | None, output: str | os.PathLike[str] | None, quiet: bool
+) -> Iterator[tuple[Tuning, saved.Entry]]:
+    """Saves each result as soon as it is known, and that of an interrupted search too."""
+    if budget is not None and not (isinstance(budget, numbers.Real) and 0 < budget < math.inf):
+        raise ArgumentError(f"budget is {budget!r}; give a number of seconds above 0")
+    path, found = Path(output) if output else saved.tuning_file(), list[Tuning]()
+    saved.check_writable(path)
+    deadline = time.monotonic() + (budget or SECONDS_A_SIZE * len(tuners))
+    try:
+        while tuners:
+            seconds, tuner = (deadline - time.monotonic()) / len(tuners), tuners.pop(0)  # which frees its arrays
+            try:
+                with _progress(f"{tuner.problem.graph.name}, M={tuner.geometry.rows}", quiet) as on_progress:
+                    tuner.run(seconds if budget else min(seconds, SECONDS_A_SIZE), on_progress)
+            except KeyboardInterrupt:
+                yield from _keep(tuner, path, found)
+                raise
+            yield from _keep(tuner, path, found)
+    finally:
+        if found and not quiet:
+            print(_table(found, path))
+
+
+def _keep(tuner: Tuner, path: Path, found: list[Tuning]) -> Iterator[tuple[Tuning, saved.Entry]]:
+    if outcome := tuner.outcome():
+        found.append(outcome[0])
+        saved.save(path, outcome[1])
+        yield outcome
+
+
+@contextmanager
+def _progress(title: str, quiet: bool) -> Iterator[Any]:
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
+        task = progress.add_task(title, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def _table(found: Sequence[Tuning], path: Path) -> str:
+    lines = [f"{'M':>9}  {'default us':>11}  {'best us':>11}  {'speed-up':>8}  {'timed':>5}  changes"]
+    for each in found:
+        default = each.timed[0][0]
+        changes = ", ".join(f"{name}={value}" for name, value in each.plan.items() if default.get(name) != value)
+        figures = f"{each.default:11.2f}  {each.best:11.2f}  {each.default / each.best:8.2f}  {len(each.timed):5}"
+        lines.append(f"{each.m:9}  {figures}  {changes or 'none'}")
+    in_use = path.resolve() == saved.tuning_file().resolve()
+    return "\n".join(
+        [*lines, f"Saved in {path}" + ("" if in_use else ". Other runs use it if GEMMWEAVE_TUNING names it")]
+    )

@@ -1,0 +1,1 @@
+"""The autotuner: `search` proposes plans, `trial` checks and times them, and `saved` keeps the winners."""

@@ -1,0 +1,138 @@
+"""The tuner's own arrays, laid out as the user's are, and what the results must be.
+
+Rows repeat with a short period. So the float64 reference is needed only for the first few, and every other row
+must have the very same bits as one of those.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from gemmweave.errors import ArgumentError
+from gemmweave.ir.dtypes import DType, Numbers
+from gemmweave.ir.graph import Graph, Output
+from gemmweave.ir.spec import Shape, Spec
+from gemmweave.ir.tolerance import Estimate, compare, estimates
+from gemmweave.runtime.arrays import Array, span
+from gemmweave.runtime.geometry import output_specs
+
+PERIOD = 67  # no tile's height shares a factor with it
+POOL = 1_000_003  # random numbers, which a larger array repeats
+POISON = 0xFF  # NaN in every type
+
+
+@dataclass(frozen=True)
+class Blank:
+    """An array without its memory."""
+
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    address: int = 0  # modulo 16
+
+    @classmethod
+    def of(cls, array: Array | Spec) -> Self:
+        return cls(array.shape, array.strides, array.dtype, array.address % 16 if isinstance(array, Array) else 0)
+
+    def with_shape(self, shape: Shape) -> "Blank":
+        """Only the outermost axis can change without moving the others."""
+        changed = [axis for axis, size in enumerate(shape) if size != self.shape[axis]]
+        outermost = max(map(abs, self.strides), default=0)
+        if all(self.shape[axis] > 1 and self.strides[axis] == outermost for axis in changed):
+            return Blank(shape, self.strides, self.dtype, self.address)
+        column_major = len(shape) > 1 and self.strides[-2] == 1 and self.strides[-1] != 1
+        return Blank.of(Spec(shape, self.dtype, "col" if column_major else "row"))
+
+    @cached_property
+    def extent(self) -> tuple[int, int]:
+        """The first element's offset in memory that is aligned to 16 bytes, and that memory's size."""
+        low, high = span(self.address, self.shape, self.strides, self.dtype.size)
+        return self.address - low // 16 * 16, high - low // 16 * 16
+
+    def new_memory(self) -> Numbers:
+        memory = np.empty(self.extent[1] + 16, np.uint8)
+        return memory[-memory.ctypes.data % 16 :][: self.extent[1]]
+
+    def view(self, memory: Numbers) -> Numbers:
+        strides = tuple(stride * self.dtype.size for stride in self.strides)
+        return np.ndarray(self.shape, self.dtype.numpy, memory, self.extent[0], strides)
+
+
+def at_m(graph: Graph, values: Sequence[Any], outs: Sequence[Blank], m: int) -> tuple[list[Any], list[Blank]]:
+    """The same arguments and outputs, with `m` rows."""
+    if not graph.row_axes:
+        raise ArgumentError(f"M cannot change in {graph.name}, which slices its rows or reads their number")
+    values = list(values)
+    for argument, axis in graph.row_axes.items():
+        shape = values[argument.index].shape
+        values[argument.index] = values[argument.index].with_shape((*shape[:axis], m, *shape[axis + 1 :]))
+    specs = output_specs(graph, {index: each for index, each in enumerate(values) if isinstance(each, Blank)})
+    return values, [out.with_shape(spec.shape) for out, spec in zip(outs, specs, strict=True)]
+
+
+class Data:
+    def __init__(self, graph: Graph, values: Sequence[Any], outs: Sequence[Blank], fast_accum: bool) -> None:
+        self.graph, self.values, self.outs, self._fast_accum = graph, values, outs, fast_accum
+        # Weights are scaled so that values keep their size from layer to layer.
+        depths = {matmul.weight.argument.index: matmul.weight.width for matmul in graph.matmuls}
+        arrays = {index: each for index, each in enumerate(values) if isinstance(each, Blank)}
+        self.memories = {index: _random(each, index, depths.get(index) or 1) for index, each in arrays.items()}
+
+        # A sum over the rows does not repeat, so it needs the whole reference.
+        by_row = all(each.reduction != "column_sums" and len(each.value.shape) > 1 for each in graph.outputs)
+        # Nor can rows repeat that share their memory, as sliding windows do.
+        by_row &= all(math.prod(each.shape) * each.dtype.size <= each.extent[1] for each in arrays.values())
+        self._row_axes = {argument.index: axis for argument, axis in graph.row_axes.items()} if by_row else {}
+        for index, axis in self._row_axes.items():
+            _repeat(np.moveaxis(_bits(values[index].view(self.memories[index])), axis, 0))
+
+    @cached_property
+    def expected(self) -> list[Estimate]:
+        arguments = list(self.values)
+        for index, memory in self.memories.items():
+            array = self.values[index].view(memory)
+            axis = self._row_axes.get(index)
+            arguments[index] = array if axis is None else array[(*[slice(None)] * axis, slice(PERIOD))]
+        return estimates(self.graph, arguments, self._fast_accum)
+
+    def is_right(self, memories: Sequence[Numbers]) -> bool:
+        for output, out, memory, expected in zip(self.graph.outputs, self.outs, memories, self.expected, strict=True):
+            result, axis = out.view(memory), _row_axis(output)
+            if self._row_axes and axis:
+                rows = np.moveaxis(_bits(result), axis, 0)
+                if not np.array_equal(rows[PERIOD:], rows[: max(len(rows) - PERIOD, 0)]):
+                    return False
+                result = np.moveaxis(np.moveaxis(result, axis, 0)[:PERIOD], 0, axis)
+            if compare(result, expected, output.dtype).mismatches:
+                return False
+        return True
+
+
+def _row_axis(output: Output) -> int:
+    """Counted from the end, or 0 where the rows are reduced away."""
+    if output.reduction:
+        return -1 if output.reduction == "row_sums" else 0
+    return -1 if output.transposed else -2
+
+
+def _random(blank: Blank, seed: int, depth: int) -> Numbers:
+    memory = blank.new_memory()
+    elements = memory.view(f"u{blank.dtype.size}")
+    normal = np.random.default_rng(seed).standard_normal(min(len(elements), POOL), np.float32)
+    elements[:POOL] = _bits(blank.dtype.round(normal / np.float32(math.sqrt(depth))))
+    _repeat(elements, POOL)
+    return memory
+
+
+def _repeat(array: Numbers, filled: int = PERIOD) -> None:
+    while filled < len(array):
+        array[filled : 2 * filled] = array[: min(filled, len(array) - filled)]
+        filled *= 2
+
+
+def _bits(array: Numbers) -> Numbers:
+    return array.view(f"u{array.itemsize}")

@@ -1,0 +1,161 @@
+"""The tuning file. Entries that this version cannot use are kept as they are."""
+
+import json
+import math
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from gemmweave.errors import ArgumentError, ConfigError, Error
+from gemmweave.frontend.config.document import read_document
+from gemmweave.plan.key import key_of
+from gemmweave.plan.partition import Ranked, partition
+from gemmweave.plan.problem import Problem
+from gemmweave.tune.search import pinned
+
+VERSION = 1
+MAX_MEGABYTES = 64
+MISFIT = 2  # a plan from another range of M is left if the cost model expects it to take this times as long
+
+Entry = dict[str, Any]
+
+
+def tuning_file() -> Path:
+    if chosen := os.environ.get("GEMMWEAVE_TUNING"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share"), "gemmweave", "tuning.json")
+
+
+def entry_for(problem: Problem, gpu: str, plan: Mapping[str, Any], **figures: Any) -> Entry:
+    sizes = {"m": [problem.fewest_rows, problem.rows], "batch": problem.batches}
+    entry = {"name": problem.graph.name, "gpu": gpu, **sizes, "plan": plan, **figures, **key_of(problem)}
+    return dict(json.loads(json.dumps(entry)))
+
+
+def recall(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ()) -> Ranked | None:
+    """The tuned plan of the nearest range of sizes. With no `gpu`, any real card of the architecture will do."""
+    path = tuning_file()
+    entries = [*reversed(recent), *_usable(path, _stamp(path))]
+    if not entries:
+        return None
+    key = key_of(problem)
+    alike = (each for each in entries if (each["gpu"] == gpu if gpu else each["gpu"] != "emulator"))
+    matching = [each for each in alike if all(each[name] == value for name, value in key.items())]
+    if not matching:
+        return None
+    entry = min(matching, key=lambda each: _distance(each, problem))
+    unseen = _distance(entry, problem) > 0
+    try:
+        tuned = partition(pinned(problem, entry["plan"]))
+    except Error as error:
+        if not unseen:
+            _warn(f"{path}: the plan for {problem.graph.name} at M={entry['m']} no longer applies ({error})")
+        return None
+    if unseen and tuned.clocks > MISFIT * partition(problem).clocks:
+        return None
+    return tuned._replace(tuned_for=tuple(entry["m"]))
+
+
+def check_writable(path: Path) -> None:
+    """Before the work, not after it."""
+    with _editing(path):
+        pass
+
+
+def save(path: Path, entry: Entry) -> None:
+    """Merges with what other processes have written, and replaces only an entry for the very same case."""
+    with _editing(path) as (document, draft):
+        others = [each for each in document["entries"] if _identity(each) != _identity(entry)]
+        document["entries"] = [*others, entry]
+        with draft.open("w") as file:
+            file.write(json.dumps(document, indent=1) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            draft.chmod(path.stat().st_mode)
+        draft.replace(path.resolve())
+
+
+def _identity(entry: Any) -> list[Any]:
+    return [entry.get(name) for name in ("gpu", "options", "program", "m", "batch")] if isinstance(entry, dict) else []
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[tuple[dict[str, Any], Path]]:
+    """The file's contents under a lock, and a place beside it for their next version."""
+    from filelock import FileLock
+
+    real = path.resolve()
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{real}.lock"), tempfile.TemporaryDirectory(dir=real.parent, prefix=".partial-") as folder:
+            empty = not real.exists() or (real.is_file() and real.stat().st_size == 0)
+            yield {"version": VERSION, "entries": []} if empty else _read(path), Path(folder, real.name)
+    except OSError as error:
+        raise ArgumentError(f"cannot write the tuning file {path}: {error.strerror}; name another") from None
+    except ConfigError as error:
+        raise ConfigError(f"{error}. Nothing was overwritten: mend or move that file, or name another") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    whole = read_document(path, MAX_MEGABYTES)
+    document = whole.plain()
+    if not isinstance(document, dict) or not isinstance(document.get("entries"), list):
+        whole.fail('this is no tuning file: it lacks a list of "entries"')
+    if document.get("version") != VERSION:
+        whole.fail(f"its version is {document.get('version')!r}, and this gemmweave reads version {VERSION}")
+    return document
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns, found.st_size
+
+
+@lru_cache(maxsize=4)
+def _usable(path: Path, stamp: tuple[int, ...] | None) -> Sequence[Entry]:
+    """Read again, and so warned of again, only when the stamp changes."""
+    if (stamp is None and not os.environ.get("GEMMWEAVE_TUNING")) or (stamp and stamp[-1] == 0):
+        return []
+    try:
+        entries = _read(path)["entries"]
+    except ConfigError as error:
+        _warn(str(error))
+        return []
+    usable = []
+    for index, entry in enumerate(entries):
+        if flaw := _flaw(entry):
+            _warn(f"{path}: entries[{index}] {flaw}")
+        else:
+            usable.append(entry)
+    return usable
+
+
+def _flaw(entry: Any) -> str | None:
+    if not isinstance(entry, dict):
+        return "is no object"
+    for name, kind in {"gpu": str, "m": list, "batch": int, "plan": dict, "options": dict, "program": list}.items():
+        if not isinstance(entry.get(name), kind):
+            return f"lacks a valid {name!r}"
+    sizes = [*entry["m"], entry["batch"]]
+    if len(sizes) != 3 or any(type(size) is not int or not 0 <= size < 1 << 62 for size in sizes):
+        return "needs an 'm' of two sizes, and a 'batch' of one"
+    return None
+
+
+def _distance(entry: Entry, problem: Problem) -> float:
+    low, high = entry["m"]
+    rows = 0 if low <= problem.rows <= high else math.log(max(high, 1) / problem.rows)
+    return abs(rows) + abs(math.log(max(entry["batch"], 1) / problem.batches))
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(f"{problem}; default plans are used in its place", stacklevel=1)

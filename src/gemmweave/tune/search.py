@@ -1,0 +1,91 @@
+"""The plans that are worth timing, the most promising first. Each is given as its choices, with `copy`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from gemmweave.errors import Error
+from gemmweave.plan.gpus import KIB
+from gemmweave.plan.partition import Ranked, partition
+from gemmweave.plan.planner import Candidate
+from gemmweave.plan.problem import COPIES, Problem
+from gemmweave.plan.program import Plan
+from gemmweave.plan.steps import steps_of
+
+Choices = dict[str, Any]
+
+TRUSTED = 10  # of a kernel's best candidates, before those that differ from all of them in some field
+HOPELESS = 1.6  # times the best time, by the cost model
+MAX_TOGGLES = 8
+_BUFFERS = ("stages", "staging", "slots", "band")  # the planner takes one value of these for each shape
+
+
+def pinned(problem: Problem, choices: Mapping[str, Any]) -> Problem:
+    fields = {name: value for name, value in choices.items() if name != "copy"}
+    return replace(problem, options=problem.options.changed(copy=choices.get("copy", "auto"), plan=fields))
+
+
+def choices_of(plan: Plan) -> Choices:
+    return plan.choices | {"copy": plan.problem.options.copy}
+
+
+def proposals(problem: Problem, count: int) -> list[Choices]:
+    """The best of each partition and copy kind, and then plans that differ from one of those in one kernel."""
+    first = partition(problem)
+    others = (each for each in _alternatives(problem, first) if each.clocks < HOPELESS * first.clocks)
+    ordered: list[tuple[float, Plan]] = []
+    for ranked in (first, *others):
+        handicap, best = ranked.clocks / first.clocks, ranked.best.segments
+        rivals = len(ranked.rankings) * (1 if ranked is first else 4 * handicap**4)
+        ordered.append((0, ranked.best))
+        for index, ranking in enumerate(ranked.rankings):
+            for place, (_, kernel) in enumerate(_spread(ranking)[1 : count + 1], 1):
+                ordered.append((place * rivals, Plan(ranked.problem, (*best[:index], kernel, *best[index + 1 :]))))
+    return [choices_of(plan) for _, plan in sorted(ordered, key=lambda each: each[0])[:count]]
+
+
+def neighbours(best: Choices, others: Sequence[Choices], fixed: Mapping[str, Any]) -> Iterator[Choices]:
+    """Of the fastest plan so far: with the kernels of the runners-up, and with other buffers. Some will not fit."""
+    kernels = best.get("kernels") or [best]
+
+    def changed(index: int, fields: Mapping[str, Any]) -> Choices:
+        if "kernels" not in best:
+            return best | dict(fields)
+        return best | {"kernels": [*kernels[:index], kernels[index] | fields, *kernels[index + 1 :]]}
+
+    for other in others:
+        if "kernels" in best and (other.get("cuts"), other["copy"]) == (best["cuts"], best["copy"]):
+            yield from (changed(index, fields) for index, fields in enumerate(other["kernels"]))
+    for index, kernel in enumerate(kernels):
+        for name in (name for name in _BUFFERS if name in kernel and name not in fixed and "kernels" not in fixed):
+            now = kernel[name]
+            values = {"staging": (0, 2 * KIB, 4 * KIB), "band": (now // 2, now * 2), "slots": (now // 2,)}
+            yield from (changed(index, {name: value}) for value in values.get(name, (now - 1, now + 1, now + 3)))
+
+
+def _alternatives(problem: Problem, first: Ranked) -> Iterator[Ranked]:
+    cuts, places = {steps.start for steps in first.best.steps[1:]}, range(1, len(steps_of(problem.graph)))
+    toggled = (cuts ^ {place} for place in places[:: 1 + len(places) // MAX_TOGGLES])
+    options: list[dict[str, Any]] = []
+    if not problem.options.plan:
+        distinct = dict.fromkeys(tuple(sorted(each)) for each in (set(), set(places), *toggled) if each != cuts)
+        options += [{"plan": {"cuts": each}} for each in distinct]
+    if problem.options.copy == "auto":
+        best_kind = "tma" if problem.gpu.has_tma else "cp_async" if problem.gpu.has_cp_async else "sync"
+        options += [{"copy": kind} for kind in COPIES if kind not in ("auto", best_kind)]
+    for each in options:
+        with suppress(Error):
+            yield partition(replace(problem, options=problem.options.changed(**each)))
+
+
+def _spread(ranking: Sequence[Candidate]) -> list[Candidate]:
+    """The model is most often wrong about one value of one field, so each value gets its best candidate."""
+    hopeful = [each for each in ranking if each.clocks < HOPELESS * ranking[0].clocks]
+    seen: set[tuple[str, Any]] = set()
+    early, late = list[Candidate](), list[Candidate]()
+    for place, candidate in enumerate(hopeful):
+        fields = {field for field in candidate.plan.choices.items() if field[0] not in _BUFFERS}
+        (early if place < TRUSTED or fields - seen else late).append(candidate)
+        seen |= fields
+    return early + late

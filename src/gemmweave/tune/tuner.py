@@ -1,0 +1,154 @@
+"""Finds the fastest plan for one size: compiles in parallel, and checks and times one plan at a time."""
+
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from gemmweave.errors import DeviceError, Error
+from gemmweave.ir.graph import Graph
+from gemmweave.plan.problem import Options
+from gemmweave.runtime.device import Device
+from gemmweave.runtime.executable import Executable
+from gemmweave.runtime.geometry import fold
+from gemmweave.tune.data import Blank, Data
+from gemmweave.tune.saved import Entry, entry_for
+from gemmweave.tune.search import Choices, choices_of, neighbours, pinned, proposals
+from gemmweave.tune.trial import Trial, trial_on
+
+PROPOSALS, NEIGHBOURS, FINALISTS = 32, 10, 3
+QUICK, CAREFUL, ROUNDS = 3, 5, 3  # replays of a first timing and of a final one, and the turns of the final
+GAIN = 1.01  # what a plan must win by to replace the default: less is noise
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What tuning found for one size. Times are in microseconds."""
+
+    m: int
+    default: float
+    best: float
+    plan: Choices
+    timed: Sequence[tuple[Choices, float]] = field(repr=False)  # every plan that was right, the default first
+
+
+@dataclass
+class _Contender:
+    choices: Choices
+    executable: Executable
+    microseconds: float
+
+
+class Tuner:
+    def __init__(
+        self, graph: Graph, values: Sequence[Any], outs: Sequence[Blank], options: Options, device: Device
+    ) -> None:
+        laid = {index: each for index, each in enumerate(values) if isinstance(each, Blank)}
+        self.geometry = fold(graph, laid, outs)
+        addresses = [each.address if isinstance(each, Blank) else 0 for each in (*values, *outs)]
+        self._layouts, self._device, self._values, self._outs = self.geometry.layouts(addresses), device, values, outs
+        self._default = Executable(graph, self._layouts, options, device)
+        self.problem = self._default.problem(self.geometry)
+        self._contenders: list[_Contender] = []
+        self._finalists: list[_Contender] = []
+        self._tried: set[str] = set()
+
+    def run(self, seconds: float, on_progress: Callable[[int, int], None]) -> None:
+        """However it ends, `outcome` then has the best that was found."""
+        problem, deadline = self.problem, time.monotonic() + seconds
+        exact = problem.at(self.geometry.rows, self.geometry.batches)
+        self._pool, self._on_progress = ThreadPoolExecutor(_cores()), on_progress
+        try:
+            default = self._pool.submit(self._default.variant, self.geometry)
+            self._data = Data(problem.graph, self._values, self._outs, problem.options.fast_accum)
+            reference = self._pool.submit(lambda: self._data.expected)
+            first = self._compile(proposals(exact, PROPOSALS), PROPOSALS)
+            with trial_on(self._device, self._data, self.geometry) as trial:
+                choices = choices_of(default.result().plan)
+                reference.result()
+                self._tried = {_text(choices)}
+                self._contenders = [_Contender(choices, self._default, self._time(trial, self._default, QUICK))]
+                self._race(trial, first, deadline)
+                best, *others = (each.choices for each in self._ranked()[: 1 + FINALISTS])
+                if time.monotonic() < deadline:
+                    self._race(
+                        trial, self._compile(neighbours(best, others, problem.options.plan), NEIGHBOURS), deadline
+                    )
+                self._final(trial)
+        finally:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def outcome(self) -> tuple[Tuning, Entry] | None:
+        if not self._contenders:
+            return None
+        default, *others = self._finalists or self._contenders
+        best = min([default, *others], key=lambda each: each.microseconds * (1 if each is default else GAIN))
+        timed = [(each.choices, each.microseconds) for each in self._contenders]
+        tuning = Tuning(self.geometry.rows, default.microseconds, best.microseconds, best.choices, timed)
+        figures = {"tuned_at": tuning.m, "microseconds": round(tuning.best, 2), "default": round(tuning.default, 2)}
+        return tuning, entry_for(self.problem, self._device.name, best.choices, **figures)
+
+    def _compile(self, plans: Iterable[Choices], most: int) -> list[tuple[Choices, Future[Executable | None]]]:
+        fresh = {_text(choices): choices for choices in plans if _text(choices) not in self._tried}
+        return [(choices, self._pool.submit(self._build, choices)) for choices in list(fresh.values())[:most]]
+
+    def _build(self, choices: Choices) -> Executable | None:
+        """None if the plan does not fit, or spills."""
+        with suppress(Error):
+            options = pinned(self.problem, choices).options
+            executable = Executable(self.problem.graph, self._layouts, options, self._device)
+            return None if any(each.flaw for each in executable.variant(self.geometry).binaries) else executable
+        return None
+
+    def _race(self, trial: Trial, builds: Sequence[tuple[Choices, Future[Executable | None]]], deadline: float) -> None:
+        total = len(self._tried | {_text(choices) for choices, _ in builds})
+        for choices, build in builds:
+            try:
+                executable = build.result(deadline - time.monotonic())
+            except TimeoutError:
+                return
+            if time.monotonic() > deadline:
+                return
+            if executable and _text(choices) not in self._tried:
+                try:
+                    self._contenders.append(_Contender(choices, executable, self._time(trial, executable, QUICK)))
+                except _WrongResult as error:
+                    warnings.warn(f"{error}, so it was dropped", stacklevel=1)
+            self._tried.add(_text(choices))
+            self._on_progress(len(self._tried), total)
+
+    def _final(self, trial: Trial) -> None:
+        """The best few and the default take turns, since a card's speed drifts with its power state."""
+        default, *_ = self._contenders
+        finalists = [default, *(each for each in self._ranked()[:FINALISTS] if each is not default)]
+        rounds = [[self._time(trial, each.executable, CAREFUL) for each in finalists] for _ in range(ROUNDS)]
+        times = map(median, zip(*rounds, strict=True))
+        self._finalists = [_Contender(each.choices, each.executable, next(times)) for each in finalists]
+
+    def _ranked(self) -> list[_Contender]:
+        return sorted(self._contenders, key=lambda each: each.microseconds)
+
+    def _time(self, trial: Trial, executable: Executable, replays: int) -> float:
+        microseconds, results = trial.run(executable, replays)
+        if not self._data.is_right(results):
+            plan = executable.variant(self.geometry).plan
+            raise _WrongResult(f"{self.problem.graph.name} gave a wrong result with {plan}")
+        return microseconds
+
+
+class _WrongResult(DeviceError):
+    pass
+
+
+def _text(choices: Choices) -> str:
+    return json.dumps(choices, sort_keys=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))

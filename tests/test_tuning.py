@@ -1,0 +1,290 @@
+"""The tuner, on the emulator, and the file that it keeps."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from harness import Bench, Data, laid_out, problem_of
+from programs import chain_specs, relu_chain
+
+import gemmweave as gw
+from gemmweave.tune import saved, search, trial, tuner
+
+STORED = Path(__file__).with_name("stored") / "tuning-1.json"
+WIDTHS = [32, 64, 16]
+
+
+@pytest.fixture(autouse=True)
+def short_searches(monkeypatch):
+    for name, value in {"PROPOSALS": 4, "NEIGHBOURS": 1, "ROUNDS": 1}.items():
+        monkeypatch.setattr(tuner, name, value)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Each plan that is run is given to the functions that are added, which may change its time or its results."""
+    hooks, really = [], trial._OnHost.run
+
+    def run(self, executable, replays):
+        outcome = really(self, executable, replays)
+        for hook in hooks:
+            outcome = hook(executable._options, *outcome)
+        return outcome
+
+    monkeypatch.setattr(trial._OnHost, "run", run)
+    return hooks
+
+
+def sync_wins(options, _, results):
+    return 1 if options.copy == "sync" else 2, results
+
+
+def compiled_chain(m=100, program=relu_chain, **options):
+    return gw.fuse(program, **{"device": "emulator"} | options).compile(*chain_specs(m, WIDTHS))
+
+
+def entries(path):
+    return json.loads(path.read_text())["entries"]
+
+
+def is_tuned(compiled):
+    return "The plan was tuned" in compiled.explain()
+
+
+# Tuning
+
+
+def test_the_fastest_plan_is_used_at_once_and_by_later_functions(runs, tuning_file, capsys):
+    runs.append(sync_wins)
+    compiled = compiled_chain()
+    assert "copy sync" not in compiled.explain()
+    assert compiled.tune() is compiled and "copy sync" in compiled.explain()
+    assert "2.00" in capsys.readouterr().out and len(entries(tuning_file)) == 1
+
+    def renamed(rows, first, second):
+        return gw.relu(rows @ first.T) @ second.T
+
+    assert "copy sync" in compiled_chain(70, renamed).explain()
+    data = Data()
+    Bench("emulator").check(renamed, data.integers(90, 32), data.integers(64, 32), data.integers(16, 64), exact=True)
+
+
+def test_a_plan_that_wins_only_by_noise_or_only_once_leaves_the_default(runs):
+    seen = set()
+
+    def lucky_at_first(options, _, results):
+        first = str(options) not in seen
+        seen.add(str(options))
+        return 100 if not options.plan else 50 if first else 99.5, results
+
+    runs.append(lucky_at_first)
+    compiled = compiled_chain()
+    default = compiled.plan.choices
+    (tuning,) = compiled.tune(quiet=True).tunings
+    assert len(tuning.timed) > 2 and tuning.best == tuning.default == 100
+    assert compiled.plan.choices == default
+
+
+@pytest.mark.parametrize("byte", [1, -1], ids=["the first row", "the last"])
+def test_a_fast_plan_with_one_wrong_element_is_dropped(runs, byte):
+    def spoil(options, microseconds, results):
+        if options.copy == "sync":
+            results[0][byte] ^= 0x40
+        return microseconds, results
+
+    runs += [sync_wins, spoil]
+    with pytest.warns(UserWarning, match="gave a wrong result.*dropped"):
+        assert "copy sync" not in compiled_chain().tune(quiet=True).explain()
+
+
+def test_tuning_never_touches_the_users_arrays_or_changes_fast_accum(tuning_file):
+    x, w, c = (np.ones((64, 64), kind) for kind in (ml_dtypes.float8_e4m3fn,) * 2 + (ml_dtypes.bfloat16,))
+    compiled = gw.fuse(lambda x, w, c: x @ w.T + c, device="emulator").compile(x, w, c, out=c).tune(quiet=True)
+    assert (compiled(x, w, c, out=c) == 65).all()
+    assert "promoted" in compiled.explain() and entries(tuning_file)[0]["options"]["fast_accum"] is False
+
+
+@pytest.mark.parametrize("layout", [{"order": "col"}, {"pad": 3}, {"shift": 1}, {"pad": 8, "step": 2}], ids=str)
+def test_the_tuning_is_for_the_arrays_own_layout(layout):
+    def program(x, w, c):
+        y = x @ w[4:].T + c
+        return y.T, y.sum(-1), gw.absmax(y)
+
+    arrays = [laid_out(Data().normal(*shape), **layout) for shape in ((2, 80, 24), (20, 24), (80, 16))]
+    assert is_tuned(gw.fuse(program, device="emulator").compile(*arrays).tune(quiet=True))
+    assert not is_tuned(gw.fuse(program, device="emulator").compile(*(each.copy() for each in arrays)))
+
+
+def test_a_sum_over_the_rows_and_overlapping_rows_are_checked_whole():
+    windows = np.lib.stride_tricks.sliding_window_view(Data().normal(200), 16)
+    w = Data().normal(8, 16)
+    for program, x in ((lambda x, w: (x @ w.T).sum(0), windows.copy()), (lambda x, w: x @ w.T, windows)):
+        assert is_tuned(gw.fuse(program, device="emulator").compile(x, w).tune(quiet=True))
+
+
+def test_pins_hold_while_tuning_and_belong_to_the_key():
+    (tuning,) = compiled_chain(plan={"slice": 32}, copy="cp_async").tune(quiet=True).tunings
+    assert {(choices["slice"], choices["copy"]) for choices, _ in tuning.timed} == {(32, "cp_async")}
+    assert is_tuned(compiled_chain(plan={"slice": 32}, copy="cp_async")) and not is_tuned(compiled_chain())
+
+
+def test_ctrl_c_keeps_what_was_found(runs, tuning_file):
+    won = []
+
+    def interrupt(options, microseconds, results):
+        if won:
+            raise KeyboardInterrupt
+        won.extend([True] * (options.copy == "sync"))
+        return microseconds, results
+
+    runs += [sync_wins, interrupt]
+    compiled = compiled_chain()
+    with pytest.raises(KeyboardInterrupt):
+        compiled.tune([100, 1000], quiet=True)
+    assert [each["plan"]["copy"] for each in entries(tuning_file)] == ["sync"]
+    assert "copy sync" in compiled.explain()
+
+
+def test_a_spent_budget_times_only_the_default():
+    assert len(compiled_chain().tune(budget=1e-6, quiet=True).tunings[0].timed) == 1
+
+
+def test_an_ordinary_call_never_tunes(runs, tuning_file):
+    runs.append(lambda *_: pytest.fail("a plan was timed"))
+    compiled_chain()(*(np.zeros(spec.shape, np.float16) for spec in chain_specs(100, WIDTHS)))
+    assert not tuning_file.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [({"m": 0}, "m is 0"), ({"m": "7"}, "m is '7'"), ({"m": []}, "m is"), ({"budget": "1"}, "budget is")],
+    ids=str,
+)
+def test_bad_arguments(arguments, cause):
+    with pytest.raises(gw.ArgumentError, match=cause):
+        compiled_chain().tune(**arguments)
+
+
+def test_the_search_covers_every_kind_of_choice(plans_only):
+    def values(widths, m):
+        problem = problem_of(gw.fuse(relu_chain), *chain_specs(m, widths))
+        plans = search.proposals(problem, 32)
+        return {name for plan in plans for name, value in plan.items() if value != plans[0].get(name)}
+
+    assert {"cuts", "warpgroups", "slice", "cluster"} <= values([256, 1024, 256], 12000)
+    assert {"schedule", "swap", "split_k", "tile_n", "cluster_m", "copy"} <= values([4096, 512], 256) | values(
+        [64, 64], 256
+    )
+
+
+# The file
+
+
+def write(path, *found, **members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps({"version": 1, "entries": found} | members))
+
+
+def entry(m, gpu="Some GPU", **plan):
+    return saved.entry_for(problem_of(gw.fuse(relu_chain), *chain_specs(m, WIDTHS)), gpu, plan)
+
+
+def planned(m):
+    return compiled_chain(m, device="auto")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_version_1_still_applies(plans_only, tmp_path, monkeypatch, encoding):
+    (tmp_path / "team.json").write_bytes(STORED.read_text().replace("\n", "\r\n").encode(encoding))
+    monkeypatch.setenv("GEMMWEAVE_TUNING", str(tmp_path / "team.json"))
+
+    def program(x, gamma, gate, up, down, scale):
+        h = gw.layer_norm(x, gamma)
+        y = -(gw.silu(h @ gate.T) * (h @ up.T)) @ down.T * scale
+        return y, gw.absmax(y)
+
+    shapes = [(1000, 64), (64,), (128, 64), (128, 64), (64, 128)]
+    compiled = gw.fuse(program).compile(*(gw.Spec(shape, "bf16") for shape in shapes), 2.0)
+    assert json.loads(json.dumps(search.choices_of(compiled.plan))) == entries(STORED)[0]["plan"]
+
+
+def test_an_unseen_m_takes_the_nearest_range(plans_only, tuning_file):
+    write(tuning_file, entry(64, slice=16), entry(4096, slice=48))
+    assert [planned(m).plan.choices["slice"] for m in (1, 64, 200, 1500, 4096, 7000)] == [16, 16, 16, 48, 48, 48]
+
+
+def test_but_not_a_plan_that_is_far_too_slow_there(plans_only, tuning_file):
+    write(tuning_file, entry(16, warpgroups=1, warp_rows=16, blocks_per_sm=1, stages=0, slice=16))
+    assert is_tuned(planned(100)) and not is_tuned(planned(1 << 20))
+
+
+def test_another_card_type_or_option_is_not_affected(tuning_file):
+    write(tuning_file, entry(100, slice=16))
+    assert not is_tuned(compiled_chain())
+    write(tuning_file, entry(100, "emulator", slice=16))
+    assert is_tuned(compiled_chain())
+    assert not is_tuned(compiled_chain(arch="sm_80")) and not is_tuned(compiled_chain(fast_accum=True))
+    assert not is_tuned(gw.fuse(relu_chain, device="emulator").compile(*chain_specs(100, WIDTHS, "bf16")))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"plan": {"colour": 3}}, "no longer applies.*no field 'colour'"),
+        ({"plan": {"warpgroups": 8, "blocks_per_sm": 8}}, "no longer applies.*no chain kernel fits"),
+        ({"plan": {"copy": ["tma"]}}, "no longer applies.*copy is"),
+        ({"plan": None}, r"entries\[0\] lacks a valid 'plan'"),
+        ({"m": [1, "2"]}, r"entries\[0\] needs an 'm' of two sizes"),
+    ],
+    ids=str,
+)
+def test_a_bad_entry_warns_gives_the_default_and_survives_a_write(plans_only, tuning_file, change, cause):
+    default, bad = planned(100).source, entry(100) | change
+    write(tuning_file, bad, comment="kept")
+    with pytest.warns(UserWarning, match=f"{cause}.*default plans are used"):
+        assert planned(100).source == default
+    saved.save(tuning_file, entry(5000))
+    assert json.loads(tuning_file.read_text()) == {"version": 1, "entries": [bad, entry(5000)], "comment": "kept"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"version": 1, "entries": [', "the file ends too early"),
+        ('{"version": 2, "entries": []}', "its version is 2"),
+        ('{"version": 1, "version": 1, "entries": []}', "appears twice"),
+        ("[]", "no tuning file"),
+        ("[" * 200 + "]" * 200, "nests too deeply"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_bad_file_warns_and_is_never_overwritten(tuning_file, text, cause):
+    write(tuning_file)
+    tuning_file.write_text(text)
+    with pytest.warns(UserWarning, match=cause):
+        compiled = compiled_chain()
+    with pytest.raises(gw.ConfigError, match=f"{cause}.*Nothing was overwritten"):
+        compiled.tune()
+    assert tuning_file.read_text() == text
+
+
+def test_a_named_file_that_is_missing_warns(plans_only, tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMWEAVE_TUNING", str(tmp_path / "typo.json"))
+    with pytest.warns(UserWarning, match="typo.json: cannot read"):
+        planned(100)
+
+
+def test_processes_that_write_at_once_lose_nothing(tmp_path):
+    script = (
+        "import sys, pathlib; from gemmweave.tune.saved import save\n"
+        "for m in range(15): save(pathlib.Path(sys.argv[1]), {'gpu': sys.argv[2], 'm': [m % 10, 99]})"
+    )
+    path, environment = tmp_path / "shared.json", os.environ | {"PYTHONPATH": str(Path(gw.__file__).parents[1])}
+    writers = [subprocess.Popen([sys.executable, "-c", script, path, str(gpu)], env=environment) for gpu in range(4)]
+    assert [each.wait() for each in writers] == [0] * 4
+    assert len(entries(path)) == 40
