@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import gemmweave as gw
 from gemmweave.frontend.config.chain import ACTIVATIONS
 from gemmweave.frontend.config.schema import LAYER_KEYS, VERSION
 
@@ -44,6 +45,22 @@ def test_python_examples(page, gpu, tmp_path, monkeypatch):
     for code in blocks(page, "python"):
         if gpu or ON_GPU not in code:
             exec(compile(code, str(page), "exec"), names)
+
+
+def test_the_tuning_page_shows_a_file_that_applies(plans_only, tuning_file):
+    tuning_file.parent.mkdir(parents=True)
+    tuning_file.write_text(blocks(ROOT / "docs" / "tuning.md", "json")[0])
+    compiled = gw.fuse(lambda x, w: x @ w.T).compile(gw.Spec((300, 1024), "fp16"), gw.Spec((2048, 1024), "fp16"))
+    assert "The plan was tuned" in compiled.explain()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.*)$", path.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in (each.lower().replace(" ", "-") for each in headings), f"{page.name}: {target}#{anchor}"
 
 
 def test_the_config_page_names_every_key_and_activation():

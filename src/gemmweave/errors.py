@@ -13,7 +13,7 @@ class ArgumentError(Error):
 
 
 class ConfigError(Error):
-    """A config file cannot be read, or describes no valid chain."""
+    """A config or tuning file cannot be read, or is not valid."""
 
 
 class ProgramError(Error):

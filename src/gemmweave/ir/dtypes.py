@@ -27,7 +27,8 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(np, self.long_name, None) or getattr(_ml_dtypes(), self.long_name))
+        scalar: type = getattr(np, self.long_name, None) or getattr(_ml_dtypes(), self.long_name)
+        return np.dtype(scalar)
 
     @property
     def is_fp8(self) -> bool:
