@@ -123,6 +123,14 @@ def test_numbers_change_freely_and_constants_choose_the_program(convert):
         watched.fused(*operands(8), scales=4.0)
 
 
+def test_a_default_array_is_never_taken_for_a_given_one():
+    zeros, (x, w, c) = np.zeros(24, np.float16), operands(8)
+    watched = Watched(lambda x, w, bias=zeros, scale=1.0: x @ w.T * scale + bias)
+    for _ in range(2):
+        watched(x, w, bias=c[0])
+        watched(x, w, scale=2.0)
+
+
 def test_an_operand_that_is_broadcast_only_sometimes(convert):
     watched, (x, w, c) = Watched(residual, convert), operands(8)
     for operand in (c, c[:1], c[:, :1], c[0], c):

@@ -121,9 +121,9 @@ def test_the_tuning_is_for_the_arrays_own_layout(layout):
 
 
 def test_a_sum_over_the_rows_and_overlapping_rows_are_checked_whole():
-    windows = np.lib.stride_tricks.sliding_window_view(Data().normal(200), 16)
+    windows = np.lib.stride_tricks.sliding_window_view(Data().normal(2, 16000)[:, :200], 16, -1)
     w = Data().normal(8, 16)
-    for program, x in ((lambda x, w: (x @ w.T).sum(0), windows.copy()), (lambda x, w: x @ w.T, windows)):
+    for program, x in ((lambda x, w: (x @ w.T).sum(-2), windows.copy()), (lambda x, w: x @ w.T, windows)):
         assert is_tuned(gw.fuse(program, device="emulator").compile(x, w).tune(quiet=True))
 
 
@@ -148,6 +148,34 @@ def test_ctrl_c_keeps_what_was_found(runs, tuning_file):
         compiled.tune([100, 1000], quiet=True)
     assert [each["plan"]["copy"] for each in entries(tuning_file)] == ["sync"]
     assert "copy sync" in compiled.explain()
+
+
+def test_a_short_tuning_does_not_lose_a_better_saved_plan(runs, tuning_file):
+    runs.append(sync_wins)
+    compiled_chain().tune(quiet=True)
+    compiled_chain().tune(budget=1e-6, quiet=True)
+    assert [each["plan"]["copy"] for each in entries(tuning_file)] == ["sync"]
+
+
+def test_scalars_that_overflow_on_unit_data():
+    def program(x, w, scale):
+        return gw.exp(x @ w.T * scale) / (1 + gw.exp(x @ w.T * scale))
+
+    fused = gw.fuse(program, device="emulator")
+    assert is_tuned(fused.compile(*chain_specs(100, [16, 16]), 60.0).tune(quiet=True))
+    with pytest.raises(gw.ArgumentError, match="overflows fp32"):
+        fused.compile(*chain_specs(100, [16, 16]), 2e4).tune(quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((2, 32, 16), {"pad": 1}), ((1, 16), {"shift": 1}), ((32, 16), {"order": "col", "pad": 4})],
+    ids=str,
+)
+def test_another_m_keeps_the_layout(shape, layout):
+    fused, w = gw.fuse(lambda x, w: x @ w.T, device="emulator"), Data().normal(16, 16)
+    fused.compile(laid_out(Data().normal(*shape), **layout), w).tune(64, quiet=True)
+    assert is_tuned(fused.compile(laid_out(Data().normal(*shape[:-2], 64, 16), **layout), w))
 
 
 def test_a_spent_budget_times_only_the_default():

@@ -31,9 +31,12 @@ def tuners_for(
     graph: Graph, values: Sequence[Any], outs: Sequence[Blank], options: Options, target: Target, m: object
 ) -> list[Tuner]:
     """One for each range of M that is asked for, at the largest M in it."""
+    m = m.tolist() if hasattr(m, "tolist") else m
     sizes: list[Any] = [] if m is None else list(m) if isinstance(m, Iterable) else [m]
-    if (m is not None and not sizes) or not all(isinstance(each, numbers.Integral) and int(each) > 0 for each in sizes):
-        raise ArgumentError(f"m is {m!r}; give a number of rows above 0, or a list of them")
+    if (m is not None and not sizes) or not all(
+        isinstance(each, numbers.Integral) and 0 < int(each) < 1 << 31 for each in sizes
+    ):
+        raise ArgumentError(f"m is {m!r}; give a number of rows from 1 to 2^31, or a list of them")
     if not isinstance(target, Device):
         reason = cuda.why_no_gpu() or f"this was compiled for {options.arch}, which is not the GPU at hand"
         raise DeviceError(f"tuning needs the GPU that it is for, but {reason}")
@@ -50,15 +53,17 @@ def tune_each(
     """Saves each result as soon as it is known, and that of an interrupted search too."""
     if budget is not None and not (isinstance(budget, numbers.Real) and 0 < budget < math.inf):
         raise ArgumentError(f"budget is {budget!r}; give a number of seconds above 0")
+    if not isinstance(output, str | os.PathLike | None):
+        raise ArgumentError(f"output is {output!r}; give a file's path")
     path, found = Path(output) if output else saved.tuning_file(), list[Tuning]()
-    saved.check_writable(path)
     deadline = time.monotonic() + (budget or SECONDS_A_SIZE * len(tuners))
     try:
         while tuners:
             seconds, tuner = (deadline - time.monotonic()) / len(tuners), tuners.pop(0)  # which frees its arrays
+            earlier = saved.saved_plan(path, tuner.problem, tuner.device.name)
             try:
                 with _progress(f"{tuner.problem.graph.name}, M={tuner.geometry.rows}", quiet) as on_progress:
-                    tuner.run(seconds if budget else min(seconds, SECONDS_A_SIZE), on_progress)
+                    tuner.run(seconds if budget else min(seconds, SECONDS_A_SIZE), earlier, on_progress)
             except KeyboardInterrupt:
                 yield from _keep(tuner, path, found)
                 raise

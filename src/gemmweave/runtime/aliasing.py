@@ -6,6 +6,7 @@ import numpy as np
 
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.graph import Graph, Load, Operand, Output
+from gemmweave.ir.spec import Shape
 from gemmweave.plan.steps import may_overwrite
 from gemmweave.runtime.arrays import Array
 
@@ -17,13 +18,18 @@ def check_distinct(out: Array, name: str, others: Iterable[tuple[Array, str]]) -
     for other, other_name in others:
         if _overlap(out, other):
             raise ArgumentError(f"{name} overlaps {other_name}; give each output memory of its own")
+    if overlaps_itself(out.shape, out.strides):
+        raise ArgumentError(f"{name} has strides {out.strides}, so its elements overlap; pass an array of its own")
+
+
+def overlaps_itself(shape: Shape, strides: Shape) -> bool:
+    """Unless each stride clears all the smaller ones."""
     reach = 0
-    for stride, size in sorted(
-        (abs(stride), size) for stride, size in zip(out.strides, out.shape, strict=True) if size > 1
-    ):
-        if stride <= reach and 0 not in out.shape:
-            raise ArgumentError(f"{name} has strides {out.strides}, so its elements overlap; pass an array of its own")
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True) if size > 1):
+        if stride <= reach:
+            return 0 not in shape
         reach += stride * (size - 1)
+    return False
 
 
 def check_overlap(graph: Graph, arguments: Mapping[int, Array], outs: Sequence[Array], names: Sequence[str]) -> None:

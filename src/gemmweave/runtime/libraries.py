@@ -85,7 +85,11 @@ class PyTorch(Library):
         if not (value.is_cuda or value.is_cpu) or value.layout is not self._torch.strided or value.is_neg():
             raise ArgumentError(f"{name} is not a plain dense tensor on the CPU or a CUDA device; convert it to one")
         dtype = _dtype(value.dtype, name)
-        return Array(value.data_ptr(), tuple(value.shape), value.stride(), dtype, value.get_device(), self, value)
+        try:
+            address = value.data_ptr()
+        except RuntimeError:
+            raise ArgumentError(f"{name} has no memory of its own; call gemmweave outside vmap and tracing") from None
+        return Array(address, tuple(value.shape), value.stride(), dtype, value.get_device(), self, value)
 
     def exchange(self, value: Any) -> int:
         plain = type(value) in (self._torch.Tensor, self._torch.nn.Parameter)  # a subclass may mean anything
@@ -143,7 +147,10 @@ class DLPack(Library):
 
     def read(self, value: Any, name: str) -> Array:
         device = self._device(value, name)
-        capsule = value.__dlpack__() if device == HOST else value.__dlpack__(stream=self._LEGACY_STREAM)
+        try:
+            capsule = value.__dlpack__() if device == HOST else value.__dlpack__(stream=self._LEGACY_STREAM)
+        except BufferError as error:
+            raise ArgumentError(f"{name} cannot be read through DLPack: {error}; copy it first") from None
         address, shape, strides, code, bits = native().read_dlpack(capsule)
         dtype = DLPACK_TYPES.get((code, bits)) or as_dtype(getattr(value, "dtype", f"DLPack type {code}"), name)
         strides = Spec(shape, dtype).strides if strides is None else strides

@@ -151,7 +151,9 @@ def _slot(example: Example, index: int, axes: Sequence[Term]) -> dict[str, Any]:
     slot |= {"read": partial(library.read, name=name), "exchange": library.exchange(given)}
     slot["misalignment"] = array.address % 16
     # Only the imaginary part of a complex tensor is ever negated, and that is never contiguous.
-    slot["may_be_negated"] = not any(size > 1 and step == 1 for size, step in zip(*array[1:3], strict=True))
+    slot["may_be_negated"] = not any(
+        size.factor > 1 and step == Term(1) for size, step in zip(axes, axes[len(array.shape) :], strict=False)
+    )
     if index < count:
         outs = enumerate(zip(example.graph.outputs, example.outs, strict=True), count)
         twins = (at for at, (output, out) in outs if may_lie_on(example.graph, output, out, index, array))

@@ -15,8 +15,11 @@ import numpy as np
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.dtypes import DType, Numbers
 from gemmweave.ir.graph import Graph, Output
+from gemmweave.ir.meaning import evaluate
 from gemmweave.ir.spec import Shape, Spec
 from gemmweave.ir.tolerance import Estimate, compare, estimates
+from gemmweave.plan.memory import ceil_div
+from gemmweave.runtime.aliasing import overlaps_itself
 from gemmweave.runtime.arrays import Array, span
 from gemmweave.runtime.geometry import output_specs
 
@@ -39,13 +42,14 @@ class Blank:
         return cls(array.shape, array.strides, array.dtype, array.address % 16 if isinstance(array, Array) else 0)
 
     def with_shape(self, shape: Shape) -> "Blank":
-        """Only the outermost axis can change without moving the others."""
-        changed = [axis for axis, size in enumerate(shape) if size != self.shape[axis]]
-        outermost = max(map(abs, self.strides), default=0)
-        if all(self.shape[axis] > 1 and self.strides[axis] == outermost for axis in changed):
-            return Blank(shape, self.strides, self.dtype, self.address)
-        column_major = len(shape) > 1 and self.strides[-2] == 1 and self.strides[-1] != 1
-        return Blank.of(Spec(shape, self.dtype, "col" if column_major else "row"))
+        """An axis that is packed outside another stays so. Others keep their alignment, and make room if they must."""
+        strides, old, new = list(self.strides), 1, 1  # the extents of the axes inside
+        for axis in sorted(range(len(shape)), key=lambda axis: (abs(strides[axis]), self.shape[axis] > 1)):
+            if step := abs(strides[axis]):
+                moved = new if step == old else step + max(0, ceil_div(new - step, 16)) * 16 * (new > old)
+                strides[axis] = moved if strides[axis] > 0 else -moved
+                old, new = step * self.shape[axis], moved * shape[axis]
+        return Blank(shape, tuple(strides), self.dtype, self.address)
 
     @cached_property
     def extent(self) -> tuple[int, int]:
@@ -75,29 +79,44 @@ def at_m(graph: Graph, values: Sequence[Any], outs: Sequence[Blank], m: int) -> 
 
 
 class Data:
-    def __init__(self, graph: Graph, values: Sequence[Any], outs: Sequence[Blank], fast_accum: bool) -> None:
+    def __init__(
+        self, graph: Graph, values: Sequence[Any], outs: Sequence[Blank], fast_accum: bool, scale: float = 1
+    ) -> None:
         self.graph, self.values, self.outs, self._fast_accum = graph, values, outs, fast_accum
         # Weights are scaled so that values keep their size from layer to layer.
         depths = {matmul.weight.argument.index: matmul.weight.width for matmul in graph.matmuls}
         arrays = {index: each for index, each in enumerate(values) if isinstance(each, Blank)}
-        self.memories = {index: _random(each, index, depths.get(index) or 1) for index, each in arrays.items()}
+        self.memories = {
+            index: _random(each, index, 1 / math.sqrt(depths[index] or 1) if index in depths else scale)
+            for index, each in arrays.items()
+        }
 
         # A sum over the rows does not repeat, so it needs the whole reference.
         by_row = all(each.reduction != "column_sums" and len(each.value.shape) > 1 for each in graph.outputs)
         # Nor can rows repeat that share their memory, as sliding windows do.
-        by_row &= all(math.prod(each.shape) * each.dtype.size <= each.extent[1] for each in arrays.values())
+        by_row &= not any(
+            overlaps_itself(values[each.index].shape, values[each.index].strides) for each in graph.row_axes
+        )
         self._row_axes = {argument.index: axis for argument, axis in graph.row_axes.items()} if by_row else {}
         for index, axis in self._row_axes.items():
             _repeat(np.moveaxis(_bits(values[index].view(self.memories[index])), axis, 0))
 
     @cached_property
     def expected(self) -> list[Estimate]:
+        return estimates(self.graph, self._first_rows(), self._fast_accum)
+
+    def overflows(self) -> bool:
+        """Whether even NumPy fails the check in fp32, so that it says nothing of a kernel."""
+        triples = zip(evaluate(self.graph, self._first_rows()), self.expected, self.graph.outputs, strict=True)
+        return any(compare(result, expected, output.dtype).mismatches for result, expected, output in triples)
+
+    def _first_rows(self) -> list[Any]:
         arguments = list(self.values)
         for index, memory in self.memories.items():
             array = self.values[index].view(memory)
             axis = self._row_axes.get(index)
             arguments[index] = array if axis is None else array[(*[slice(None)] * axis, slice(PERIOD))]
-        return estimates(self.graph, arguments, self._fast_accum)
+        return arguments
 
     def is_right(self, memories: Sequence[Numbers]) -> bool:
         for output, out, memory, expected in zip(self.graph.outputs, self.outs, memories, self.expected, strict=True):
@@ -119,11 +138,11 @@ def _row_axis(output: Output) -> int:
     return -1 if output.transposed else -2
 
 
-def _random(blank: Blank, seed: int, depth: int) -> Numbers:
+def _random(blank: Blank, seed: int, scale: float) -> Numbers:
     memory = blank.new_memory()
     elements = memory.view(f"u{blank.dtype.size}")
     normal = np.random.default_rng(seed).standard_normal(min(len(elements), POOL), np.float32)
-    elements[:POOL] = _bits(blank.dtype.round(normal / np.float32(math.sqrt(depth))))
+    elements[:POOL] = _bits(blank.dtype.round(normal * np.float32(scale)))
     _repeat(elements, POOL)
     return memory
 

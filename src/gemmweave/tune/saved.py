@@ -61,10 +61,13 @@ def recall(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ()) -> R
     return tuned._replace(tuned_for=tuple(entry["m"]))
 
 
-def check_writable(path: Path) -> None:
-    """Before the work, not after it."""
-    with _editing(path):
-        pass
+def saved_plan(path: Path, problem: Problem, gpu: str) -> dict[str, Any] | None:
+    """The plan that `save` would replace. Raises now if `save` would raise, before the work and not after it."""
+    wanted = _identity(entry_for(problem, gpu, {}))
+    with _editing(path) as (document, _):
+        return next(
+            (each["plan"] for each in document["entries"] if _identity(each) == wanted and not _flaw(each)), None
+        )
 
 
 def save(path: Path, entry: Entry) -> None:
@@ -78,7 +81,7 @@ def save(path: Path, entry: Entry) -> None:
             os.fsync(file.fileno())
         if path.exists():
             draft.chmod(path.stat().st_mode)
-        draft.replace(path.resolve())
+        draft.replace(os.path.realpath(path))
 
 
 def _identity(entry: Any) -> list[Any]:
@@ -90,11 +93,11 @@ def _editing(path: Path) -> Iterator[tuple[dict[str, Any], Path]]:
     """The file's contents under a lock, and a place beside it for their next version."""
     from filelock import FileLock
 
-    real = path.resolve()
+    real = Path(os.path.realpath(path))
     try:
         real.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{real}.lock"), tempfile.TemporaryDirectory(dir=real.parent, prefix=".partial-") as folder:
-            empty = not real.exists() or (real.is_file() and real.stat().st_size == 0)
+            empty = not os.path.lexists(real) or (real.is_file() and real.stat().st_size == 0)
             yield {"version": VERSION, "entries": []} if empty else _read(path), Path(folder, real.name)
     except OSError as error:
         raise ArgumentError(f"cannot write the tuning file {path}: {error.strerror}; name another") from None

@@ -4,14 +4,14 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from gemmweave.errors import DeviceError, Error
+from gemmweave.errors import ArgumentError, DeviceError, Error
 from gemmweave.ir.graph import Graph
 from gemmweave.plan.problem import Options
 from gemmweave.runtime.device import Device
@@ -24,6 +24,7 @@ from gemmweave.tune.trial import Trial, trial_on
 
 PROPOSALS, NEIGHBOURS, FINALISTS = 32, 10, 3
 QUICK, CAREFUL, ROUNDS = 3, 5, 3  # replays of a first timing and of a final one, and the turns of the final
+SCALES = (1, 2**-4, 2**-8)  # of the random inputs, tried in turn
 GAIN = 1.01  # what a plan must win by to replace the default: less is noise
 
 
@@ -52,28 +53,29 @@ class Tuner:
         laid = {index: each for index, each in enumerate(values) if isinstance(each, Blank)}
         self.geometry = fold(graph, laid, outs)
         addresses = [each.address if isinstance(each, Blank) else 0 for each in (*values, *outs)]
-        self._layouts, self._device, self._values, self._outs = self.geometry.layouts(addresses), device, values, outs
+        self._layouts, self.device, self._values, self._outs = self.geometry.layouts(addresses), device, values, outs
         self._default = Executable(graph, self._layouts, options, device)
         self.problem = self._default.problem(self.geometry)
         self._contenders: list[_Contender] = []
         self._finalists: list[_Contender] = []
         self._tried: set[str] = set()
+        self._has_outcome = False
 
-    def run(self, seconds: float, on_progress: Callable[[int, int], None]) -> None:
-        """However it ends, `outcome` then has the best that was found."""
-        problem, deadline = self.problem, time.monotonic() + seconds
-        exact = problem.at(self.geometry.rows, self.geometry.batches)
+    def run(self, seconds: float, saved: Choices | None, on_progress: Callable[[int, int], None]) -> None:
+        """However it ends, `outcome` then has the best that was found. An earlier winner is always timed again."""
+        deadline, problem = time.monotonic() + seconds, self.problem
         self._pool, self._on_progress = ThreadPoolExecutor(_cores()), on_progress
         try:
             default = self._pool.submit(self._default.variant, self.geometry)
-            self._data = Data(problem.graph, self._values, self._outs, problem.options.fast_accum)
-            reference = self._pool.submit(lambda: self._data.expected)
-            first = self._compile(proposals(exact, PROPOSALS), PROPOSALS)
-            with trial_on(self._device, self._data, self.geometry) as trial:
-                choices = choices_of(default.result().plan)
-                reference.result()
-                self._tried = {_text(choices)}
-                self._contenders = [_Contender(choices, self._default, self._time(trial, self._default, QUICK))]
+            earlier = self._compile([saved] if saved else [], 1)
+            first = self._compile(
+                proposals(problem.at(self.geometry.rows, self.geometry.batches), PROPOSALS), PROPOSALS
+            )
+            with self._fair_trial() as (trial, microseconds):
+                self._contenders = [_Contender(choices_of(default.result().plan), self._default, microseconds)]
+                self._tried = {_text(self._contenders[0].choices)}
+                self._race(trial, earlier, None)
+                self._has_outcome = True
                 self._race(trial, first, deadline)
                 best, *others = (each.choices for each in self._ranked()[: 1 + FINALISTS])
                 if time.monotonic() < deadline:
@@ -84,15 +86,32 @@ class Tuner:
         finally:
             self._pool.shutdown(wait=False, cancel_futures=True)
 
+    @contextmanager
+    def _fair_trial(self) -> Iterator[tuple[Trial, float]]:
+        """On data that does not overflow with the user's scalars. Also gives the default's time."""
+        problem = self.problem
+        for scale in SCALES:
+            self._data = Data(problem.graph, self._values, self._outs, problem.options.fast_accum, scale)
+            with trial_on(self.device, self._data, self.geometry) as trial:
+                try:
+                    microseconds = self._time(trial, self._default, QUICK)
+                except _WrongResult:
+                    if not self._data.overflows():
+                        raise
+                    continue
+                yield trial, microseconds
+                return
+        raise ArgumentError(f"{problem.graph.name} overflows fp32 on random data; tune it with smaller scalars")
+
     def outcome(self) -> tuple[Tuning, Entry] | None:
-        if not self._contenders:
+        if not self._has_outcome:
             return None
         default, *others = self._finalists or self._contenders
         best = min([default, *others], key=lambda each: each.microseconds * (1 if each is default else GAIN))
         timed = [(each.choices, each.microseconds) for each in self._contenders]
         tuning = Tuning(self.geometry.rows, default.microseconds, best.microseconds, best.choices, timed)
         figures = {"tuned_at": tuning.m, "microseconds": round(tuning.best, 2), "default": round(tuning.default, 2)}
-        return tuning, entry_for(self.problem, self._device.name, best.choices, **figures)
+        return tuning, entry_for(self.problem, self.device.name, best.choices, **figures)
 
     def _compile(self, plans: Iterable[Choices], most: int) -> list[tuple[Choices, Future[Executable | None]]]:
         fresh = {_text(choices): choices for choices in plans if _text(choices) not in self._tried}
@@ -102,18 +121,20 @@ class Tuner:
         """None if the plan does not fit, or spills."""
         with suppress(Error):
             options = pinned(self.problem, choices).options
-            executable = Executable(self.problem.graph, self._layouts, options, self._device)
+            executable = Executable(self.problem.graph, self._layouts, options, self.device)
             return None if any(each.flaw for each in executable.variant(self.geometry).binaries) else executable
         return None
 
-    def _race(self, trial: Trial, builds: Sequence[tuple[Choices, Future[Executable | None]]], deadline: float) -> None:
+    def _race(
+        self, trial: Trial, builds: Sequence[tuple[Choices, Future[Executable | None]]], deadline: float | None
+    ) -> None:
         total = len(self._tried | {_text(choices) for choices, _ in builds})
         for choices, build in builds:
             try:
-                executable = build.result(deadline - time.monotonic())
+                executable = build.result(deadline and deadline - time.monotonic())
             except TimeoutError:
                 return
-            if time.monotonic() > deadline:
+            if deadline and time.monotonic() > deadline:
                 return
             if executable and _text(choices) not in self._tried:
                 try:

@@ -7,7 +7,7 @@
 enum { FAILED = -1, MISSED = 0, MATCHED = 1 };
 
 typedef struct {
-  PyObject* array; /* what `read` returned. It may be all that keeps the memory alive */
+  PyObject *value, *array; /* and what `read` made of it, which may be all that keeps the memory alive */
   char *data, *low, *high;
   float number;
 } value_seen;
@@ -60,6 +60,8 @@ static int read_by_exchange(const attempt* call, const gw_slot* slot, PyObject* 
 /* `tensor` comes with room for its shape and strides. */
 static int read_by_python(const gw_slot* slot, PyObject* value, value_seen* seen, dl_tensor* tensor) {
   enum { ADDRESS, SHAPE, STRIDES, DTYPE, DEVICE };
+  if (seen->array && seen->value != value) Py_CLEAR(seen->array); /* an earlier route's default */
+  seen->value = value;
   if (!seen->array && !(seen->array = PyObject_CallFunctionObjArgs(slot->read, value, NULL))) return FAILED;
   PyObject *shape = PyTuple_GetItem(seen->array, SHAPE), *strides = PyTuple_GetItem(seen->array, STRIDES);
   if (PyTuple_GetItem(seen->array, DTYPE) != slot->expected || PyTuple_Size(shape) != slot->rank ||
@@ -83,7 +85,7 @@ static int match_size(attempt* call, gw_term term, int64_t size) {
   return size > 0 && (!unit || ((size | 16) & -(size | 16)) == unit);
 }
 
-/* The same test as check_distinct in aliasing.py: each stride must clear all the smaller ones. */
+/* As in aliasing.py. */
 static int overlaps_itself(const dl_tensor* tensor, int rank) {
   for (int axis = 0; axis < rank; ++axis) {
     int64_t reach = 0;
