@@ -51,6 +51,14 @@ def test_pinned_plans_of_a_wide_layer(bench, plan):
     bench.check(biased_chain, *biased_integers(Data(), 1100, [80, 456, 40]), exact=True, plan=STREAMED | plan)
 
 
+@pytest.mark.parametrize("streamed", [[], [0, 1]], ids=str)
+@pytest.mark.parametrize(("k", "columns"), [(64, 64), (64, 128), (128, 64), (128, 128)])
+def test_a_left_operand_in_registers_outlives_a_loop_of_slices(bench, k, columns, streamed):
+    """These are the shapes in which ptxas 13.0 would overwrite it."""
+    plan = {"slice": columns, "paired": [0], "parked": False, "overlap": False, "streamed": streamed, "warpgroups": 2}
+    bench.check(biased_chain, *biased_integers(Data(), 300, [k, 384, columns]), exact=True, plan=plan)
+
+
 @pytest.mark.parametrize("copy", ["tma", "cp_async", "sync"])
 def test_a_computed_left_operand_is_parked(bench, copy):
     plan = {"parked": True, "paired": [1], "warpgroups": 2}

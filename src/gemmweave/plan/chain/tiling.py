@@ -119,7 +119,10 @@ class Tiling:
         indexed += [each for each in stage.earlier if each.width > 1]
         indexed += [each for each in stage.operands if self.in_registers(each, index)]
         looped = 0 if indexed or width <= WIDEST_SUMS else stage.width // size
-        looped = min(looped, count - 1) // 2 * 2 if overlap else looped
+        # ptxas 13.0 may give a left operand's registers to a piece, if its last use is in the loop.
+        held = self.problem.gpu.has_wgmma and any(self.holdings[each.left] == "fragment" for each in stage.matmuls)
+        looped = min(looped, count - 1) if held or overlap else looped
+        looped -= looped % 2 * overlap
         return Layer(stage, size, count, piece, overlap, fed, promoted, looped)
 
     def _promotes(self, matmul: Matmul) -> bool:
