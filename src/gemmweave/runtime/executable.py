@@ -26,8 +26,12 @@ from gemmweave.runtime.remembered import remembered_partition
 ATTEMPTS = 6
 UNBOUNDED = 1 << 62
 # Each range of sizes is planned once, for its upper end. Ranges with equal plans share one compiled kernel.
-# Just past a whole wave of a chain's tiles, other kernels may win. Those sizes have ranges of their own.
-ROW_RANGES = sorted([*(1 << power for power in range(4, 17)), 1 << 18, 1 << 20, 5120, 10240, 20480])
+# While there are only a few waves of tiles, the best tile changes quickly with M, so there the ranges are finer.
+ROW_RANGES = (
+    *(16, 32, 64, 128, 192, 256),
+    *(quarters << power for power in range(6, 13) for quarters in (5, 6, 7, 8)),
+    *(1 << 16, 1 << 18, 1 << 20),
+)
 BATCH_RANGES = (1, 4, 16, 64, 256, 4096)
 
 

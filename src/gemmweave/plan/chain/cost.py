@@ -32,7 +32,7 @@ FROM_MEMORY = 500  # a piece of an epilogue's operand
 DEEP_BLOCK = 150  # a block of a deep input: nothing is queued behind it
 LONG_TILE = 0.86  # the constants above overestimate a tile whose weights are too many to be resident
 LOCKSTEP = 1.1  # warpgroups that do not take turns tend to want the same units at once
-THIRD = 1.12  # three warpgroups that take turns also wait for each other's epilogues
+THIRD = 1.06  # three warpgroups that take turns also wait for each other's epilogues
 CLUSTER = 1.03
 
 
