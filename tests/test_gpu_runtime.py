@@ -235,9 +235,9 @@ def test_repeated_calls_follow_the_current_stream_from_c(torch, monkeypatch):
     torch.cuda.synchronize()
     monkeypatch.setattr(fused, "_call_slowly", None)
     with torch.cuda.stream(torch.cuda.Stream()):
-        later = torch.zeros_like(x[:300])
+        later = torch.zeros_like(x[:390])
         torch.cuda._sleep(20_000_000)
-        assert np.array_equal(fused(later.copy_(x[:300]), *parameters).cpu().numpy(), expected[:300])
+        assert np.array_equal(fused(later.copy_(x[:390]), *parameters).cpu().numpy(), expected[:390])
 
 
 def test_the_command_line_needs_no_framework():
