@@ -42,7 +42,7 @@ class Binary:
 
     @property
     def _spilled(self) -> int:
-        stack = re.search(r"(\d+) bytes stack frame", self.report)
+        stack = re.search(r"([1-9]\d*) bytes stack frame", self.report)
         return int(stack[1]) if stack else 0
 
 
