@@ -68,11 +68,9 @@ class Fused(Dispatcher):
         lead = lead_array(self._program, values)
         if lead is None or any(isinstance(value, Spec) for value in values):
             raise ArgumentError(f"{self._program.name} needs arrays to compute with; a gw.Spec serves only compile()")
-        call, like = (
-            self._call_for(values),
-            arguments[next(index for index, value in enumerate(values) if value is lead)],
-        )
+        call = self._call_for(values)
         if out is None:
+            like = next(argument for argument, value in zip(arguments, values, strict=True) if value is lead)
             results = tuple(lead.library.allocator(lead, spec)(like, *spec.shape) for spec in call.outputs)
             outs = [lead.library.read(result, "the output") for result in results]
         else:

@@ -76,6 +76,11 @@ class Operand(Load):
 class Weight(Load):
     """A matmul's right operand, seen as (..., N, K) however it is stored."""
 
+    @property
+    def nbytes(self) -> int:
+        """Of one batch."""
+        return self.shape[-2] * self.width * self.dtype.size
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Apply(Node):

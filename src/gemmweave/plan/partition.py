@@ -157,7 +157,7 @@ class _Search:
         """A launch, and then the tensor cores or memory at full speed."""
         problem, gpu, program = self.problem, self.problem.gpu, self.steps
         matmuls = [each for each in program.anchors[steps.start : steps.stop] if isinstance(each, Matmul)]
-        weights = sum(each.width * each.weight.width * each.weight.dtype.size for each in matmuls)
+        weights = sum(each.weight.nbytes for each in matmuls)
         a_gemm = len(matmuls) == len(steps) and len({(each.left, each.width) for each in matmuls}) == 1
         rows = _mean_rows(problem) * problem.batches
         # A chain's tile of rows stays on one SM, and has 64 rows at least.

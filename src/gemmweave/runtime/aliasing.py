@@ -45,10 +45,8 @@ def check_overlap(graph: Graph, arguments: Mapping[int, Array], outs: Sequence[A
 
 def may_lie_on(graph: Graph, output: Output, out: Array, index: int, argument: Array) -> bool:
     """Whether `out` could start at the address of this argument."""
-    moved, loads = (
-        out._replace(address=argument.address),
-        (each for each in graph.loads if each.argument.index == index),
-    )
+    moved = out._replace(address=argument.address)
+    loads = (each for each in graph.loads if each.argument.index == index)
     alike = out.shape == argument.shape and out.strides == argument.strides
     return alike and all(_in_place(graph, output, moved, load, _viewed(load, argument)) for load in loads)
 

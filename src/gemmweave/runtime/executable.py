@@ -55,8 +55,8 @@ class Executable:
         self.graph, self.layouts, self.target, self._options, self._recall = graph, layouts, target, options, recall
         self._variants: dict[Sizes, Variant] = {}
         self._loaded: set[Sizes] = set()
-        self._recipes = [Recipe()]
-        self.recipe = ctypes.c_void_p(ctypes.addressof(self._recipes[0]))  # routes point at this
+        self._latest = Recipe()  # keeps the older ones alive, which other threads may still launch from
+        self.recipe = ctypes.c_void_p(ctypes.addressof(self._latest))  # routes point at this
         self._lock = threading.RLock()
 
     def problem(self, geometry: Geometry) -> Problem:
@@ -79,7 +79,8 @@ class Executable:
             variant, sizes = self.variant(geometry), _sizes(geometry)
             if sizes not in self._loaded:
                 functions = list(map(self.target.function, variant.kernels, variant.binaries))
-                self._publish(self._recipes[-1].with_variant(sizes, variant.plan, variant.kernels, functions))
+                self._latest = self._latest.with_variant(sizes, variant.plan, variant.kernels, functions)
+                self.recipe.value = ctypes.addressof(self._latest)
                 self._loaded.add(sizes)
 
     def fail(self, status: int, rows: int, batches: int) -> NoReturn:
@@ -90,10 +91,6 @@ class Executable:
                 "M must stay under 2^31 - 1024, and the tiles of all batches under 2^30"
             )
         raise DeviceError(f"{self.graph.name}: {self.target.describe_failure(status)}")
-
-    def _publish(self, recipe: Recipe) -> None:
-        self._recipes.append(recipe)  # another thread may still be launching from an older one
-        self.recipe.value = ctypes.addressof(recipe)
 
     def _build(self, problem: Problem) -> Variant:
         if tuned := self._recall(problem, self.target.name):

@@ -107,7 +107,7 @@ class _Probe:
         return tuple(terms)
 
 
-def resized(array: Array | Strided, shape: Shape) -> Strided:
+def resized(array: Array, shape: Shape) -> Strided:
     """An axis that is packed right outside another stays so. Other strides stay as they are."""
     strides, extents = list(array.strides), dict[int, int]()
     for axis in sorted(range(len(shape)), key=lambda axis: abs(strides[axis])):

@@ -1,4 +1,4 @@
-"""Runs plans on the tuner's own arrays: once to check the result, and then to time it."""
+"""Times plans on the tuner's own arrays, and returns what the timed calls wrote, so that it can be checked."""
 
 import time
 from abc import ABC, abstractmethod

@@ -53,7 +53,7 @@ def clocks(plan: ChainPlan) -> float:
 
     loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
     for part in sources:
-        loaded += part.weight.shape[-2] * part.weight.width * part.weight.dtype.size * problem.batches**part.per_batch
+        loaded += part.weight.nbytes * problem.batches**part.per_batch
     memory = (loaded + stored + (IMBALANCE * stored / waves**0.5 if waves else 0)) / gpu.bytes_a_clock
     return joined(compute, memory, order=12)  # prefetching keeps these two well apart
 
@@ -97,7 +97,7 @@ def _streamed(plan: ChainPlan, start: float) -> float:
     )
     work = _joined(tile.alone, busy * tile.tensor, busy * tile.issue)
     in_step = not plan.stagger and busy > 1 and (plan.parked or (busy == 2 and not plan.overlap))
-    weights = sum(each.width * each.weight.width * each.weight.dtype.size for each in problem.graph.matmuls)
+    weights = sum(each.weight.nbytes for each in problem.graph.matmuls)
     work *= LONG_TILE if weights > 0.9 * gpu.shared_a_block else 1
     work *= LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
     a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)

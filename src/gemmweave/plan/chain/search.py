@@ -111,11 +111,11 @@ def _streamings(problem: Problem, choices: Choices) -> list[tuple[int, ...]]:
     """None if the weights may fit. If they may not, all but the smallest, which fit a sixth of shared memory."""
     graph, room, pins = problem.graph, problem.gpu.shared_limit(), problem.options.plan
     sizes = {
-        index: sum(matmul.width * matmul.weight.width * matmul.weight.dtype.size for matmul in stage.matmuls)
+        index: sum(matmul.weight.nbytes for matmul in stage.matmuls)
         for index, stage in enumerate(stages_of(graph))
         if stage.matmuls
     }
-    total = sum(each.shape[-2] * each.width * each.dtype.size for each in {matmul.weight for matmul in graph.matmuls})
+    total = sum(each.nbytes for each in {matmul.weight for matmul in graph.matmuls})
     streamed = sorted(sizes, key=sizes.__getitem__)
     kept = 0
     while streamed[1:] and (kept := kept + sizes[streamed[0]]) <= room // 6:
@@ -172,7 +172,7 @@ def _worth_trying(plan: ChainPlan) -> bool:
 
 
 def _obstacle(plan: ChainPlan) -> str | None:
-    gpu, graph, holdings = plan.problem.gpu, plan.problem.graph, plan.tiling.holdings
+    gpu, holdings = plan.problem.gpu, plan.tiling.holdings
     if plan.registers > plan.register_limit:
         return plan.shortage()
     if plan.parked and not (gpu.has_wgmma and plan.warp_rows == 16):
@@ -194,7 +194,7 @@ def _obstacle(plan: ChainPlan) -> str | None:
     if plan.slots < plan.fewest_slots:
         return f"the ring needs {plan.fewest_slots} slots or more"
     widest = max(layer.slice for layer in plan.layers if layer.stage.matmuls)
-    if graph.matmuls and (reason := plan.wgmma_obstacle(widest)):
+    if reason := plan.wgmma_obstacle(widest):
         return reason
     return plan.shortage()
 

@@ -39,8 +39,7 @@ def clocks(plan: GemmPlan) -> float:
 
     weights = {matmul.weight for matmul in plan.stage.matmuls}
     moved = problem.rows * problem.batches * sum(bytes_a_row(problem.graph)) + sum(
-        each.shape[-2] * each.width * each.dtype.size * (problem.batches if problem.graph.by_batch(each) else 1)
-        for each in weights
+        each.nbytes * (problem.batches if problem.graph.by_batch(each) else 1) for each in weights
     )
     start = START + START_A_CLUSTER * (grid.cluster > 1)
     return start + joined(compute, moved / gpu.bytes_a_clock + epilogue, order=8)
