@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from harness import Bench
+from harness import Bench, Data
 
 from gemmweave.runtime import cuda
 from gemmweave.runtime.device import Target
@@ -21,6 +21,16 @@ def pytest_runtest_setup(item):
 def bench(request):
     """Runs kernels: every test that takes this runs on the emulator and on the GPU."""
     return Bench(request.param)
+
+
+@pytest.fixture
+def data():
+    return Data()
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
 
 
 @pytest.fixture

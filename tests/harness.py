@@ -32,6 +32,16 @@ ARCHS = ["sm_90", "sm_80", "sm_75"]
 FUSED = {"cuts": []}  # one kernel, even where the planner would cut for so few rows
 
 
+def wide(array):
+    return array.astype(np.float64)
+
+
+def assert_same(got, wanted):
+    """On small integers nothing rounds, so results are exact."""
+    assert got.shape == wanted.shape
+    np.testing.assert_array_equal(wide(got), wanted)
+
+
 class Data:
     """Seeded arrays."""
 

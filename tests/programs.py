@@ -5,6 +5,15 @@ from itertools import pairwise
 import gemmweave as gw
 
 
+def product(x, w):
+    return x @ w.T
+
+
+def both(x, w):
+    z = x @ w.T
+    return gw.relu(z), z.to("fp32")
+
+
 def relu_chain(x, *weights):
     for w in weights[:-1]:
         x = gw.relu(x @ w.T)

@@ -47,11 +47,6 @@ def convert(request):
     return pytest.importorskip("torch").from_numpy if request.param == "torch" else lambda array: array
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
 def operands(m, *leading, seed=0):
     data = Data(seed + m)
     return data.integers(*leading, m, 16), data.integers(24, 16), data.integers(*leading, m, 24)

@@ -11,7 +11,7 @@ from itertools import pairwise
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import Data
+from harness import wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import chain_specs
@@ -32,11 +32,6 @@ def write(tmp_path):
     return write
 
 
-@pytest.fixture
-def data():
-    return Data()
-
-
 def layer(n=6, k=8, tp=None, bias=None, args=None, types=None, **keys):
     epilogue = {"tp": tp, "bias": bias and {"addbias": True, "bias_tp": bias}, "args": args}
     epilogue = {key: value for key, value in epilogue.items() if value}
@@ -51,10 +46,6 @@ def full_config():
         "0": layer(256, 8, "LeakyRelu", "vec", [["float", "slope", 0.25]], B_format="Col", **common),
         "1": layer(4, 256, "GeluTanh", "mat", B_format="Row", **common),
     }
-
-
-def wide(array):
-    return array.astype(np.float64)
 
 
 def parameters(function):

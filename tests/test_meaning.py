@@ -5,17 +5,13 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import Data
+from harness import Data, wide
 from programs import block
 
 import gemmweave as gw
 from gemmweave.ir.tolerance import judge
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
-
-
-def wide(array):
-    return array.astype(np.float64)
 
 
 def elementwise(function, values, dtype="fp32"):
