@@ -3,7 +3,7 @@ PYTHON ?= python3
 CUDA ?= cu13
 BIN := .venv/bin
 NATIVE := $(wildcard src/gemmweave/runtime/native/*)
-C_FILES = $(shell find src tests -name '*.cuh' -o -name '*.[ch]' -o -name '*.[ch]pp')
+C_FILES = $(shell find src tests -name '*.cuh' -o -name '*.cu' -o -name '*.[ch]' -o -name '*.[ch]pp')
 
 .PHONY: run test lint format bench clean
 

@@ -145,6 +145,7 @@ class Bench:
     def run(self, fused, args, outs, completion="late"):
         if self.device == "emulator":
             emulator().completion = completion
+        if self.device != "gpu":
             fused(*args, out=outs)
             return
         mirrors = {}

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from harness import ARCHS, FUSED, PATHS, Data, laid_out
-from programs import biased_chain, biased_integers, forms, relu_chain, swiglu_mlp
+from programs import biased_chain, biased_integers, forms, linear, linear_integers, relu_chain, swiglu_mlp
 
 import gemmweave as gw
 
@@ -79,6 +79,18 @@ def test_one_kernel_serves_every_run_time_k(bench):
         bench.check(biased_chain, *arrays, exact=True, plan={"run_time_k": True})
         plan = {"run_time_k": True, "warpgroups": 2, "slice": 64, "paired": [], "stagger": False, "cluster": 1}
         sources.add(bench.fuse(biased_chain, plan=plan | {"stages": 2, "slots": 4}).compile(*arrays).source)
+    assert len(sources) == 1
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_one_gemm_kernel_serves_every_run_time_k(bench, arch):
+    plan, sources = {"run_time_k": True}, set()
+    for k in (200, 8, 64, 1000):
+        arrays = linear_integers(Data(), 150, 72, k)
+        compiled = bench.fuse(linear, arch=arch, plan=plan).compile(*arrays)
+        plan = compiled.plan.choices
+        bench.check(linear, *arrays, exact=True, arch=arch, plan=plan)
+        sources.add(compiled.source)
     assert len(sources) == 1
 
 

@@ -1,7 +1,7 @@
 """Reads a call's arguments and its `out`, and says what is wrong with them."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -39,6 +39,17 @@ def _read(argument: Any, name: str) -> Value:
         raise ArgumentError(f"{name} is a traced value; inside a fused function, call the plain one (`.__wrapped__`)")
     advice = "; to pass several arrays, take them as *args" if isinstance(argument, list | tuple) else ""
     raise ArgumentError(f"{name} is a {type(argument).__name__}; pass an array or a number{advice}")
+
+
+def read_sizes(m: object) -> list[int]:
+    """One number of rows, or several, or None."""
+    m = m.tolist() if hasattr(m, "tolist") else m
+    sizes: list[Any] = [] if m is None else list(m) if isinstance(m, Iterable) else [m]
+    if (m is not None and not sizes) or not all(
+        isinstance(each, numbers.Integral) and 0 < int(each) < 1 << 31 for each in sizes
+    ):
+        raise ArgumentError(f"m is {m!r}; give a number of rows from 1 to 2^31, or a list of them")
+    return list(map(int, sizes))
 
 
 def described(value: Value) -> Spec | float | Static:

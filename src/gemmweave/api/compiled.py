@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Self
 
-from gemmweave.api.arguments import Value, described
+from gemmweave.api.arguments import Value, described, read_sizes
 from gemmweave.api.explain import explain
 from gemmweave.api.tuning import tune_each, tuners_for
+from gemmweave.errors import ArgumentError
 from gemmweave.ir.spec import Spec
 from gemmweave.plan.program import Plan
 from gemmweave.runtime.arrays import Array
@@ -73,3 +75,40 @@ class Compiled(Dispatcher):
             self._executable = function._executable(old.graph, old.layouts, old.target)
             self._variant = self._executable.variant(self._geometry)
         return self
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        target: str = "cuda",
+        *,
+        name: str | None = None,
+        arch: str | Iterable[str] | None = None,
+        m: int | Iterable[int] | None = None,
+    ) -> None:
+        """Writes a CMake project that needs neither Python nor gemmweave. The target is "cuda" or "onednn".
+
+        `name` prefixes its functions. For CUDA, `arch` limits the architectures, and `m` gives further numbers of
+        rows to plan kernels for.
+        """
+        from gemmweave.export import Subject, export
+
+        if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+            raise ArgumentError(f"the folder is {folder!r}; give a path")
+        function, executable = self._function, self._executable
+        archs = (
+            [] if arch is None else list(arch) if isinstance(arch, Iterable) and not isinstance(arch, str) else [arch]
+        )
+        for each in archs:
+            function._options.changed(arch=each or "")
+        subject = Subject(executable.graph, self._values, self._outs, getattr(function._function, "config", None))
+        export(
+            subject,
+            Path(folder),
+            target,
+            name,
+            options=function._options,
+            compiled_for=executable.target,
+            tuned=function._tuned,
+            archs=archs,
+            rows=read_sizes(m),
+        )

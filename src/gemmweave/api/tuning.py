@@ -4,11 +4,12 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from gemmweave.api.arguments import read_sizes
 from gemmweave.errors import ArgumentError, DeviceError
 from gemmweave.ir.graph import Graph
 from gemmweave.plan.problem import Options
@@ -31,16 +32,11 @@ def tuners_for(
     graph: Graph, values: Sequence[Any], outs: Sequence[Blank], options: Options, target: Target, m: object
 ) -> list[Tuner]:
     """One for each range of M that is asked for, at the largest M in it."""
-    m = m.tolist() if hasattr(m, "tolist") else m
-    sizes: list[Any] = [] if m is None else list(m) if isinstance(m, Iterable) else [m]
-    if (m is not None and not sizes) or not all(
-        isinstance(each, numbers.Integral) and 0 < int(each) < 1 << 31 for each in sizes
-    ):
-        raise ArgumentError(f"m is {m!r}; give a number of rows from 1 to 2^31, or a list of them")
+    sizes = read_sizes(m)
     if not isinstance(target, Device):
         reason = cuda.why_no_gpu() or f"this was compiled for {options.arch}, which is not the GPU at hand"
         raise DeviceError(f"tuning needs the GPU that it is for, but {reason}")
-    cases = [at_m(graph, values, outs, int(each)) for each in sorted(sizes)] or [(list(values), list(outs))]
+    cases = [at_m(graph, values, outs, each) for each in sorted(sizes)] or [(list(values), list(outs))]
     tuners = [Tuner(graph, *case, options, target) for case in cases]
     if any(0 in out.shape for _, outs in cases for out in outs) or not all(each.geometry.rows for each in tuners):
         raise ArgumentError(f"{graph.name} has an empty result, so there is nothing to tune")

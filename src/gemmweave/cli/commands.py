@@ -90,6 +90,30 @@ def explain(
 
 
 @app.command()
+def generate(
+    program: Program,
+    out_dir: Annotated[Path, typer.Argument(help="The project's folder. Other files in it are left alone.")],
+    target: Annotated[str, typer.Option(help="cuda, or onednn for CPUs and SYCL.")] = "cuda",
+    name: Annotated[
+        str | None, typer.Option(help="The prefix of its functions. By default the program's name.")
+    ] = None,
+    arch: Annotated[list[str] | None, typer.Option(help="Only this architecture. It may be repeated.")] = None,
+    m: Annotated[
+        list[int] | None, typer.Option("--m", min=1, help="Plan for these rows too. It may be repeated.")
+    ] = None,
+    batch: Annotated[int | None, typer.Option(min=1, help="For a config: the batch to plan for.")] = None,
+    copy: Copy = None,
+) -> None:
+    """Write a standalone C++ project. Needs no GPU.
+
+    Example: gemmweave generate config.json out --arch sm_80 --arch sm_90
+    """
+    compiled = load_job(program, None, batch, _options(arch=arch[-1] if arch else None, copy=copy)).compile()
+    compiled.export(out_dir, target, name=name, arch=arch, m=m or None)
+    print(f"Wrote {out_dir}. Its README.md says how to build it.")
+
+
+@app.command()
 def tune(
     program: Program,
     m: Annotated[list[int] | None, typer.Option("--m", min=1, help="Rows to tune for. It may be repeated.")] = None,

@@ -29,7 +29,8 @@ class _GemmFile(KernelFile):
         epilogue = self.epilogue(stage, reads, [(output.value, self.names[output]) for output in stage.outputs])
         loop = ["while (tiles.next()) {", *indent([*fetches, *call_with("tiles.multiply", epilogue)]), "}"]
         scratch = self.parameters.scratch(plan.split_scratch) if plan.split_scratch else "nullptr"
-        callee = f"gw::gemm<Plan>({', '.join(['p.size', scratch, *feeds])})"
+        k = self.parameters.depth(plan.k) if plan.run_time_k else str(plan.k)
+        callee = f"gw::gemm<Plan>({', '.join(['p.size', k, scratch, *feeds])})"
         body = call_with(callee, closure("auto& tiles", [*sinks, *loop]))
         return self.finish(
             body, [Shape(plan.part[1], plan.side(True).dtype, plan.side(False).dtype, in_registers=False)]
@@ -45,14 +46,12 @@ class _GemmFile(KernelFile):
             Left=tile_type(plan.side(left=True)),
             Right=tile_type(plan.side(left=False)),
             n=plan.stage.width,
-            k=plan.k,
             weights=plan.weights,
             tile_rows=plan.tile[0],
             tile_cols=plan.tile[1],
             cluster_rows=plan.cluster[0],
             cluster_cols=plan.cluster[1],
             band=plan.band,
-            k_blocks=plan.k_blocks,
             splits=plan.split_k,
             split_warp_bytes=plan.split_warp_bytes if plan.split_k > 1 else None,
             warps=4 * plan.warpgroups,

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from gemmweave.codegen.names import Names
+from gemmweave.codegen.wgmma import HEADER, Shape, wgmma_header
 from gemmweave.ir.graph import Graph, Load, Output, Port, Scalar, Weight
 from gemmweave.plan.kernel import Grid, Scratch
 from gemmweave.plan.memory import Tile, padded
 from gemmweave.plan.program import Plan
 
-RUN_TIME_ROWS = -1
+RUN_TIME = -1
 
 
 class FieldKind(IntEnum):
@@ -51,18 +53,43 @@ class Field(NamedTuple):
     box_outer: int = 0
 
 
+class Text(NamedTuple):
+    """A kernel's source in parts, since an export holds many kernels in one translation unit."""
+
+    heading: str
+    header: str  # of the device library
+    shapes: tuple[Shape, ...]  # of its wgmmas
+    definitions: str
+    parameters: str
+    entry: str
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
     arch: str
-    source: str
-    headers: Mapping[str, str]  # generated ones, beside the device library
+    text: Text
     fields: tuple[Field, ...]
     parameter_bytes: int
     threads: int
     shared_bytes: int
     dependent: bool  # it may start while the kernel before it is finishing
     grid: Grid
+
+    @cached_property
+    def source(self) -> str:
+        text = self.text
+        includes = "".join(f"#include <{header}>\n" for header in (*self.headers, text.header))
+        return (
+            f"{text.heading}\n#define GW_ARCH {self.arch.removeprefix('sm_')}\n{includes}\n"
+            f"namespace {{\n\n{text.definitions}\n\n}}  // namespace\n\n{text.parameters}\n\n"
+            f'extern "C" {text.entry}\n'
+        )
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """Generated ones, beside the device library."""
+        return {HEADER: wgmma_header(self.text.shapes)} if self.text.shapes else {}
 
 
 class Parameters:
@@ -85,7 +112,7 @@ class Parameters:
             FieldKind.TENSOR_MAP,
             transposed=tile.transposed != swapped,
             element_bytes=port.dtype.size,
-            rows=port.shape[-2] if isinstance(port, Weight) else RUN_TIME_ROWS,
+            rows=port.shape[-2] if isinstance(port, Weight) else RUN_TIME,
             cols=port.value.width if isinstance(port, Output) else port.width,
             box_inner=tile.panel,
             box_outer=tile.box,

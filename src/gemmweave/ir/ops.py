@@ -1,4 +1,4 @@
-"""The table of elementwise operations. A row gives an operation's meaning, its CUDA and its cost."""
+"""The table of elementwise operations. A row gives an operation's meaning, its code and its cost."""
 
 import inspect
 import math
@@ -28,8 +28,10 @@ class Op:
     name: str  # a function's name, or an operator's symbol
     numpy: Callable[..., Any]
     cuda: str  # an expression on floats, with {0}, {1}, ... for the operands
+    cpp: str  # the same in standard C++, for exports. `larger` and `smaller` pass NaN on
     cost: int = 1  # instructions an element, for the planner
     special: int = 0  # those of them that go to the special-function units
+    onednn: str = ""  # oneDNN's algorithm, if it has one that agrees on NaN and infinity
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         try:
@@ -72,26 +74,61 @@ def _gelu_tanh(x: Numbers) -> Any:
     return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))  # (1 + tanh u) / 2 = sigmoid 2u
 
 
-add = Op("+", lambda a, b: a + b, "({0} + {1})")
-subtract = Op("-", lambda a, b: a - b, "({0} - {1})")
-multiply = Op("*", lambda a, b: a * b, "({0} * {1})")
-divide = Op("/", lambda a, b: a / b, "gw::divide({0}, {1})", 6, 1)
-negative = Op("-", lambda x: -x, "(-{0})", 0)
-less = Op("<", lambda a, b: a < b, "float({0} < {1})")
-less_equal = Op("<=", lambda a, b: a <= b, "float({0} <= {1})")
-greater = Op(">", lambda a, b: a > b, "float({0} > {1})")
-greater_equal = Op(">=", lambda a, b: a >= b, "float({0} >= {1})")
-equal = Op("==", lambda a, b: a == b, "float({0} == {1})")
-not_equal = Op("!=", lambda a, b: a != b, "float({0} != {1})")
-where = Op("where", lambda condition, a, b: np.where(condition != 0, a, b), "({0} != 0.0f ? {1} : {2})")
-maximum = Op("maximum", lambda a, b: np.maximum(a, b), "gw::maximum({0}, {1})")
-minimum = Op("minimum", lambda a, b: np.minimum(a, b), "gw::minimum({0}, {1})")
-clamp = Op("clamp", lambda x, low=-math.inf, high=math.inf: np.clip(x, low, high), "gw::clamp({0}, {1}, {2})", 2)
-relu = Op("relu", lambda x: np.maximum(x, 0), "gw::relu({0})")
-leaky_relu = Op("leaky_relu", lambda x, slope=0.01: np.where(x < 0, slope * x, x), "gw::leaky_relu({0}, {1})", 2)
-exp = Op("exp", lambda x: np.exp(x), "gw::exp({0})", 4, 1)
-sigmoid = Op("sigmoid", _sigmoid, "gw::sigmoid({0})", 8, 2)
-silu = Op("silu", lambda x: x * _sigmoid(x), "gw::silu({0})", 8, 2)
-tanh = Op("tanh", lambda x: np.tanh(x), "gw::tanh({0})", 12, 2)
-gelu_erf = Op("gelu", lambda x: x * _normal_cdf(x), "gw::gelu({0})", 12, 1)
-gelu_tanh = Op("gelu_tanh", _gelu_tanh, "gw::gelu_tanh({0})", 9, 2)
+def _comparison(symbol: str, numpy: Callable[..., Any]) -> Op:
+    return Op(symbol, numpy, f"float({{0}} {symbol} {{1}})", f"{{0}} {symbol} {{1}}")
+
+
+add = Op("+", lambda a, b: a + b, "({0} + {1})", "{0} + {1}", onednn="binary_add")
+subtract = Op("-", lambda a, b: a - b, "({0} - {1})", "{0} - {1}", onednn="binary_sub")
+multiply = Op("*", lambda a, b: a * b, "({0} * {1})", "{0} * {1}", onednn="binary_mul")
+divide = Op("/", lambda a, b: a / b, "gw::divide({0}, {1})", "{0} / {1}", 6, 1, "binary_div")
+negative = Op("-", lambda x: -x, "(-{0})", "-{0}", 0)
+less = _comparison("<", lambda a, b: a < b)
+less_equal = _comparison("<=", lambda a, b: a <= b)
+greater = _comparison(">", lambda a, b: a > b)
+greater_equal = _comparison(">=", lambda a, b: a >= b)
+equal = _comparison("==", lambda a, b: a == b)
+not_equal = _comparison("!=", lambda a, b: a != b)
+where = Op(
+    "where", lambda condition, a, b: np.where(condition != 0, a, b), "({0} != 0.0f ? {1} : {2})", "{0} != 0 ? {1} : {2}"
+)
+maximum = Op("maximum", lambda a, b: np.maximum(a, b), "gw::maximum({0}, {1})", "larger({0}, {1})")
+minimum = Op("minimum", lambda a, b: np.minimum(a, b), "gw::minimum({0}, {1})", "smaller({0}, {1})")
+clamp = Op(
+    "clamp",
+    lambda x, low=-math.inf, high=math.inf: np.clip(x, low, high),
+    "gw::clamp({0}, {1}, {2})",
+    "smaller(larger({0}, {1}), {2})",
+    2,
+)
+# oneDNN's own ReLU turns NaN into 0. Its ELU with an alpha of 0 is the same function, and does not.
+relu = Op("relu", lambda x: np.maximum(x, 0), "gw::relu({0})", "{0} < 0 ? 0 : {0}", onednn="eltwise_elu, 0")
+leaky_relu = Op(
+    "leaky_relu",
+    lambda x, slope=0.01: np.where(x < 0, slope * x, x),
+    "gw::leaky_relu({0}, {1})",
+    "{0} < 0 ? {1} * {0} : {0}",
+    2,
+)
+exp = Op("exp", lambda x: np.exp(x), "gw::exp({0})", "std::exp({0})", 4, 1)
+sigmoid = Op("sigmoid", _sigmoid, "gw::sigmoid({0})", "1 / (1 + std::exp(-{0}))", 8, 2)
+silu = Op("silu", lambda x: x * _sigmoid(x), "gw::silu({0})", "{0} / (1 + std::exp(-{0}))", 8, 2, "eltwise_swish, 1")
+tanh = Op("tanh", lambda x: np.tanh(x), "gw::tanh({0})", "std::tanh({0})", 12, 2)
+gelu_erf = Op(
+    "gelu",
+    lambda x: x * _normal_cdf(x),
+    "gw::gelu({0})",
+    "{0} / 2 * std::erfc({0} * -0.70710678f)",
+    12,
+    1,
+    "eltwise_gelu_erf",
+)
+gelu_tanh = Op(
+    "gelu_tanh",
+    _gelu_tanh,
+    "gw::gelu_tanh({0})",
+    "{0} / (1 + std::exp({0} * -1.59576912f * (1 + 0.044715f * {0} * {0})))",
+    9,
+    2,
+    "eltwise_gelu_tanh",
+)

@@ -41,8 +41,7 @@ class Ranked(NamedTuple):
 
     @property
     def clocks(self) -> float:
-        plan = self.best
-        return sum(segment_time(self.problem, *each) for each in zip(plan.steps, plan.segments, strict=True))
+        return plan_time(self.problem, self.best)
 
 
 def partition(problem: Problem) -> Ranked:
@@ -78,9 +77,15 @@ def reason_for_cut(problem: Problem, before: range, after: range) -> str:
     )
 
 
+def plan_time(problem: Problem, plan: Plan) -> float:
+    """At the sizes of `problem`, which need not be those that it was planned for."""
+    return sum(segment_time(problem, *each) for each in zip(plan.steps, plan.segments, strict=True))
+
+
 def segment_time(problem: Problem, steps: range, plan: KernelPlan) -> float:
     """In clocks, amid the range of M: a chain's time rises in steps, so the upper end would flatter it."""
-    return clocks(replace(plan, problem=replace(plan.problem, rows=_mean_rows(problem)))) + _toll(problem, steps)
+    sized = replace(plan.problem, rows=_mean_rows(problem), batches=problem.batches)
+    return clocks(replace(plan, problem=sized)) + _toll(problem, steps)
 
 
 def _best_time(problem: Problem, steps: range) -> float:

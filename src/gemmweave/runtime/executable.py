@@ -60,14 +60,14 @@ class Executable:
         self._lock = threading.RLock()
 
     def problem(self, geometry: Geometry) -> Problem:
-        sizes = _sizes(geometry)
+        sizes = sizes_of(geometry.rows, geometry.batches)
         rows, batches = min(sizes.max_rows, ROW_RANGES[-1]), min(sizes.max_batches, BATCH_RANGES[-1])
         gpu, layouts = self.target.gpu(self._options.arch), dict(zip(self.graph.ports, self.layouts, strict=True))
         return Problem(self.graph, layouts, gpu, self._options, rows, batches, sizes.min_rows)
 
     def variant(self, geometry: Geometry) -> Variant:
         with self._lock:
-            sizes = _sizes(geometry)
+            sizes = sizes_of(geometry.rows, geometry.batches)
             if sizes not in self._variants:
                 self._variants[sizes] = self._build(self.problem(geometry))
             return self._variants[sizes]
@@ -76,7 +76,7 @@ class Executable:
         """Makes `recipe` serve these sizes."""
         assert isinstance(self.target, Device)
         with self._lock:
-            variant, sizes = self.variant(geometry), _sizes(geometry)
+            variant, sizes = self.variant(geometry), sizes_of(geometry.rows, geometry.batches)
             if sizes not in self._loaded:
                 functions = list(map(self.target.function, variant.kernels, variant.binaries))
                 self._latest = self._latest.with_variant(sizes, variant.plan, variant.kernels, functions)
@@ -129,8 +129,8 @@ def _reranked(ranking: list[Candidate], slowdown: float, tried: set[KernelPlan])
     return sorted([Candidate(clocks * slowdown, first), *roomier], key=lambda each: each.clocks)
 
 
-def _sizes(geometry: Geometry) -> Sizes:
-    return Sizes(*_range(geometry.rows, ROW_RANGES), *_range(geometry.batches, BATCH_RANGES))
+def sizes_of(rows: int, batches: int) -> Sizes:
+    return Sizes(*_range(rows, ROW_RANGES), *_range(batches, BATCH_RANGES))
 
 
 def _range(size: int, ends: Sequence[int]) -> tuple[int, int]:

@@ -119,15 +119,15 @@ class _Axis(NamedTuple):
 
 
 def fold(graph: Graph, arguments: Mapping[int, Laid], outputs: Sequence[Laid]) -> Geometry:
-    views = [_view(graph, port, arguments, outputs) for port in graph.ports]
-    groups = _merge(graph, _leading_axes(graph, views))
+    views = [port_view(graph, port, arguments, outputs) for port in graph.ports]
+    groups = _merge(graph, leading_axes(graph, views))
     rows, batches = [*groups, _Axis(1, (0,) * len(views))][:2]
 
     sizes = [0 if isinstance(port, Scalar) else port.dtype.size for port in graph.ports]
     ports = []
     for index, (port, view) in enumerate(zip(graph.ports, views, strict=True)):
-        row_stride = _stride(view, -2) if isinstance(port, Weight) else rows.strides[index]
-        ports.append(Matrices(view.offset * sizes[index], batches.strides[index], row_stride, _stride(view, -1)))
+        row_stride = stride_along(view, -2) if isinstance(port, Weight) else rows.strides[index]
+        ports.append(Matrices(view.offset * sizes[index], batches.strides[index], row_stride, stride_along(view, -1)))
     launches = [(0,) * len(views)]
     for count, strides in groups[2:]:
         steps = [stride * size for stride, size in zip(strides, sizes, strict=True)]
@@ -143,7 +143,7 @@ def fold(graph: Graph, arguments: Mapping[int, Laid], outputs: Sequence[Laid]) -
     return Geometry(graph, rows.size, batches.size, tuple(ports), tuple(launches))
 
 
-def _leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
+def leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
     """The program's (..., M), innermost first. A weight's own rows are no part of it."""
     views = [
         view._replace(shape=(*view.shape[:-2], 1, 1)) if isinstance(port, Weight) else view
@@ -151,7 +151,8 @@ def _leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
     ]
     leading = np.broadcast_shapes(*(view.shape[:-1] for view in views))
     return [
-        _Axis(size, tuple(_stride(view, -2 - back) for view in views)) for back, size in enumerate(reversed(leading))
+        _Axis(size, tuple(stride_along(view, -2 - back) for view in views))
+        for back, size in enumerate(reversed(leading))
     ]
 
 
@@ -174,12 +175,12 @@ def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
     return groups
 
 
-def _stride(view: Strided, axis: int) -> int:
+def stride_along(view: Strided, axis: int) -> int:
     """0 along an axis that broadcasts, whatever the array says."""
     return view.strides[axis] if -axis <= len(view.shape) and view.shape[axis] != 1 else 0
 
 
-def _view(graph: Graph, port: Port, arguments: Mapping[int, Laid], outputs: Sequence[Laid]) -> Strided:
+def port_view(graph: Graph, port: Port, arguments: Mapping[int, Laid], outputs: Sequence[Laid]) -> Strided:
     """The port as (..., rows, columns), with at least those two axes."""
     offset, shape, strides = Strided(0, (), ())
     if isinstance(port, Operand | Weight):

@@ -65,6 +65,7 @@ class Call(ctypes.Structure):
     _fields_ = (
         ("ports", POINTER(c_int64 * 4)),  # an address and three strides, or a scalar
         *((name, c_int64) for name in ("rows", "batches", "stream", "workspace", "workspace_bytes")),
+        *((name, c_int32) for name in ("depth", "sms")),
     )
 
 
@@ -95,7 +96,7 @@ class _Variant(ctypes.Structure):
 class Recipe(ctypes.Structure):
     """Never changed once made, so a thread can launch from one while another adds a variant."""
 
-    _fields_ = (("variants", POINTER(_Variant)), ("variant_count", c_int32))
+    _fields_ = (("variants", POINTER(_Variant)), ("variant_count", c_int32), ("sms", c_int32))
 
     def with_variant(self, sizes: Sizes, plan: Plan, kernels: Sequence[Kernel], functions: Sequence[int]) -> "Recipe":
         packed = (_Kernel * len(kernels))(*map(_pack, kernels, functions))

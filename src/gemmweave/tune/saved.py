@@ -37,15 +37,18 @@ def entry_for(problem: Problem, gpu: str, plan: Mapping[str, Any], **figures: An
     return dict(json.loads(json.dumps(entry)))
 
 
-def recall(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ()) -> Ranked | None:
-    """The tuned plan of the nearest range of sizes. With no `gpu`, any real card of the architecture will do."""
+def entries_for(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ()) -> list[Entry]:
+    """Those of any size. With no `gpu`, any real card of the architecture will do."""
     path = tuning_file()
     entries = [*reversed(recent), *_usable(path, _stamp(path))]
-    if not entries:
-        return None
-    key = key_of(problem)
+    key = key_of(problem) if entries else {}
     alike = (each for each in entries if (each["gpu"] == gpu if gpu else each["gpu"] != "emulator"))
-    matching = [each for each in alike if all(each[name] == value for name, value in key.items())]
+    return [each for each in alike if all(each[name] == value for name, value in key.items())]
+
+
+def recall(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ()) -> Ranked | None:
+    """The tuned plan of the nearest range of sizes."""
+    path, matching = tuning_file(), entries_for(problem, gpu, recent)
     if not matching:
         return None
     entry = min(matching, key=lambda each: _distance(each, problem))

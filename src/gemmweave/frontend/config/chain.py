@@ -126,7 +126,7 @@ class Chain:
             return replace(value, order=self.layers[-1].output_order)
 
         chain.__name__ = self.name
-        vars(chain)["__signature__"] = inspect.Signature(parameters)
+        vars(chain).update(__signature__=inspect.Signature(parameters), config=self)
         return chain
 
     def specs(self, m: int | None = None, batch: int | None = None) -> dict[str, Spec]:

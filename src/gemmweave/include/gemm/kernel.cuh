@@ -9,11 +9,11 @@
 
 namespace gw {
 
-// `gemm<Plan>(size, scratch, feeds...)(body)` calls body(tiles) in every warp that multiplies.
+// `gemm<Plan>(size, k, scratch, feeds...)(body)` calls body(tiles) in every warp that multiplies.
 template <class Plan, class... Feeds>
-GW_DEVICE auto gemm(Size size, u8* scratch, const Feeds&... feeds) {
-  return [size, scratch, &feeds...](auto body) {
-    const Order<Plan> order(size);
+GW_DEVICE auto gemm(Size size, int k, u8* scratch, const Feeds&... feeds) {
+  return [size, k, scratch, &feeds...](auto body) GW_INLINE {
+    const Order<Plan> order(size, k);
     const auto consume = [&](auto& ring) {
       ptx::wait_for_earlier_kernels();
       ptx::let_next_kernel_start();

@@ -22,11 +22,12 @@ class Order {
   static constexpr u32 height = Plan::cluster_rows * Plan::tile_rows, width = Plan::cluster_cols * Plan::tile_cols;
 
  public:
-  const int rows, cols;
+  const int rows, cols, k;
 
-  GW_DEVICE explicit Order(Size size)
+  GW_DEVICE Order(Size size, int depth)
       : rows(Plan::swap ? Plan::n : size.rows),
         cols(Plan::swap ? size.rows : Plan::n),
+        k(depth),
         down_((rows + height - 1) / height),
         across_((cols + width - 1) / width),
         count_(down_ * across_ * size.batches * Plan::splits) {}
@@ -44,7 +45,8 @@ class Order {
     const u32 batch = numbered / (down_ * across_), in_batch = numbered % (down_ * across_);
     const u32 top = in_batch / (Plan::band * across_) * Plan::band, in_band = in_batch - top * across_;
     const u32 band = down_ - top < Plan::band ? down_ - top : Plan::band;
-    const int first = split * Plan::k_blocks / Plan::splits, end = (split + 1) * Plan::k_blocks / Plan::splits;
+    const u32 blocks = k > 0 ? u32(k - 1) / Plan::Left::cols + 1 : 1;
+    const int first = split * blocks / Plan::splits, end = (split + 1) * blocks / Plan::splits;
     return {int(batch),
             int((top + in_band % band) * height + rank_down() * Plan::tile_rows),
             int(in_band / band * width + rank_across() * Plan::tile_cols),

@@ -17,7 +17,7 @@ struct Feed : Plan {
   template <class Gemm>
   static GW_DEVICE Window window(const Order<Gemm>& order, const Unit& unit, int block) {
     return {unit.batch, Plan::left ? unit.row : unit.col, (unit.first_block + block) * Plan::Tile::cols,
-            Plan::left ? order.rows : order.cols, Gemm::k};
+            Plan::left ? order.rows : order.cols, order.k};
   }
 };
 

@@ -47,6 +47,7 @@ class GemmPlan(KernelPlan):
     cluster_n: int
     split_k: int
     band: int  # rows of clusters that the tile order keeps together
+    run_time_k: bool  # the kernel takes K from the call
     stages: int
     staging: int  # bytes a warp for each output's TMA stores; 0 stores from registers
 

@@ -46,7 +46,8 @@ def _shapes(problem: Problem, choices: Choices, stages: int, staging: int) -> It
     weight = stage.matmuls[0].weight
     by_tma = gpu.has_wgmma and all(copy.kind == "tma" for copy in choose_copies(problem).values())
     deep, shallow = 128 // weight.dtype.size, 64 // weight.dtype.size
-    for schedule, swap, tile_k in product(
+    for run_time_k, schedule, swap, tile_k in product(
+        choices.flag("run_time_k", (False,)),
         choices.word("schedule", SCHEDULES[:2] if by_tma else SCHEDULES[2:], SCHEDULES),
         choices.flag("swap", (False, True) if gpu.has_wgmma and problem.rows <= 256 else (False,)),
         choices.integer("tile_k", (deep,) if gpu.has_wgmma else (deep, shallow), (shallow, deep)),
@@ -68,7 +69,7 @@ def _shapes(problem: Problem, choices: Choices, stages: int, staging: int) -> It
                     band_rows = tile_n * cluster_n if swap else tile_m * cluster_m
                     (band,) = choices.integer("band", [ceil_div(BAND_ROWS, band_rows)], range(1, 1025))
                     shape = (warpgroups, blocks_per_sm, schedule, swap, tile_m, tile_n, tile_k, cluster_m, cluster_n)
-                    yield GemmPlan(problem, *shape, split_k, band, stages, staging)
+                    yield GemmPlan(problem, *shape, split_k, band, run_time_k, stages, staging)
 
 
 def _tiles(problem: Problem, choices: Choices, swap: bool, warpgroups: int) -> Iterator[tuple[int, int]]:
@@ -101,7 +102,8 @@ def _with_buffers(lean: GemmPlan, stages: list[int], stagings: list[int]) -> Gem
     turns = ceil_div(
         ceil_div(lean.problem.rows, grid.tile_rows) * grid.tiles_across * lean.problem.batches, grid.max_blocks
     )
-    useful = turns * ceil_div(lean.k_blocks, lean.split_k) + 1 if lean.specialised else 4
+    blocks = MAX_STAGES if lean.run_time_k else turns * ceil_div(lean.k_blocks, lean.split_k)
+    useful = blocks + 1 if lean.specialised else 4
 
     if lean.stage_bytes <= THIN_STAGE:  # leave room for the next kernel's block to start beside this one
         room = min(room, lean.problem.gpu.shared_limit(2) - lean.shared_bytes - 512)
@@ -139,6 +141,8 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return "clusters need the cooperative or pingpong schedule, and have at most 8 blocks"
     if any(feed.tile.outer % (8 * feed.tile.shares) for feed in plan.feeds):
         return "each block of a cluster must load whole groups of 8 rows of a shared tile"
+    if plan.run_time_k and plan.split_k > 1:
+        return "run_time_k does not go with split_k"
     if plan.split_k > plan.k_blocks:
         return f"split_k is {plan.split_k}, but K has only {plan.k_blocks} blocks of {plan.tile_k}"
     if plan.split_scratch and plan.split_scratch.bytes(problem.rows, problem.batches) > MAX_SPLIT_SCRATCH:

@@ -15,11 +15,15 @@ static gw_tensor find_tensor(const gw_field* field, const gw_call* call) {
   return intermediate;
 }
 
+static int32_t find_cols(const gw_field* field, const gw_call* call) {
+  return field->cols == GW_RUN_TIME ? call->depth : field->cols;
+}
+
 static int encode_map(const gw_driver* driver, const gw_field* field, const gw_call* call, void* map) {
   enum { UINT8 = 0, UINT16 = 1, UINT32 = 2, PROMOTE_256_BYTES = 3 };
   const gw_tensor tensor = find_tensor(field, call);
   const int bytes = field->element_bytes, line = field->box_inner * bytes;
-  const uint64_t rows = field->rows == GW_RUN_TIME_ROWS ? call->rows : field->rows, cols = field->cols;
+  const uint64_t rows = field->rows == GW_RUN_TIME ? call->rows : field->rows, cols = find_cols(field, call);
   const int64_t pitch = field->transposed ? tensor.col_stride : tensor.row_stride;
   const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows, (uint64_t)call->batches};
   const uint64_t strides[2] = {(uint64_t)pitch * bytes, (uint64_t)tensor.batch_stride * bytes};
@@ -50,7 +54,7 @@ static int64_t scratch_offset(const gw_variant* variant, int index, int64_t rows
 
 static int fill_field(const gw_driver* driver, const gw_variant* variant, const gw_field* field, const gw_call* call,
                       char* to) {
-  const int32_t size[2] = {(int32_t)call->rows, (int32_t)call->batches};
+  const int32_t size[2] = {(int32_t)call->rows, (int32_t)call->batches}, depth = find_cols(field, call);
   switch (field->kind) {
     case GW_FIELD_TENSOR_MAP:
       return encode_map(driver, field, call, to);
@@ -72,22 +76,26 @@ static int fill_field(const gw_driver* driver, const gw_variant* variant, const 
       memcpy(to, &call->ports[field->port].scalar, sizeof(float));
       break;
     case GW_FIELD_DEPTH:
-      memcpy(to, &field->cols, sizeof field->cols);
+      memcpy(to, &depth, sizeof depth);
       break;
   }
   return GW_SUCCESS;
 }
 
-/* One block a tile, up to max_blocks. With a share, as many whole waves as leave each block that many tiles.
- */
-static uint32_t count_blocks(const gw_kernel* kernel, int64_t tiles) {
-  if (tiles <= kernel->max_blocks) return (uint32_t)tiles;
-  const int64_t waves = kernel->share ? tiles / kernel->share / kernel->max_blocks : 0;
-  return (uint32_t)(kernel->max_blocks * (waves > 1 ? waves : 1));
+/* One block a tile, up to max_blocks. With a share, as many whole waves as leave each block that many tiles. */
+static uint32_t count_blocks(const gw_recipe* recipe, const gw_kernel* kernel, const gw_call* call, int64_t tiles) {
+  int64_t most = kernel->max_blocks;
+  if (recipe->sms) {
+    const int64_t clusters = most * call->sms / recipe->sms / kernel->cluster;
+    most = (clusters > 1 ? clusters : 1) * kernel->cluster;
+  }
+  if (tiles <= most) return (uint32_t)tiles;
+  const int64_t waves = kernel->share ? tiles / kernel->share / most : 0;
+  return (uint32_t)(most * (waves > 1 ? waves : 1));
 }
 
-static int launch_kernel(const gw_driver* driver, const gw_variant* variant, const gw_kernel* kernel,
-                         const gw_call* call) {
+static int launch_kernel(const gw_driver* driver, const gw_recipe* recipe, const gw_variant* variant,
+                         const gw_kernel* kernel, const gw_call* call) {
   const int64_t tiles = ceil_div(call->rows, kernel->tile_rows) * call->batches;
   if (tiles > MAX_TILES / kernel->tiles_across) return GW_TOO_LARGE;
 
@@ -99,7 +107,7 @@ static int launch_kernel(const gw_driver* driver, const gw_variant* variant, con
   }
 
   gw_launch_attribute attributes[2];
-  const uint32_t blocks = count_blocks(kernel, tiles * kernel->tiles_across);
+  const uint32_t blocks = count_blocks(recipe, kernel, call, tiles * kernel->tiles_across);
   gw_launch_config config = {
       {blocks, 1, 1}, {(uint32_t)kernel->threads, 1, 1}, (uint32_t)kernel->shared_bytes, call->stream, attributes, 0};
   if (kernel->dependent) {
@@ -146,7 +154,7 @@ int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* c
   if (status == GW_SUCCESS && foreign) status = driver->push_context(driver->context);
   if (status != GW_SUCCESS) return status;
   for (int i = 0; i < variant->kernel_count && status == GW_SUCCESS; ++i) {
-    status = launch_kernel(driver, variant, &variant->kernels[i], call);
+    status = launch_kernel(driver, recipe, variant, &variant->kernels[i], call);
   }
   if (foreign) driver->pop_context(&current);
   return status;

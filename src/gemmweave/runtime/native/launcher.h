@@ -5,8 +5,13 @@
 
 #include "driver.h"
 
+/* An export includes launcher.c and makes this `static`, so that several link into one program. */
+#ifndef GW_LINKAGE
+#define GW_LINKAGE
+#endif
+
 enum { GW_FIELD_TENSOR_MAP, GW_FIELD_TENSOR, GW_FIELD_SCRATCH, GW_FIELD_SIZE, GW_FIELD_SCALAR, GW_FIELD_DEPTH };
-enum { GW_RUN_TIME_ROWS = -1, GW_MAX_PARAMETER_BYTES = 32764, GW_MAX_PORTS = 1024 };
+enum { GW_RUN_TIME = -1, GW_MAX_PARAMETER_BYTES = 32764 };
 
 /* A positive status is the driver's own CUresult. */
 enum { GW_SUCCESS = 0, GW_NO_VARIANT = -1, GW_TOO_LARGE = -2, GW_SMALL_WORKSPACE = -3 };
@@ -25,7 +30,7 @@ typedef union {
  * workspace, and `port` counts the bytes a row of the intermediates before it. */
 typedef struct {
   int32_t kind, offset, port, pitch, transposed, element_bytes;
-  int32_t rows, cols, box_inner, box_outer; /* for a tensor map; a depth is given in cols too */
+  int32_t rows, cols, box_inner, box_outer; /* for a tensor map; a depth is in cols too. Sizes may be GW_RUN_TIME */
 } gw_field;
 
 typedef struct {
@@ -53,6 +58,7 @@ typedef struct {
 typedef struct {
   const gw_variant* variants;
   int32_t variant_count;
+  int32_t sms; /* that max_blocks was chosen for; 0 if those are the card's own */
 } gw_recipe;
 
 typedef struct {
@@ -61,11 +67,12 @@ typedef struct {
   void* stream;
   void* workspace; /* aligned to 16 bytes; it need not be cleared, and is free once the kernels have run */
   int64_t workspace_bytes;
+  int32_t depth, sms; /* where the recipe asks for them: K, and the card's SMs */
 } gw_call;
 
 /* The workspace that a call of these sizes needs, or a negative status. */
-int64_t gw_workspace_bytes(const gw_recipe* recipe, int64_t rows, int64_t batches);
+GW_LINKAGE int64_t gw_workspace_bytes(const gw_recipe* recipe, int64_t rows, int64_t batches);
 
-int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* call);
+GW_LINKAGE int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* call);
 
 #endif

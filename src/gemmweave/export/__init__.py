@@ -1,0 +1,6 @@
+"""Standalone C++ projects. Their text is in templates/, and these modules say what goes into it."""
+
+from gemmweave.export.project import TARGETS, export
+from gemmweave.export.subject import Subject
+
+__all__ = ["TARGETS", "Subject", "export"]

@@ -1,0 +1,92 @@
+"""A graph as C++ statements on whole matrices. The reference and the oneDNN library each give them a meaning."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmweave.codegen.names import Names
+from gemmweave.ir.dtypes import FP32
+from gemmweave.ir.formula import bare
+from gemmweave.ir.graph import Apply, Cast, Constant, Graph, Load, Matmul, Node, Norm, Scalar
+from gemmweave.ir.ops import Op
+
+LONGEST_INLINE = 80
+_TAKEN = "program ports kept matmul rounded layer_norm rms_norm row_sums column_sums absmax infinity not_a_number"
+
+
+class Operation(NamedTuple):
+    function: str
+    parameters: Sequence[str]
+    expression: str
+    exact: bool  # to within the rounding of fp32
+    onednn: str
+
+    def declared(self, c_type: str) -> str:
+        return ", ".join(c_type + each for each in self.parameters)
+
+
+class Statements:
+    """`recorded` is for oneDNN, whose values are lazy. The reference needs to know how FP8 is summed."""
+
+    function = "program"
+
+    def __init__(self, graph: Graph, *, recorded: bool = False, fp8_sums: str = "") -> None:
+        ops = dict.fromkeys(node.op for node in graph.nodes if isinstance(node, Apply))
+        self.operations, self._fp8_sums = list(map(_operation, ops)), fp8_sums
+        names, texts = Names(), dict[Node, str]()
+        for word in (*_TAKEN.split(), *(op.name for op in ops if op.name.isidentifier())):
+            names.give(word, word)
+
+        self.lines: list[str] = []
+        uses = Counter([*(child for node in graph.nodes for child in node.inputs), *(y.value for y in graph.outputs)])
+        for node in graph.nodes:
+            if isinstance(node, Load | Scalar):
+                name = names.give(node, node.name if isinstance(node, Scalar) else node.argument.name)
+                text = f"ports.load({graph.ports.index(node)})"
+            else:
+                texts[node] = text = self._expression(node, [texts[child] for child in node.inputs])
+                if not node.inputs or (uses[node] == 1 and len(text) <= LONGEST_INLINE and not isinstance(node, Cast)):
+                    continue
+                name = names.give(node, "h" if isinstance(node, Cast) else "t")
+                text = f"kept({bare(text)})" if recorded and uses[node] > 1 else bare(text)
+            self.lines.append(f"const Value {name} = {text};")
+            texts[node] = name
+        for output in graph.outputs:
+            value = bare(texts[output.value])
+            value = f"ports.all_rows({value})" if recorded and output.reduction == "column_sums" else value
+            value = f"{output.reduction}({value})" if output.reduction else value
+            self.lines.append(f"ports.store({graph.ports.index(output)}, {value});")
+
+    def _expression(self, node: Node, inputs: list[str]) -> str:
+        arguments = ", ".join(map(bare, inputs))
+        match node:
+            case Constant():
+                return float_literal(node.value)
+            case Cast():
+                return f"rounded({arguments}, Type::{node.dtype})"
+            case Norm():
+                return f"{'layer' if node.centered else 'rms'}_norm({arguments})"
+            case Matmul():
+                sums = f", Sums::{self._fp8_sums}" if self._fp8_sums and node.weight.dtype.is_fp8 else ""
+                return f"matmul({arguments}{sums})"
+        assert isinstance(node, Apply)
+        if node.op.name.isidentifier():
+            return f"{node.op.name}({arguments})"
+        return f"({f' {node.op.name} '.join(inputs)})" if len(inputs) > 1 else f"({node.op.name}{inputs[0]})"
+
+
+def float_literal(value: float) -> str:
+    single = FP32.round(np.asarray(value))[()]
+    if math.isfinite(single):
+        return f"{single!s}f"
+    return "not_a_number" if math.isnan(single) else "-" * bool(single < 0) + "infinity"
+
+
+def _operation(op: Op) -> Operation:
+    parameters = list(inspect.signature(op.numpy).parameters)
+    function = op.name if op.name.isidentifier() else f"operator{op.name}"
+    return Operation(function, parameters, op.cpp.format(*parameters), op.cost <= 2, op.onednn)

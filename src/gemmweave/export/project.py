@@ -1,0 +1,100 @@
+"""All files of a project."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gemmweave.codegen.names import comment, identifier
+from gemmweave.codegen.outline import Outline
+from gemmweave.errors import ArgumentError, suggest
+from gemmweave.export.catalog import Catalog
+from gemmweave.export.cuda import architectures, cuda_files
+from gemmweave.export.example44 import example44_context
+from gemmweave.export.folder import write_folder
+from gemmweave.export.interface import Interface
+from gemmweave.export.program import Statements
+from gemmweave.export.rendering import render_folder
+from gemmweave.export.subject import Subject
+from gemmweave.plan.gpus import GPUS
+from gemmweave.plan.problem import Options
+from gemmweave.runtime.cuda import CudaDevice
+from gemmweave.runtime.device import Target
+from gemmweave.tune.saved import Entry
+
+TARGETS = ("cuda", "onednn")
+_TAKEN_NAMES = ("one", "unfused")  # their files or functions would be the project's own
+
+
+def export(
+    subject: Subject,
+    folder: Path,
+    target: str,
+    name: str | None,
+    *,
+    options: Options,
+    compiled_for: Target,
+    tuned: Sequence[Entry],
+    archs: Sequence[str],
+    rows: Sequence[int],
+) -> None:
+    if target not in TARGETS:
+        raise ArgumentError(f"target is {target!r}; {suggest(target, TARGETS)}")
+    for_cuda, general = target == "cuda", subject.packed(2) if subject.config else subject
+    graph, interface, name = general.graph, Interface(general), _checked_name(name, subject.graph.name)
+    fp8_sums = "" if not for_cuda else "fast_fp8" if options.fast_accum else "fp8"
+    context: dict[str, Any] = {
+        "name": name,
+        "NAME": name.upper(),
+        "target": target,
+        "cuda": for_cuda,
+        "config": bool(subject.config),
+        "formulas": [comment(line)[3:].replace("*/", "* /").replace("/*", "/ *") for line in Outline(graph).formulas()],
+        "interface": interface,
+        "size_parameters": ", ".join(f"int64_t {size}" for size in interface.sizes) or "void",
+        "stream_type": "struct CUstream_st*" if for_cuda else "void*",
+        "stream": "stream" if for_cuda else "queue",
+        "program": Statements(graph, fp8_sums=fp8_sums),
+    }
+    files: dict[str, str] = {}
+    if for_cuda:
+        own = compiled_for.gpu(options.arch).arch
+        catalogs = _catalogs(subject, options, compiled_for, tuned, archs, rows)
+        found = architectures(catalogs, required=archs or [own])
+        versions = [each.gpu.version for each in found]
+        context |= {"versions": versions, "usual_version": GPUS[own if own in archs or not archs else archs[0]].version}
+        files = cuda_files(found, context)
+        if subject.config:
+            files |= render_folder("example44", context | example44_context(general, interface))
+    else:
+        context["recorded"] = Statements(graph, recorded=True)
+    write_folder(folder, files | render_folder("common", context) | render_folder(target, context))
+
+
+def _catalogs(
+    subject: Subject,
+    options: Options,
+    target: Target,
+    tuned: Sequence[Entry],
+    archs: Sequence[str],
+    rows: Sequence[int],
+) -> list[Catalog]:
+    """Pins are for the architecture that was compiled for. A card that is at hand stands for its own."""
+    own, catalogs = target.gpu(options.arch).arch, []
+    for arch in (each for each in GPUS if each in (archs or [options.arch or each])):
+        at_hand = isinstance(target, CudaDevice) and arch == own == target.gpu(None).arch
+        chosen = replace(options, arch=arch) if arch == own else replace(options, arch=arch, plan={}, copy="auto")
+        catalogs.append(Catalog(subject, chosen, target if at_hand else Target(), tuned, rows))
+    return catalogs
+
+
+def _checked_name(name: object, program: str) -> str:
+    if name is None:
+        return identifier(program) + "_program" * (identifier(program) in _TAKEN_NAMES)
+    if not isinstance(name, str) or not re.fullmatch("[a-z][a-z0-9_]{0,47}", name) or name in _TAKEN_NAMES:
+        raise ArgumentError(
+            f"name is {name!r}; use up to 48 lower-case letters, digits and underscores that start with a letter, "
+            f"other than {' and '.join(_TAKEN_NAMES)}"
+        )
+    return name

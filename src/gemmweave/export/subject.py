@@ -1,0 +1,50 @@
+"""What is exported: a graph, with the arguments that it was compiled for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from gemmweave.frontend.config import Chain
+from gemmweave.frontend.trace import Program
+from gemmweave.ir.graph import Graph, Load
+from gemmweave.ir.spec import Spec
+from gemmweave.plan.problem import Layout
+from gemmweave.runtime.geometry import Geometry, fold, output_specs
+from gemmweave.tune.data import Blank, at_m
+
+
+@dataclass(frozen=True)
+class Subject:
+    graph: Graph
+    values: Sequence[Any]  # a Blank for each array
+    outs: Sequence[Blank]
+    config: Chain | None = None
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return fold(self.graph, {at: each for at, each in enumerate(self.values) if isinstance(each, Blank)}, self.outs)
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, ...]:
+        """One row would hide what its pitch does to alignment."""
+        if self.geometry.rows <= 1 and self.graph.row_axes:
+            return Subject(self.graph, *at_m(self.graph, self.values, self.outs, 16)).layouts
+        return self.geometry.layouts([getattr(each, "address", 0) for each in (*self.values, *self.outs)])
+
+    @cached_property
+    def deep_loads(self) -> frozenset[Load]:
+        """Those whose width is a config's first K, which example 44 takes at run time."""
+        first = self.graph.matmuls[0].left
+        weights = [matmul.weight for matmul in self.graph.matmuls if matmul.left is first]
+        return frozenset([first, *weights]) if self.config and isinstance(first, Load) else frozenset()
+
+    def packed(self, batch: int | None) -> Self:
+        """A config as example 44 has it. With a batch, each has its own weights and biases."""
+        assert self.config
+        specs = self.config.specs(max(self.geometry.rows, 2), batch)
+        arguments = [*specs.values(), *self.values[len(specs) :]]
+        graph = Program(self.config.function()).trace(arguments)
+        outs = output_specs(graph, dict(enumerate(specs.values())))
+        values = [Blank.of(each) if isinstance(each, Spec) else each for each in arguments]
+        return replace(self, graph=graph, values=values, outs=list(map(Blank.of, outs)))

@@ -1,0 +1,91 @@
+// The sample's data, and the verdict on its results.
+#pragma once
+
+#include <map>
+
+#include "estimate.hpp"
+
+namespace {
+
+constexpr int poison = 0xFF;  // NaN in every type
+
+struct Filling {
+  int row_axis;  // the array's axis that is M, or -1
+  double scale;
+};
+
+inline size_t bytes_of(const Array& array) { return array.empty() ? 0 : array.span().second - array.span().first; }
+
+// Close to normal: the sum of four uniform numbers, from a hash of `key`.
+inline double random_number(uint64_t key) {
+  for (int round = 0; round < 3; ++round) key = (key ^ key >> 31) * 0x9E3779B97F4A7C15u + 1;
+  double sum = 0;
+  for (int part = 0; part < 4; ++part) sum += double(key >> 16 * part & 0xFFFF) / 65535 - 0.5;
+  return sum * std::sqrt(3.0);
+}
+
+// Random values in the array's own layout, whose rows repeat. Padding and outputs are poison.
+inline std::vector<char> filled(const Array& array, Filling filling, uint64_t seed) {
+  std::vector<char> memory(bytes_of(array), char(poison));
+  for (Extents index = {}; !array.is_output && !array.empty();) {
+    uint64_t key = seed;
+    int64_t place = 0;
+    for (int axis = 0; axis < array.rank; ++axis) {
+      key = key * 0x100000001B3u + (axis == filling.row_axis ? index[axis] % reference::period : index[axis]);
+      place += index[axis] * array.strides[axis];
+    }
+    store(array.type, memory.data(), place, float(random_number(key) * filling.scale));
+    int axis = array.rank - 1;
+    while (axis >= 0 && ++index[axis] == array.shape[axis]) index[axis--] = 0;
+    if (axis < 0) break;
+  }
+  return memory;
+}
+
+struct Verdict {
+  int64_t elements = 0, mismatches = 0;
+
+  // Rounding keeps order, so a right result lies between the rounded ends of the interval. NaN never does.
+  void judge(const reference::Ports& ports, const Port& port, const reference::Value& expected) {
+    const int64_t rows = port.row_stride ? port.rows : std::min<int64_t>(port.rows, 1);
+    for (int64_t first = 0; first < std::min(rows, expected.rows); ++first) {
+      std::vector<std::pair<double, double>> ends;
+      for (int64_t col = 0; col < port.cols; ++col) {
+        const auto [value, slack] = expected.at(first, col);
+        ends.emplace_back(reference::nearest(value - slack, port.type), reference::nearest(value + slack, port.type));
+      }
+      for (int64_t row = first; row < rows; row += expected.rows) {
+        for (int64_t col = 0; col < port.cols; ++col, ++elements) {
+          const double got = ports.element(port, row, col);
+          mismatches += !(ends[col].first <= got && got <= ends[col].second);
+        }
+      }
+    }
+  }
+};
+
+// Judges every element of the outputs of a call on host memory.
+template <size_t N, class Program>
+Verdict verdict_on(const Call<N>& call, bool repeats, Program program) {
+  Verdict verdict;
+  std::map<int, reference::Value> maxima;
+  call.for_each_launch([&](const auto& all) {
+    for (int64_t batch = 0; batch < call.batches(); ++batch) {
+      reference::Ports ports = {all.data(), batch, repeats};
+      program(ports);
+      for (auto& [index, value] : ports.stored) {
+        if (all[index].kind != Port::absmax) {
+          verdict.judge(ports, all[index], value);
+        } else if (const auto [known, is_new] = maxima.try_emplace(index, value); !is_new) {
+          value.cols = 2, value.elements.push_back(known->second.at(0, 0));
+          known->second = absmax(value);
+        }
+      }
+    }
+  });
+  const auto first = call.ports_at(0);
+  for (const auto& [index, value] : maxima) verdict.judge({first.data(), 0, repeats}, first[index], value);
+  return verdict;
+}
+
+}  // namespace

@@ -1,0 +1,203 @@
+// Matrices in double precision, each element with a slack: how far a right result can be from it.
+//
+// One fixed tolerance is too tight where terms cancel, and too loose everywhere else. So the slack goes through
+// the same operations as the value, and grows by what fp32 arithmetic and each rounding may add.
+#pragma once
+
+#include <thread>
+#include <vector>
+
+#include "../support/call.hpp"
+
+namespace {
+namespace reference {
+
+// The rows of the sample's data repeat with this period, so only the first need a reference.
+constexpr int64_t period = 67;
+
+struct Estimate {
+  double value = 0, slack = 0;
+};
+
+// A function's own error: relative to its result, absolute, and relative to its first operand.
+struct Accuracy {
+  double relative, absolute, of_operand;
+};
+constexpr Accuracy arithmetic = {0x1p-22, 0, 0};
+constexpr Accuracy activation = {0x1p-15, 0x1p-24, 0};
+constexpr Accuracy onednn_gelu = {0x1p-15, 0x1p-24, 0x1p-21};  // it adds 1 to erf or tanh, which cancels
+
+struct Value {
+  int64_t rows, cols;  // 1 broadcasts
+  std::vector<Estimate> elements;
+  int64_t all_rows = 1;  // that these rows stand for
+
+  Value(int64_t height, int64_t width) : rows(height), cols(width), elements(height * width) {}
+  Value(float number) : rows(1), cols(1), elements{{number, 0}} {}
+
+  Estimate& at(int64_t row, int64_t col) { return elements[row * cols + col]; }
+  const Estimate& at(int64_t row, int64_t col) const { return elements[row % rows * cols + (cols == 1 ? 0 : col)]; }
+};
+
+inline double spacing(double value, Type type) {
+  const Format format = format_of(type);
+  return std::ldexp(std::max(std::fabs(value), std::ldexp(1.0, 1 - format.bias)), -format.fraction_bits);
+}
+
+inline double nearest(double value, Type type) {
+  const Format format = format_of(type);
+  if (format.bytes == 1) value = smaller<double>(larger<double>(value, -format.largest), format.largest);
+  if (value == 0 || !std::isfinite(value)) return value;
+  const double unit = std::ldexp(1.0, std::max(std::ilogb(value), 1 - format.bias) - format.fraction_bits);
+  const double result = std::nearbyint(value / unit) * unit;
+  return std::fabs(result) > format.largest ? result * infinity : result;
+}
+
+template <class Function, class... Values>
+Value apply(Accuracy own, Function function, const Values&... operands) {
+  const auto broadcast = [](auto... sizes) { return ((sizes == 0) || ...) ? 0 : std::max({sizes...}); };
+  Value result(broadcast(operands.rows...), broadcast(operands.cols...));
+  result.all_rows = std::max({operands.all_rows...});
+  for (int64_t row = 0; row < result.rows; ++row) {
+    for (int64_t col = 0; col < result.cols; ++col) {
+      const std::array slacks = {operands.at(row, col).slack...};
+      const std::array values = {operands.at(row, col).value...};
+      const double value = std::apply(function, values);
+      double slack = own.relative * std::fabs(value) + own.absolute + own.of_operand * std::fabs(values[0]);
+      for (size_t moved = 0; moved < values.size(); ++moved) {
+        const auto change = [&](double by) {
+          auto others = values;
+          others[moved] += by;
+          return std::fabs(std::apply(function, others) - value);
+        };
+        if (slacks[moved] > 0) slack += std::fmax(std::fmax(change(-slacks[moved]), change(slacks[moved])), 0);
+      }
+      result.at(row, col) = {value, slack};
+    }
+  }
+  return result;
+}
+
+inline Value rounded(Value x, Type type) {
+  for (Estimate& each : x.elements) {
+    each.value = nearest(each.value, type);
+    if (each.slack > 0) each.slack += spacing(each.value, type);
+  }
+  return x;
+}
+
+enum class Sums { fp32, fp8, fast_fp8 };
+
+inline Estimate dot(const Estimate* x, const Estimate* w, int64_t depth, Sums sums) {
+  double value = 0, magnitudes = 0, squares = 0, errors = 0;
+  for (int64_t k = 0; k < depth; ++k) {
+    const double term = x[k].value * w[k].value, error = x[k].slack * w[k].value;
+    value += term, magnitudes += std::fabs(term), squares += term * term, errors += error * error;
+  }
+  // Tensor cores truncate their sum every 16 terms. FP8 ones also cut each term to 14 bits of the largest.
+  double slack = 0x1p-23 * (depth / 16.0 * std::fabs(value) + 8 * magnitudes) + std::sqrt(errors);
+  const double blocks = sums == Sums::fast_fp8 ? std::max(depth / 128.0, 1.0) : 1;
+  if (sums != Sums::fp32) slack += 0x1p-9 * (std::sqrt(blocks * squares) + blocks * std::fabs(value));
+  return {value, slack};
+}
+
+// x times the transpose of w.
+inline Value matmul(const Value& x, const Value& w, Sums sums = Sums::fp32) {
+  Value result(x.rows, w.rows);
+  result.all_rows = x.all_rows;
+  const int64_t count = x.rows * w.rows * w.cols > 1 << 24 ? std::max(std::thread::hardware_concurrency(), 1u) : 1;
+  const auto share = [&](int64_t first) {
+    for (int64_t col = first; col < w.rows; col += count) {
+      for (int64_t row = 0; row < x.rows; ++row) {
+        result.at(row, col) = dot(x.elements.data() + row * x.cols, w.elements.data() + col * w.cols, w.cols, sums);
+      }
+    }
+  };
+  std::vector<std::thread> helpers;
+  for (int64_t first = 1; first < count; ++first) helpers.emplace_back(share, first);
+  share(0);
+  for (std::thread& each : helpers) each.join();
+  return result;
+}
+
+inline Value norm(Value x, const Value& eps, bool centered) {
+  for (int64_t row = 0; row < x.rows; ++row) {
+    double mean = 0, spread = 0, errors = 0;
+    const auto moved = [&](const Estimate& each) {
+      return each.slack + 4 * arithmetic.relative * std::fabs(each.value);
+    };
+    for (int64_t col = 0; col < x.cols && centered; ++col) mean += x.at(row, col).value / x.cols;
+    for (int64_t col = 0; col < x.cols; ++col) {
+      spread += std::pow(x.at(row, col).value - mean, 2) / x.cols;
+      errors += std::pow(moved(x.at(row, col)), 2) / x.cols;
+    }
+    const double scale = 1 / std::sqrt(spread + eps.at(0, 0).value);
+    for (int64_t col = 0; col < x.cols; ++col) {
+      Estimate& each = x.at(row, col);
+      const double value = (each.value - mean) * scale;
+      each = {value, (moved(each) + std::sqrt(errors) * (1 + std::fabs(value))) * scale};
+    }
+  }
+  return x;
+}
+
+inline Value layer_norm(const Value& x, const Value& eps) { return norm(x, eps, true); }
+inline Value rms_norm(const Value& x, const Value& eps) { return norm(x, eps, false); }
+
+inline void add_term(Estimate& sum, const Estimate& term, double times = 1) {
+  sum.value += times * term.value;
+  sum.slack += times * (term.slack + 4 * arithmetic.relative * std::fabs(term.value));
+}
+
+inline Value row_sums(const Value& x) {
+  Value sums(x.rows, 1);
+  for (int64_t i = 0; i < x.rows * x.cols; ++i) add_term(sums.at(i / x.cols, 0), x.elements[i]);
+  return sums;
+}
+
+inline Value column_sums(const Value& x) {
+  Value sums(1, x.cols);
+  for (int64_t i = 0; i < x.rows * x.cols; ++i) {
+    add_term(sums.at(0, i % x.cols), x.elements[i], (x.all_rows - i / x.cols + x.rows - 1) / x.rows);
+  }
+  return sums;
+}
+
+inline Value absmax(const Value& x) {
+  Value result(0.0f);
+  for (const Estimate& each : x.elements) {
+    Estimate size, &most = result.at(0, 0);
+    add_term(size, each);
+    most = {larger(most.value, std::fabs(size.value)), larger(most.slack, size.slack)};
+  }
+  return result;
+}
+
+// One batch of the call, as the program reads and writes it.
+struct Ports {
+  const Port* all;
+  int64_t batch;
+  bool repeats;
+  std::vector<std::pair<int, Value>> stored = {};
+
+  Value load(int index) const {
+    const Port& port = all[index];
+    if (port.kind == Port::scalar) return port.number;
+    const bool own_rows = port.kind == Port::weight;
+    Value value(own_rows || !repeats ? port.rows : std::min(port.rows, period), port.cols);
+    value.all_rows = port.rows;
+    for (int64_t row = 0; row < value.rows; ++row) {
+      for (int64_t col = 0; col < value.cols; ++col) value.at(row, col).value = element(port, row, col);
+    }
+    return value;
+  }
+
+  void store(int index, Value value) { stored.emplace_back(index, std::move(value)); }
+
+  float element(const Port& port, int64_t row, int64_t col) const {
+    return ::load(port.type, port.data, batch * port.batch_stride + row * port.row_stride + col * port.col_stride);
+  }
+};
+
+}  // namespace reference
+}  // namespace

@@ -1,0 +1,123 @@
+// The element types, and how values round to them.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+namespace {
+
+enum class Type { fp16, bf16, e4m3, e5m2, fp32 };
+
+constexpr float infinity = std::numeric_limits<float>::infinity();
+constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
+
+// A binary floating-point format. The FP8 ones saturate.
+struct Format {
+  int bytes, fraction_bits, bias;
+  float largest;
+};
+
+constexpr Format format_of(Type type) {
+  switch (type) {
+    case Type::fp16:
+      return {2, 10, 15, 65504.0f};
+    case Type::bf16:
+      return {2, 7, 127, 0x1.FEp127f};
+    case Type::e4m3:
+      return {1, 3, 7, 448.0f};
+    case Type::e5m2:
+      return {1, 2, 15, 57344.0f};
+    default:
+      return {4, 23, 127, 0x1.FFFFFEp127f};
+  }
+}
+
+constexpr int size_of(Type type) { return format_of(type).bytes; }
+
+template <class Real>
+Real larger(Real a, Real b) {
+  return a > b || a != a ? a : b;
+}
+
+template <class Real>
+Real smaller(Real a, Real b) {
+  return a < b || a != a ? a : b;
+}
+
+template <class To, class From>
+To same_bits(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// These two are for the types narrower than fp32.
+template <Type T>
+float decode(uint32_t bits) {
+  constexpr Format format = format_of(T);
+  constexpr uint32_t sign = 1u << (8 * format.bytes - 1), special = sign - (1u << format.fraction_bits);
+  const uint32_t rest = bits & (sign - 1), widened = rest << (23 - format.fraction_bits);
+  const uint32_t rebias = uint32_t(127 - format.bias) << 23;
+  float size = same_bits<float>(widened + rebias);
+  if (T != Type::bf16 && rest >> format.fraction_bits == 0) size = 2 * size - same_bits<float>(rebias + (1u << 23));
+  if (T == Type::e4m3 ? rest == sign - 1 : rest >= special) size = rest == special ? infinity : not_a_number;
+  return bits & sign ? -size : size;
+}
+
+// Rounds to nearest, and ties to even.
+template <Type T>
+uint32_t encode(float value) {
+  constexpr Format format = format_of(T);
+  constexpr int dropped = 23 - format.fraction_bits;
+  constexpr uint32_t sign = 1u << (8 * format.bytes - 1), special = sign - (1u << format.fraction_bits);
+  constexpr uint32_t rebias = uint32_t(127 - format.bias) << 23;
+  if (value != value) return sign - 1;
+  const float size = format.bytes == 1 ? smaller(std::fabs(value), format.largest) : std::fabs(value);
+  uint32_t bits = same_bits<uint32_t>(size);
+  if (T != Type::bf16 && bits < rebias + (1u << 23)) {  // subnormal: adding a large number does the rounding
+    const uint32_t large = rebias + (uint32_t(dropped + 1) << 23);
+    bits = same_bits<uint32_t>(size + same_bits<float>(large)) - large;
+  } else {
+    bits = (bits - rebias + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+    if (format.bytes == 2 && bits > special) bits = special;
+  }
+  return std::signbit(value) ? bits | sign : bits;
+}
+
+inline float load(Type type, const char* data, int64_t index) {
+  switch (type) {
+    case Type::fp16:
+      return decode<Type::fp16>(reinterpret_cast<const uint16_t*>(data)[index]);
+    case Type::bf16:
+      return decode<Type::bf16>(reinterpret_cast<const uint16_t*>(data)[index]);
+    case Type::e4m3:
+      return decode<Type::e4m3>(uint8_t(data[index]));
+    case Type::e5m2:
+      return decode<Type::e5m2>(uint8_t(data[index]));
+    default:
+      return reinterpret_cast<const float*>(data)[index];
+  }
+}
+
+inline void store(Type type, char* data, int64_t index, float value) {
+  switch (type) {
+    case Type::fp16:
+      reinterpret_cast<uint16_t*>(data)[index] = uint16_t(encode<Type::fp16>(value));
+      break;
+    case Type::bf16:
+      reinterpret_cast<uint16_t*>(data)[index] = uint16_t(encode<Type::bf16>(value));
+      break;
+    case Type::e4m3:
+      data[index] = char(encode<Type::e4m3>(value));
+      break;
+    case Type::e5m2:
+      data[index] = char(encode<Type::e5m2>(value));
+      break;
+    default:
+      reinterpret_cast<float*>(data)[index] = value;
+  }
+}
+
+}  // namespace
