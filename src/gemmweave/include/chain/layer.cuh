@@ -64,12 +64,12 @@ GW_DEVICE auto layer(const Walk<Chain>& walk, Products&&... products) {
 template <class Plan, class Chain, class... Weights>
 GW_DEVICE auto feed(const Walk<Chain>& walk, const Weights&... weights) {
   return [&walk, &weights...](const auto&... running) {
-    constexpr int ahead = Plan::overlap ? 1 : 0;
+    // One loop of slices + 1 turns would be shorter, but NVVM 13.0 compiles its test the wrong way round.
+    constexpr int ahead = Plan::overlap ? Plan::slice : 0, end = Plan::slices * Plan::slice;
+    if constexpr (Plan::overlap) (weights.load_slice(walk, 0), ...);
 #pragma unroll 1
-    for (int next = 0; next < Plan::slices + ahead; ++next) {
-      if (next < Plan::slices) (weights.load_slice(walk, next * Plan::slice), ...);
-      if (next < ahead) continue;
-      const int first = (next - ahead) * Plan::slice;
+    for (int first = 0; first < end; first += Plan::slice) {
+      if (first + ahead < end) (weights.load_slice(walk, first + ahead), ...);
 #pragma unroll 1
       for (int col = first; col < first + Plan::slice && (col == 0 || col < Plan::width); col += Plan::piece) {
         (running.load(walk, 0, col), ...);
