@@ -124,12 +124,12 @@ def test_no_rows(cli):
 def test_tune_covers_each_range_that_is_asked_for_and_explain_uses_it(cli, monkeypatch):
     monkeypatch.setattr(tuner, "PROPOSALS", 2)
     monkeypatch.setattr(tuner, "NEIGHBOURS", 0)
-    done = cli("tune net.json --emulator --m 100 90 --m-min 20 --m-max 40 --output team.json")
+    done = cli("tune net.json --emulator --m 100 110 --m-min 20 --m-max 40 --output team.json")
     assert done.status == 0 and "GEMMWEAVE_TUNING" in done.out
     assert [entry["m"] for entry in json.loads(Path("team.json").read_text())["entries"]] == [
         [17, 32],
-        [33, 64],
-        [65, 128],
+        [33, 48],
+        [97, 128],
     ]
     Path("team.json").write_text(Path("team.json").read_text().replace('"emulator"', '"Some GPU"'))
     assert "tuned" not in cli("explain net.json --m 100").out
@@ -256,7 +256,7 @@ def test_info(cli, monkeypatch):
     assert cli("--version") == (0, f"{gw.__version__}\n", "")
 
 
-@pytest.mark.parametrize("command", ["run", "explain", "info"])
+@pytest.mark.parametrize("command", ["run", "explain", "generate", "tune", "info"])
 def test_help_shows_an_example(cli, command):
     assert f"Example: gemmweave {command}" in cli(f"{command} --help").out
 
@@ -330,3 +330,10 @@ def test_a_bad_option_is_named(cli, option):
 def test_a_real_process_prints_no_traceback():
     Path("net.json").write_text('{"0": {"mnk": [1, 2]}}')
     assert_one_message(python("-m", "gemmweave", "run", "net.json"), r"net.json: 0.mnk: .*\[M, N, K\]")
+
+
+def test_generate_writes_a_project(cli, tmp_path):
+    (config := tmp_path / "net.json").write_text('[{"mnk": [64, 32, 16]}]')
+    assert cli(f"generate {config} {tmp_path}/out --target onednn --name mine").status == 0
+    assert "mine_run" in (tmp_path / "out" / "mine_api.h").read_text()
+    assert "one of cuda, onednn" in cli(f"generate {config} {tmp_path}/out --target sycl").err

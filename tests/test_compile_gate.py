@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -81,7 +82,9 @@ def test_the_gate_sees_a_kernel_that_is_short_of_registers():
     (kernel,) = generate(plan)
     bounds = f"__launch_bounds__({kernel.threads}, "
     assert bounds in kernel.source
-    starved = type(kernel)(**vars(kernel) | {"source": kernel.source.replace(bounds, "__launch_bounds__(640, ")})
+    starved = replace(
+        kernel, text=kernel.text._replace(entry=kernel.text.entry.replace(bounds, "__launch_bounds__(640, "))
+    )
     assert compile_kernel(starved, 90).flaw
 
 

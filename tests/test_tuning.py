@@ -238,7 +238,9 @@ def test_a_file_of_version_1_still_applies(plans_only, tmp_path, monkeypatch, en
 
     shapes = [(1000, 64), (64,), (128, 64), (128, 64), (64, 128)]
     compiled = gw.fuse(program).compile(*(gw.Spec(shape, "bf16") for shape in shapes), 2.0)
-    assert json.loads(json.dumps(search.choices_of(compiled.plan))) == entries(STORED)[0]["plan"]
+    chosen, stored = json.loads(json.dumps(search.choices_of(compiled.plan))), entries(STORED)[0]["plan"]
+    pairs = zip(chosen["kernels"], stored["kernels"], strict=True)  # the planner chooses the fields that it lacks
+    assert chosen | {"kernels": [{name: kernel[name] for name in fields} for kernel, fields in pairs]} == stored
 
 
 def test_an_unseen_m_takes_the_nearest_range(plans_only, tuning_file):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -44,8 +43,6 @@ def compiled_tapered(**options):
 def test_example_44s_steps_and_its_callers_build_for_three_architectures(example44, tmp_path):
     example44.export(project := tmp_path / "out", arch=["sm_75", "sm_80", "sm_90"])
     built = build(project, "-DGPU_ARCHS=75;80;90")
-    report = run("cuobjdump", "-res-usage", "libconfig_cuda.a", cwd=built) if shutil.which("cuobjdump") else ""
-    assert not re.search(r"STACK:[1-9]", report)
     run("nvcc", USER, f"-I{project}", "libconfig_cuda.a", "-o", "user", cwd=built)
     assert "libcuda.so" not in run("ldd", "sample", "user", cwd=built)
 

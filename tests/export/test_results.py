@@ -9,6 +9,7 @@ import programs
 import pytest
 from harness import Data, laid_out, poisoned, wide
 from projects import ExportBench, needs_onednn
+from test_random import random_chain, random_gemm, random_program, seeds
 
 import gemmweave as gw
 from gemmweave.ir import ops
@@ -121,6 +122,8 @@ def test_every_operation_agrees_on_nan_and_infinity(exports):
     for op, got, wanted in zip(table, outs, gw.fuse(program)(*arrays), strict=True):
         # An activation at minus infinity is 0 times infinity: its limit is right, and so is NaN.
         settled = ~(np.isneginf(a) & np.isnan(wanted) & (op.special > 0))
+        if exports.target == "onednn" and op is ops.gelu_erf:
+            settled &= ~np.isposinf(a)  # its AVX-512 code gives NaN there, as docs/export.md states
         np.testing.assert_allclose(got[settled], wanted[settled], rtol=2**-15, atol=2**-21, err_msg=op.name)
 
 
@@ -184,3 +187,12 @@ def test_threads_share_a_library_while_their_sizes_come_and_go(data, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, [*range(1, 101)] * 3))
+
+
+@pytest.mark.parametrize("seed", seeds(1, 40))
+@pytest.mark.parametrize("kind", [random_chain, random_gemm, random_program])
+def test_a_random_program(exports, kind, seed):
+    program, arrays, options = kind(seed)
+    layout = options.pop("out_layout", None)
+    library = exports.export(program, *arrays, fast_accum=options.get("fast_accum", False))
+    exports.check(library, *arrays, exact=True, out_layout=layout)

@@ -72,13 +72,32 @@ def test_a_deep_input_in_several_passes(bench, arch, streamed):
     bench.check(biased_chain, *biased_integers(Data(), 700, [330, 40, 70]), exact=True, arch=arch, plan=plan)
 
 
+@pytest.mark.parametrize("hidden", [64, 224, 320])
+def test_a_streamed_layer_that_is_paired_and_overlapped(bench, hidden):
+    """NVVM 13.0 once inverted the test of its loaders' loop, and the kernel hung."""
+    plan = {"streamed": [0, 1], "paired": [0], "overlap": True, "slice": 32, "cluster": 1, "stagger": False}
+    bench.check(biased_chain, *biased_integers(Data(), 300, [112, hidden, 112]), exact=True, plan=plan)
+
+
+@pytest.mark.parametrize("streamed", [[], [0, 1, 2]])
+def test_tiles_that_are_padded_to_whole_lines(bench, streamed):
+    plan = {"whole_lines": True, "streamed": streamed, "stages": 2}
+    bench.check(biased_chain, *biased_integers(Data(), 300, [72, 136, 40, 24]), exact=True, plan=plan)
+
+
 def test_one_kernel_serves_every_run_time_k(bench):
     sources = set()
     for k in (8, 64, 200, 1000):
         arrays = biased_integers(Data(), 300, [k, 64, 24])
         bench.check(biased_chain, *arrays, exact=True, plan={"run_time_k": True})
         plan = {"run_time_k": True, "warpgroups": 2, "slice": 64, "paired": [], "stagger": False, "cluster": 1}
-        sources.add(bench.fuse(biased_chain, plan=plan | {"stages": 2, "slots": 4}).compile(*arrays).source)
+        sources.add(
+            bench.fuse(
+                biased_chain, plan=plan | {"stages": 2, "slots": 4, "staging": 0, "warp_rows": 16, "overlap": False}
+            )
+            .compile(*arrays)
+            .source
+        )
     assert len(sources) == 1
 
 

@@ -3,28 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from gemmweave.codegen.recipe import RUN_TIME, Field, FieldKind, Kernel
 from gemmweave.errors import UnsupportedError
+from gemmweave.export.ranges import Ranges, spread
 from gemmweave.export.subject import Subject
 from gemmweave.ir.graph import Output
-from gemmweave.plan.gemm.search import MAX_SPLIT_SCRATCH
 from gemmweave.plan.gpus import GPUS, Gpu
-from gemmweave.plan.partition import plan_time
 from gemmweave.plan.problem import Layout, Options
 from gemmweave.plan.steps import steps_of
 from gemmweave.runtime.device import Target
-from gemmweave.runtime.executable import BATCH_RANGES, ROW_RANGES, Executable, Variant, sizes_of
+from gemmweave.runtime.executable import BATCH_RANGES, ROW_RANGES, Executable
 from gemmweave.runtime.launcher import Sizes
 from gemmweave.runtime.nvrtc import Binary
 from gemmweave.tune.saved import Entry, entries_for, recall
 
-# Beside the compiled and the tuned sizes. Every kernel adds most of a second to the build.
-ROWS = (1 << 20, 16, 1024, 16384, 128)
-MOST_KERNELS = 24  # beyond which a case takes no more of those
-WORTH_A_KERNEL = 1.03
+MANY = ROW_RANGES[-1]
+ROWS = (MANY, 16, 1024, 16384, 128)  # are tried beside the compiled and the tuned sizes, in this order
 
 
 class Launched(NamedTuple):
@@ -37,7 +33,7 @@ class Launched(NamedTuple):
 class Listed(NamedTuple):
     """A plan, as the tables of launcher.h need it."""
 
-    kernels: Mapping[Launched, Kernel] | Sequence[Launched]
+    kernels: Sequence[Launched]
     scratch: Sequence[Sequence[int]]
     intermediate_bytes: int
     tuned: bool
@@ -82,110 +78,73 @@ class Catalog:
         # Code for sm_80 also runs on sm_86 and sm_89, which have less shared memory.
         small = GPUS["sm_86"] if self.gpu.arch == "sm_80" else self.gpu
         self._portable = replace(self.gpu, shared_a_block=small.shared_a_block, shared_an_sm=small.shared_an_sm)
-        self._free = replace(options, plan={}, copy="auto")
 
     def fused(self) -> list[Case]:
-        subject, ranges = self._subject, list[tuple[Sizes, Variant]]()
-        if subject.config:  # tuning and plans for one batch are those of the config without one
-            ranges += self._as_compiled(subject.packed(None), [1], ROWS)
-            ranges += self._as_compiled(subject, BATCH_RANGES[1:], ROWS[:1])
+        subject = self._subject
+        if subject.config:  # the plans and the tuning for one batch are those of the config without one
+            ranges = self._as_compiled(subject.packed(None), ROWS, BATCH_RANGES[:1])
+            ranges += self._as_compiled(subject, [MANY], BATCH_RANGES[1:])
         else:
             batched = self._batches > 1 or any(map(subject.graph.by_batch, subject.graph.loads))
-            ranges += self._as_compiled(subject, BATCH_RANGES if batched else [], ROWS)
-        cases = [self._case("compiled", "The layouts that were compiled for.", subject.layouts, self._depth, ranges)]
-        cuts = [steps.start for steps in max(ranges, key=lambda each: each[0].max_rows)[1].plan.steps[1:]]
+            ranges = self._as_compiled(subject, ROWS, BATCH_RANGES if batched else ())
+        compiled = self._case("compiled", "The layouts that were compiled for.", subject.layouts, ranges, self._depth)
+
         if subject.config:
-            cases.append(self._single("any_k", "Any other K0.", self._with_aligned_k(), cuts, checked=True))
-        elif cases[0].shared_bytes > self._portable.shared_a_block:
-            cases.append(self._single("compact", "Cards with less shared memory.", subject.layouts, None))
-        return [*cases, self._general(cuts if subject.config else None)]
+            cuts = [steps.start for steps in ranges[-1][1].plan.steps[1:]]
+            target = self._target if self._portable == self.gpu else _Unchecked(self._portable)
+            any_k = self._free_case("any_k", "Any other K0.", self._with_aligned_k(), cuts, [MANY], target)
+            return [compiled, any_k, self._general(cuts)]
+        if compiled.shared_bytes > self._portable.shared_a_block:
+            compact = self._free_case("compact", "Cards with less shared memory.", subject.layouts, None, [MANY])
+            return [compiled, compact, self._general(None)]
+        return [compiled, self._general(None)]
 
     def unfused(self) -> list[Case]:
-        subject, cuts = self._subject, list(range(1, len(steps_of(self._subject.graph))))
-        layouts = self._with_aligned_k()
-        options = replace(self._free, plan=self._pins(cuts))
-        executable = Executable(subject.graph, layouts, options, _Unchecked(self._portable))
-        ranges = self._spread(
-            executable, subject, [], [(self._rows[0], 1 if subject.config else self._batches)], ROWS[::2][:2]
-        )
-        return [self._case("aligned", "A kernel for each matmul.", layouts, None, ranges), self._general(cuts)]
+        cuts = self._every_cut()
+        aligned = self._free_case("aligned", "A kernel for each matmul.", self._with_aligned_k(), cuts, [MANY, 1024])
+        return [aligned, self._general(cuts)]
 
-    def _as_compiled(
-        self, subject: Subject, batches: Sequence[int], rows: Sequence[int]
-    ) -> list[tuple[Sizes, Variant]]:
+    def _as_compiled(self, subject: Subject, more_rows: Sequence[int], batch_ranges: Sequence[int]) -> Ranges:
         tuned = partial(recall, recent=self._tuned)
         executable = Executable(subject.graph, subject.layouts, self._options, self._target, tuned)
         entries = entries_for(executable.problem(subject.geometry), self._target.name, self._tuned)
-        sizes = [(each, subject.geometry.batches or 1) for each in self._rows]
-        sizes += [(each["m"][1], each["batch"]) for each in entries]
-        return self._spread(executable, subject, batches, sizes, rows)
-
-    def _spread(
-        self,
-        executable: Executable,
-        subject: Subject,
-        batches: Sequence[int],
-        sizes: Sequence[tuple[int, int]],
-        more_rows: Sequence[int],
-    ) -> list[tuple[Sizes, Variant]]:
-        """Plans for `sizes`, and for those of `more_rows` that gain by it. Each other range takes the best of them."""
-
-        def cell(rows: int, count: int) -> Sizes:
-            return sizes_of(rows, count) if batches else sizes_of(rows, 1)._replace(max_batches=sizes_of(1, 1 << 40)[3])
-
-        def time(variant: Variant, rows: int, count: int) -> float:
-            plan, problem = variant.plan, executable.problem(replace(subject.geometry, rows=rows, batches=count))
-            splits = any(each.choices.get("split_k", 1) > 1 for each in plan.segments)
-            wasteful = splits and sum(each.bytes(problem.rows, count) for each in plan.scratch) > MAX_SPLIT_SCRATCH
-            return plan_time(problem, plan) * (1000 if wasteful else 1)
-
-        def variant(rows: int, count: int) -> Variant:
-            return executable.variant(replace(subject.geometry, rows=rows, batches=count))
-
-        own, usual = {cell(*each): variant(*each) for each in sizes}, sizes[0][1]
-        for rows in more_rows if subject.graph.row_axes else ():
-            if cell(rows, usual) not in own and sum(len(each.kernels) for each in own.values()) < MOST_KERNELS:
-                new = variant(rows, usual)
-                if min(time(each, rows, usual) for each in own.values()) > WORTH_A_KERNEL * time(new, rows, usual):
-                    own[cell(rows, usual)] = new
-
-        ranges, distinct = [], {tuple(each.source for each in variant.kernels): variant for variant in own.values()}
-        for count in batches or [usual]:
-            choices = []
-            for rows in ROW_RANGES:
-                best = own.get(cell(rows, count)) or min(distinct.values(), key=partial(time, rows=rows, count=count))
-                choices.append((cell(rows, count), distinct[tuple(each.source for each in best.kernels)]))
-            for _, group in groupby(choices, lambda each: id(each[1])):
-                (first, chosen), *others = group
-                ranges.append((first._replace(max_rows=[(first, chosen), *others][-1][0].max_rows), chosen))
-        return ranges
+        sizes = [(rows, subject.geometry.batches or 1) for rows in self._rows]
+        sizes += [(each["m"][1] or 1, each["batch"] or 1) for each in entries]
+        return spread(executable, subject.geometry, sizes, more_rows, batch_ranges)
 
     def _general(self, cuts: list[int] | None) -> Case:
         layouts = [Layout()] * len(self._subject.layouts)
-        return self._single("general", "Any strides and alignment, at a fraction of the speed.", layouts, cuts)
+        return self._free_case("general", "Any strides and alignment, at a fraction of the speed.", layouts, cuts, [])
 
-    def _single(
-        self, name: str, purpose: str, layouts: Sequence[Layout], cuts: list[int] | None, checked: bool = False
+    def _free_case(
+        self,
+        name: str,
+        purpose: str,
+        layouts: Sequence[Layout],
+        cuts: list[int] | None,
+        more_rows: Sequence[int],
+        target: Target | None = None,
     ) -> Case:
-        """One plan for all sizes. In a config it takes K0 from the call."""
-        subject = self._subject
-        target = self._target if checked and self._portable == self.gpu else _Unchecked(self._portable)
-        geometry = replace(subject.geometry, rows=max(self._rows[0], 16384 * (not checked)), batches=self._batches)
+        """One that is free of the user's pins, and of a config's K0. Without `more_rows` it has one plan."""
+        subject, sizes = self._subject, [(self._rows[0] if more_rows else MANY, self._batches)]
 
-        def planned(pins: Mapping[str, Any]) -> Variant:
-            return Executable(subject.graph, layouts, replace(self._free, plan=pins), target).variant(geometry)
+        def planned(pins: Mapping[str, Any]) -> Case:
+            options = replace(self._options, plan=pins, copy="auto")
+            executable = Executable(subject.graph, layouts, options, target or _Unchecked(self._portable))
+            return self._case(name, purpose, layouts, spread(executable, subject.geometry, sizes, more_rows), None)
 
         try:
-            variant = planned({} if cuts is None else self._pins(cuts))
+            return planned({} if cuts is None else self._pins(cuts))
         except UnsupportedError:
-            variant = planned(self._pins(range(1, len(steps_of(subject.graph)))))
-        everything = sizes_of(0, 0)._replace(max_rows=sizes_of(1 << 40, 0)[1], max_batches=sizes_of(0, 1 << 40)[3])
-        return self._case(name, purpose, layouts, None, [(everything, variant)])
+            return planned(self._pins(self._every_cut()))
 
-    def _pins(self, cuts: Sequence[int]) -> dict[str, Any]:
-        """These cuts, with K from the call in the kernels that multiply x. None splits K: it serves any M."""
+    def _every_cut(self) -> list[int]:
+        return list(range(1, len(steps_of(self._subject.graph))))
+
+    def _pins(self, cuts: list[int]) -> dict[str, Any]:
+        """These cuts, with K from the call in the kernels that multiply a config's x."""
         first = len(self._subject.deep_loads) - 1
-        return {"cuts": list(cuts), "kernels": [{"run_time_k": True} if start < first else {} for start in (0, *cuts)]}
+        return {"cuts": cuts, "kernels": [{"run_time_k": True} if start < first else {} for start in (0, *cuts)]}
 
     def _with_aligned_k(self) -> list[Layout]:
         subject = self._subject
@@ -194,29 +153,19 @@ class Catalog:
             Layout("row", 16) if port in subject.deep_loads and each.order == "row" else each for port, each in pairs
         ]
 
-    def _case(
-        self,
-        name: str,
-        purpose: str,
-        layouts: Sequence[Layout],
-        depth: int | None,
-        ranges: Sequence[tuple[Sizes, Variant]],
-    ) -> Case:
-        ports, kernels = self._subject.graph.ports, dict[Launched, Kernel]()
+    def _case(self, name: str, purpose: str, layouts: Sequence[Layout], ranges: Ranges, depth: int | None) -> Case:
+        ports, variants = self._subject.graph.ports, list(dict.fromkeys(variant for _, variant in ranges))
         deep = {index for index, port in enumerate(ports) if depth is None and port in self._subject.deep_loads}
-        plans: dict[int, Listed] = {}
-        for _, variant in ranges:
+        plans, kernels = [], dict[Launched, Kernel]()
+        for variant in variants:
             launched = [Launched(each.source, tuple(_with_run_time_k(each.fields, deep))) for each in variant.kernels]
             kernels |= zip(launched, variant.kernels, strict=True)
             scratch = [list(map(int, region[1:])) for region in variant.plan.scratch]
-            plans[id(variant)] = Listed(launched, scratch, variant.plan.intermediate_bytes, bool(variant.tuned_for))
-        # No kernel assumes anything of a reduction's memory.
-        tested = [
-            Layout() if isinstance(port, Output) and port.reduction else each
-            for port, each in zip(ports, layouts, strict=True)
-        ]
-        places = [(sizes, list(plans).index(id(variant))) for sizes, variant in ranges]
-        return Case(name, purpose, tested, depth, list(plans.values()), places, kernels)
+            plans.append(Listed(launched, scratch, variant.plan.intermediate_bytes, bool(variant.tuned_for)))
+        reduced = (isinstance(port, Output) and port.reduction for port in ports)  # no kernel assumes a layout of those
+        tested = [Layout() if free else layout for free, layout in zip(reduced, layouts, strict=True)]
+        places = [(sizes, variants.index(variant)) for sizes, variant in ranges]
+        return Case(name, purpose, tested, depth, plans, places, kernels)
 
 
 def _with_run_time_k(fields: Sequence[Field], ports: set[int]) -> Iterator[Field]:

@@ -31,7 +31,7 @@ class Op:
     cpp: str  # the same in standard C++, for exports. `larger` and `smaller` pass NaN on
     cost: int = 1  # instructions an element, for the planner
     special: int = 0  # those of them that go to the special-function units
-    onednn: str = ""  # oneDNN's algorithm, if it has one that agrees on NaN and infinity
+    onednn: str = ""  # oneDNN's algorithm, if it has one that passes NaN on
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         try:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from gemmweave.codegen.generate import generate
 from gemmweave.codegen.recipe import Kernel
-from gemmweave.errors import ArgumentError, DeviceError
+from gemmweave.errors import ArgumentError, CompileError, DeviceError
 from gemmweave.ir.graph import Graph
 from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.partition import Ranked, partition
@@ -28,14 +28,14 @@ UNBOUNDED = 1 << 62
 # Each range of sizes is planned once, for its upper end. Ranges with equal plans share one compiled kernel.
 # While there are only a few waves of tiles, the best tile changes quickly with M, so there the ranges are finer.
 ROW_RANGES = (
-    *(16, 32, 64, 128, 192, 256),
+    *(16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
     *(quarters << power for power in range(6, 13) for quarters in (5, 6, 7, 8)),
     *(1 << 16, 1 << 18, 1 << 20),
 )
 BATCH_RANGES = (1, 4, 16, 64, 256, 4096)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     plan: Plan
     kernels: tuple[Kernel, ...]
@@ -69,7 +69,10 @@ class Executable:
         with self._lock:
             sizes = sizes_of(geometry.rows, geometry.batches)
             if sizes not in self._variants:
-                self._variants[sizes] = self._build(self.problem(geometry))
+                built = self._build(self.problem(geometry))
+                if failed := next((each for each in built.binaries if each.failed), None):
+                    raise CompileError(f"NVRTC refused {built.plan}, since {failed.flaw}; pin smaller tiles")
+                self._variants[sizes] = built
             return self._variants[sizes]
 
     def load(self, geometry: Geometry) -> None:

@@ -12,6 +12,7 @@ from gemmweave.errors import CompileError
 from gemmweave.runtime.cache import cached
 
 INCLUDE = Path(__file__).parents[1] / "include"
+OUT_OF_REGISTERS = "Register allocation failed"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Binary:
     @property
     def flaw(self) -> str | None:
         """What makes this kernel right but slow. ptxas mentions these only in passing."""
+        if self.failed:
+            return "it needs more registers than it may have"
         if self._serialised:
             return "its wgmma instructions are serialised"
         return f"it spills {self._spilled} bytes a thread" if self._spilled else None
@@ -34,7 +37,12 @@ class Binary:
     @property
     def slowdown(self) -> float:
         """What the flaw may cost. The first few spills are of values that the inner loops do not use."""
-        return 1 + self._serialised + (0.02 + (self._spilled / 500) ** 2 if self._spilled else 0)
+        return 1 + 1000 * self.failed + self._serialised + (0.02 + (self._spilled / 500) ** 2 if self._spilled else 0)
+
+    @property
+    def failed(self) -> bool:
+        """There is no image, but another plan may give one."""
+        return OUT_OF_REGISTERS in self.report
 
     @property
     def _serialised(self) -> bool:
@@ -92,6 +100,8 @@ def _compile(kernel: Kernel, headers: Mapping[str, str], options: list[str]) -> 
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = bytes(log).rstrip(b"\0")
+        if status and OUT_OF_REGISTERS.encode() in report:
+            return report + b"\0"
         if status:
             raise CompileError(f"NVRTC refused {kernel.name} ({options[0]}):\n{report.decode(errors='replace')}")
         image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])

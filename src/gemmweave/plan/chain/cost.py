@@ -2,38 +2,62 @@
 
 from typing import NamedTuple
 
-from gemmweave.plan.chain.plan import ChainPlan
-from gemmweave.plan.cost import bytes_a_row, joined
+from gemmweave.ir.graph import Load
+from gemmweave.plan.chain.plan import ChainPlan, Stream, WeightSource
+from gemmweave.plan.cost import bytes_a_row, joined, late_start
 from gemmweave.plan.memory import ceil_div
 
-START = 1700  # from a block's launch to its first data
-START_A_WARPGROUP = 140
-WEIGHT_BYTES_A_CLOCK = 82  # from L2 into one SM
-LOAD_LATENCY = 1000  # of device memory under load
-IMBALANCE = 0.12  # SMs get unequal shares of memory's speed, the more so the more they write
+START = 3500  # from a block's launch to its first data
+START_A_WARPGROUP = 110
+START_A_CLUSTER = 140
+START_LATE = 600  # see late_start
+FIRST_LOAD = 0.58  # the shares of the first round's loads, and of the last one's stores, that nothing overlaps
+LAST_STORE = 0.7
+WEIGHT_BYTES_A_CLOCK = 60  # from L2 into one SM
+LOAD_LATENCY = 900  # of device memory under load
+UNSTAGED = 640  # what remains of it for rows that go straight into registers
 
-WGMMA_OVERHEAD = 5.2  # for each instruction, on the tensor cores
-WGMMA_WAIT = 35  # from a group's last wgmma to the epilogue's first instruction
+# TMA's time goes by lines, of up to 128 bytes.
+WEIGHT_LINE = 0.23  # of a resident weight
+CROWDED_LINE = 0.9  # more, when every SM asks for it
+STREAMED_LINE = 1.9
+HOT_LINE = 0.4  # the same for a streamed one
+INPUT_LINE = 1.0
+STORED_LINE = 2.9
+ASKEW = 2.3  # times as long, where lines start amid a sector of 32 bytes
+
+# What device memory loses.
+IMBALANCE = 0.07  # SMs get unequal shares of its speed, the more so the more they write
+SPLIT_SECTORS = 0.08  # for each warpgroup that writes rows which end amid a sector
+DIRECT_STORES = 1.2
+DIRECT_LOADS = 1.4
+SHARE = 0.9
+SHARE_OF_SHORT_LINES = 1.25
+
+WGMMA_OVERHEAD = 4.5  # for each instruction, on the tensor cores
+WGMMA_WAIT = 60  # from a group's last wgmma to the epilogue's first instruction
 MMA_SYNC_HIDDEN = 0.63  # the share of a warp's multiplying that overlaps its own other instructions
-PAIRING = 55  # for each piece that goes straight into the next layer
-HIDDEN = 0.43  # the share of an epilogue that its own warpgroup's wgmma can cover
-EPILOGUE = 1.2  # clocks an instruction
-TILE = 36  # a tile's bookkeeping
-BOX = 17  # a TMA store
-DIRECT = 0.91  # a column of a strip, stored from registers
-CONTENTION = 1.6  # the order of the norm that joins bounds; a lower one lets them add up more
+PAIRING = 20  # for each piece that goes straight into the next layer
+HIDDEN = 0.38  # the share of an epilogue that its own warpgroup's wgmma can cover
+EPILOGUE = 0.9  # clocks an instruction
+TILE = 60  # a tile's bookkeeping
+BOX = 80  # a TMA store
+DIRECT = 3  # a column of a strip, stored from registers
+CONTENTION = 1.9  # the order of the norm that joins bounds; a lower one lets them add up more
+APART = 3  # the same for arithmetic and device memory, which prefetching keeps apart
 
 SPECIAL = 8  # clocks of a scheduler's special-function unit, for one instruction
 SHARED_BYTES_A_CLOCK = 128
-L2_BYTES_A_CLOCK = 31  # for each SM of the chip
+L2_BYTES_A_CLOCK = 40  # for each SM of the chip
 COALESCING = 2.4  # SMs ask for a block of a weight at much the same time, and this many share a read
-PARKED = 190  # a slice, since reading both operands leaves shared memory no time for anything else
-FROM_MEMORY = 500  # a piece of an epilogue's operand
-DEEP_BLOCK = 150  # a block of a deep input: nothing is queued behind it
-LONG_TILE = 0.86  # the constants above overestimate a tile whose weights are too many to be resident
-LOCKSTEP = 1.1  # warpgroups that do not take turns tend to want the same units at once
-THIRD = 1.06  # three warpgroups that take turns also wait for each other's epilogues
-CLUSTER = 1.03
+PARKED = 80  # a slice, since reading both operands leaves shared memory no time for anything else
+FROM_MEMORY = 430  # a piece of an epilogue's operand
+DEEP_BLOCK = 110  # a block of a deep input: nothing is queued behind it
+LONG_TILE = 0.94  # the constants above overestimate a tile whose weights are too many to be resident
+LOCKSTEP = 1.11  # warpgroups that do not take turns tend to want the same units at once
+THIRD = 1.08  # three warpgroups that take turns also wait for each other's epilogues
+CLUSTER = 1.02
+STREAMED_OVERLAP = 1.04  # ptxas waits for the next slice sooner than it must
 
 
 class Tile(NamedTuple):
@@ -45,17 +69,37 @@ class Tile(NamedTuple):
 
 
 def clocks(plan: ChainPlan) -> float:
-    problem, gpu = plan.problem, plan.problem.gpu
-    sources = set(plan.weights.values())
-    resident = sum(part.tile.bytes for part in sources if not part.streamed)
-    start = START + START_A_WARPGROUP * plan.warpgroups + resident / WEIGHT_BYTES_A_CLOCK
+    problem, gpu, rows = plan.problem, plan.problem.gpu, plan.problem.rows * plan.problem.batches
+    blocks = min(ceil_div(problem.rows, plan.tile_rows) * problem.batches * plan.cluster, gpu.sms)
+    lines = sum(_lines(part.weight, part) for part in set(plan.weights.values()) if not part.streamed)
+    start = START + START_A_WARPGROUP * plan.warpgroups + lines * (WEIGHT_LINE + CROWDED_LINE * blocks / gpu.sms)
     compute, waves = (_streamed(plan, start), 0) if plan.streamed else _resident(plan, start)
 
-    loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
-    for part in sources:
-        loaded += part.weight.nbytes * problem.batches**part.per_batch
-    memory = (loaded + stored + (IMBALANCE * stored / waves**0.5 if waves else 0)) / gpu.bytes_a_clock
-    return joined(compute, memory, order=12)  # prefetching keeps these two well apart
+    loaded, stored = bytes_a_row(problem.graph)
+    at_once = min(rows, plan.grid.max_blocks * plan.warpgroups * 4 * plan.warp_rows)
+    compute += at_once * (FIRST_LOAD * loaded + LAST_STORE * stored) / gpu.bytes_a_clock
+    compute += START_LATE * late_start(plan, blocks) + START_A_CLUSTER * (plan.cluster > 1)
+
+    a_row = sum(INPUT_LINE * _lines(each.operand, each) / each.tile.rows for each in plan.streams.values())
+    a_row += sum(STORED_LINE * ceil_div(each.output.value.width, each.tile.cols) for each in plan.stores if each.tile)
+    return joined(compute, _memory(plan, waves), a_row * rows / gpu.sms, order=APART)
+
+
+def _lines(load: Load, part: Stream | WeightSource) -> float:
+    askew = part.copy.kind == "tma" and load.width * load.dtype.size % 32 != 0
+    return part.tile.bytes / (part.tile.swizzle if part.copy.kind == "tma" else 128) * ASKEW**askew
+
+
+def _memory(plan: ChainPlan, waves: int) -> float:
+    problem, gpu = plan.problem, plan.problem.gpu
+    loaded, stored = (float(problem.rows * problem.batches * each) for each in bytes_a_row(problem.graph))
+    if any(each.output.value.width * each.output.dtype.size % 32 for each in plan.stores):
+        stored *= 1 + SPLIT_SECTORS * plan.warpgroups * plan.blocks_per_sm
+    stored *= DIRECT_STORES ** (gpu.has_tma and not plan.staging) * (1 + (IMBALANCE / waves**0.5 if waves else 0))
+    loaded *= DIRECT_LOADS ** (not plan.stages)
+    loaded += sum(part.weight.nbytes * problem.batches**part.per_batch for part in set(plan.weights.values()))
+    short = any(each.width * each.dtype.size % 128 for each in plan.tiling.inputs)
+    return (loaded + stored) / gpu.bytes_a_clock * (SHARE * SHARE_OF_SHORT_LINES**short if plan.share else 1)
 
 
 def _resident(plan: ChainPlan, start: float) -> tuple[float, int]:
@@ -83,15 +127,17 @@ def _streamed(plan: ChainPlan, start: float) -> float:
     problem, gpu, tile, busy = plan.problem, plan.problem.gpu, _one_tile(plan), plan.warpgroups
     units = ceil_div(problem.rows, plan.tile_rows) * problem.batches * plan.cluster
     blocks = min(units, plan.grid.max_blocks)
-    count = streamed = latency = 0.0
+    count = streamed = lines = latency = 0.0
     for layer in plan.layers:
         for matmul in layer.stage.matmuls:
             source, loads = plan.weights[matmul], layer.slices * plan.blocks_a_slice(matmul)
             count, streamed = count + loads, streamed + loads * source.tile.bytes
+            lines += loads * _lines(source.weight, source)
             # Plain loads wait for memory a few at a time.
             latency += loads * source.tile.bytes / (512 * source.copy.bytes) * (source.copy.kind == "sync")
     arriving = max(
         streamed / WEIGHT_BYTES_A_CLOCK,
+        lines * (STREAMED_LINE + HOT_LINE * min(blocks / gpu.sms, 1)) / plan.cluster,
         streamed / plan.cluster / COALESCING * min(blocks, gpu.sms) / (L2_BYTES_A_CLOCK * gpu.sms),
         (count / (plan.slots - 1.5) + latency / 2) * LOAD_LATENCY,
     )
@@ -99,7 +145,12 @@ def _streamed(plan: ChainPlan, start: float) -> float:
     in_step = not plan.stagger and busy > 1 and (plan.parked or (busy == 2 and not plan.overlap))
     weights = sum(each.weight.nbytes for each in problem.graph.matmuls)
     work *= LONG_TILE if weights > 0.9 * gpu.shared_a_block else 1
-    work *= LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
+    work *= (
+        LOCKSTEP**in_step
+        * THIRD ** (busy > 2 and plan.stagger)
+        * CLUSTER ** (plan.cluster > 1)
+        * STREAMED_OVERLAP**plan.overlap
+    )
     a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)
     return start + ceil_div(units, blocks) * a_round
 
@@ -107,7 +158,7 @@ def _streamed(plan: ChainPlan, start: float) -> float:
 def _one_tile(plan: ChainPlan) -> Tile:
     gpu, tiling, strips = plan.problem.gpu, plan.tiling, plan.warp_rows // 16
     tensor = issue = special = 0.0
-    idle = 0.0 if plan.stages else LOAD_LATENCY
+    idle = 0.0 if plan.stages else UNSTAGED
     for index, layer in enumerate(plan.layers):
         stage = layer.stage
         steps = sum(ceil_div(matmul.weight.width * matmul.weight.dtype.size, 32) for matmul in stage.matmuls)

@@ -78,6 +78,7 @@ class ChainPlan(KernelPlan):
     slots: int  # of the ring
     stages: int  # tiles of each input in flight, a warp; 0 reads them straight into registers
     staging: int  # bytes a warp for each output's TMA stores; 0 stores from registers
+    whole_lines: bool  # tiles are padded to lines of 128 bytes, which TMA loads with the fewest requests
 
     @cached_property
     def tiling(self) -> Tiling:
@@ -140,7 +141,8 @@ class ChainPlan(KernelPlan):
         streams = {}
         for left in self.tiling.inputs if self.stages else ():
             copy, holding = choose_copy(self.problem, left), self.tiling.holdings[left]
-            cols = self.tiling.block_depth(left) if holding == "deep" else _padded_k(left)
+            widened = self.whole_lines and holding == "fragment" and _gains_by_lines(copy)
+            cols = self.tiling.block_depth(left) if holding == "deep" else _padded_k(left, widened)
             tile = Tile(left.dtype, 64 if holding == "parked" else self.warp_rows, cols, copy.transposed)
             streams[left] = Stream(left, tile, copy, holding)
         return streams
@@ -152,7 +154,7 @@ class ChainPlan(KernelPlan):
 
     @property
     def weights(self) -> Mapping[Matmul, WeightSource]:
-        return _weights(self.tiling, self.streamed, self.cluster)
+        return _weights(self.tiling, self.streamed, self.cluster, self.whole_lines)
 
     @cached_property
     def ring(self) -> Ring | None:
@@ -250,12 +252,20 @@ class ChainPlan(KernelPlan):
 _tiling = lru_cache(maxsize=1024)(Tiling)  # many plans share one
 
 
-def _padded_k(left: Operand | Cast | Weight) -> int:
-    return padded(left.width, 32 // left.dtype.size)
+def _padded_k(left: Operand | Cast | Weight, whole_lines: bool = False) -> int:
+    """Only the steps that hold some of K are multiplied, however it is padded."""
+    size = left.width * left.dtype.size
+    return padded(size, 128 if whole_lines and size > 64 else 32) // left.dtype.size
+
+
+def _gains_by_lines(copy: Copy) -> bool:
+    return copy.kind == "tma" and not copy.transposed
 
 
 @lru_cache(maxsize=1024)
-def _weights(tiling: Tiling, streamed: tuple[int, ...], cluster: int) -> Mapping[Matmul, WeightSource]:
+def _weights(
+    tiling: Tiling, streamed: tuple[int, ...], cluster: int, whole_lines: bool
+) -> Mapping[Matmul, WeightSource]:
     """Layers that share a weight get equal sources, and so one copy of it."""
     problem, layers = tiling.problem, tiling.layers
     # A running product takes its weight a piece at a time. Other blocks are made as large as the largest of those.
@@ -270,11 +280,12 @@ def _weights(tiling: Tiling, streamed: tuple[int, ...], cluster: int) -> Mapping
         for matmul in layer.stage.matmuls:
             weight, copy = matmul.weight, choose_copy(problem, matmul.weight)
             deep = tiling.block_depth(matmul.left) if tiling.holdings[matmul.left] == "deep" else 0
+            whole = _padded_k(weight, whole_lines and _gains_by_lines(copy))
             if index not in streamed:
-                cols = padded(weight.width, deep) if deep else _padded_k(weight)
+                cols = padded(weight.width, deep) if deep else whole
                 tile = Tile(weight.dtype, layer.padded, cols, copy.transposed, layer.slice if copy.transposed else 0)
             else:
-                fitting = min(max(slot // layer.slice // 128, 1) * 128 // weight.dtype.size, _padded_k(weight))
+                fitting = min(max(slot // layer.slice // 128, 1) * 128 // weight.dtype.size, whole)
                 cols = layers[index - 1].piece if matmul in layer.running else deep or fitting
                 tile = Tile(weight.dtype, layer.slice, cols, copy.transposed, shares=cluster)
             sources[matmul] = WeightSource(weight, tile, copy, index in streamed, problem.graph.by_batch(weight))

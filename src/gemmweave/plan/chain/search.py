@@ -31,6 +31,7 @@ def chain_plans(problem: Problem) -> list[ChainPlan]:
     stages = choices.integer("stages", (0, 1, 2, 3, 4), range(17))
     stagings = choices.integer("staging", (0, KIB, 2 * KIB) if staged else (0,), range(16 * KIB + 1))
     slots = choices.integer("slots", range(2, MAX_SLOTS + 1), range(33))
+    lines = choices.flag("whole_lines", (False, True) if problem.gpu.has_tma else (False,))
     tilings, blocks = list(_tilings(problem, choices)), list(_blocks(problem, choices))
     choices.finish("chain")
 
@@ -38,7 +39,7 @@ def chain_plans(problem: Problem) -> list[ChainPlan]:
     # Most of what does not fit is short of registers, and that is quick to find.
     roomy = [plan for plan in distinct.values() if plan.registers <= 255]
     leanest = [
-        _lean(replace(plan, **block), stages, stagings, slots)  # type: ignore[arg-type]
+        _lean(replace(plan, whole_lines=lines[0], **block), stages, stagings, slots)  # type: ignore[arg-type]
         for plan in roomy or [min(tilings, key=lambda plan: plan.registers)]
         for block in blocks
     ]
@@ -49,7 +50,17 @@ def chain_plans(problem: Problem) -> list[ChainPlan]:
         raise UnsupportedError(
             f"no chain kernel fits{' this plan' if problem.options.plan else ''}: {_obstacle(nearest)}"
         )
+    if len(lines) > 1:
+        fitting += _with_whole_lines(fitting, stages, stagings, slots)
     return [_with_buffers(plan, stages, stagings, slots) for plan in fitting]
+
+
+def _with_whole_lines(plans: list[ChainPlan], *buffers: Sequence[int]) -> list[ChainPlan]:
+    """Those that it changes, and that still fit."""
+    if all(matmul.weight.width * matmul.weight.dtype.size % 128 == 0 for matmul in plans[0].problem.graph.matmuls):
+        return []
+    wider = (_lean(replace(plan, whole_lines=True), *buffers) for plan in plans)
+    return [new for old, new in zip(plans, wider, strict=True) if new.parts != old.parts and not _obstacle(new)]
 
 
 def _tilings(problem: Problem, choices: Choices) -> Iterator[ChainPlan]:
@@ -68,7 +79,7 @@ def _tilings(problem: Problem, choices: Choices) -> Iterator[ChainPlan]:
     ):
         if not parked or warp_rows == 16 or "warp_rows" in pins:
             tiling = warp_rows, columns, paired, overlap, parked, deep, run_time_k
-            yield ChainPlan(problem, 1, 1, 0, *tiling, (), 1, False, 0, 0, 0)
+            yield ChainPlan(problem, 1, 1, 0, *tiling, (), 1, False, 0, 0, 0, False)
 
 
 def _pairings(problem: Problem, choices: Choices) -> list[tuple[int, ...]]:

@@ -1,27 +1,38 @@
 """How long a gemm plan takes, in clocks. The constants are fitted to sweeps on an H100."""
 
-from gemmweave.plan.cost import bytes_a_row, joined
+from gemmweave.plan.cost import bytes_a_row, joined, late_start
 from gemmweave.plan.gemm.plan import Feed, GemmPlan
 from gemmweave.plan.memory import ceil_div
 
-START = 2300  # from the launch to the first stage's arrival
-START_A_CLUSTER = 130
-LOAD_LATENCY = 1500
-L2_BYTES_A_CLOCK = 31  # for each SM of the chip
+START = 2100  # from the launch to the first stage's arrival
+START_A_CLUSTER = 140
+START_LATE = 860  # see late_start
+START_A_LINE = 0.32  # of the first stage
+LOAD_LATENCY = 1600
+L2_BYTES_A_CLOCK = 35  # for each SM of the chip
 NEIGHBOURS = 16  # SMs that reach L2 together
-COALESCING = 0.47
+COALESCING = 0.5
+UNCOALESCED = 0.09  # the share of reads that neighbours never share
+POWER = 0.05  # of L2's time counts on top in a long kernel, since its traffic lowers the clock
 SHARED_BYTES_A_CLOCK = 140  # as the tensor cores' operands
-LINE = 1.6  # for each line of a tile, of up to 128 bytes, from L2 into the SM
-EMPTY_LINE = 4.6  # TMA is slow to fill a row past the end of x with zeros
-STAGE = 33  # a warp's own time for a stage: barriers, and issuing
-DRAIN = 210  # waiting for all wgmmas, where a stage must be finished before the next
+LINE = 1.7  # for each line of a tile, of up to 128 bytes, from L2 into the SM
+EMPTY_LINE = 4  # TMA is slow to fill a row past the end of x with zeros
+LAST_EMPTY_LINE = 1.5  # the same, where only the last tiles have such rows
+STAGE = 100  # a warp's own time for a stage: barriers, and issuing
+DRAIN = 170  # waiting for all wgmmas, where a stage must be finished before the next
+PROMOTION = 0.4  # for each column of a strip
 A_COPY = 9.2  # one copy instruction of a multistage ring
-EPILOGUE = 2.9  # clocks an instruction
-BOX = 22  # a TMA store
-DIRECT = 6.2  # a column of a strip, stored from registers
-SPLIT = 2800  # the fences and the tally
-PARTIAL_BYTES_A_CLOCK = 42
-CONTENTION = 3.7
+TILE = 200  # a tile's bookkeeping
+EPILOGUE = 1.5  # clocks an instruction
+BOX = 50  # a TMA store
+NARROW = 0.18  # what stores lose of memory's speed, for each further box in a line of 64 columns
+DIRECT = 4.6  # a column of a strip, stored from registers
+SPLIT = 2300  # the fences and the tally
+PARTIAL_BYTES_A_CLOCK = 53
+CLUSTER = 1.04  # its blocks wait for each other
+PINGPONG = 0.97
+CONTENTION = 3.8  # the orders of the norms that join bounds: within a stage, and with device memory
+APART = 3.5
 
 
 def clocks(plan: GemmPlan) -> float:
@@ -29,23 +40,26 @@ def clocks(plan: GemmPlan) -> float:
     units = ceil_div(problem.rows, grid.tile_rows) * grid.tiles_across * problem.batches
     blocks = min(units, grid.max_blocks)
     turns, sharing = ceil_div(units, blocks), ceil_div(blocks, gpu.sms)
-    mainloop = ceil_div(plan.k_blocks, plan.split_k) * _one_stage(plan, min(blocks, gpu.sms), sharing)
-    epilogue = _epilogue(plan)
+    mainloop = ceil_div(plan.k_blocks, plan.split_k) * _one_stage(plan, min(blocks, gpu.sms), sharing, turns)
+    epilogue = _epilogue(plan) + TILE
     if plan.schedule == "pingpong":
-        compute = mainloop + epilogue + (turns - 1) * joined(mainloop, (mainloop + epilogue) / 2, order=12)
+        compute = mainloop + epilogue + PINGPONG * (turns - 1) * joined(mainloop, (mainloop + epilogue) / 2, order=12)
     else:
         refill = 0 if plan.specialised else LOAD_LATENCY  # a multistage ring starts empty for every tile
         compute = turns * (mainloop + (epilogue + refill) / sharing)
+    compute *= CLUSTER ** (grid.cluster > 1)
 
-    weights = {matmul.weight for matmul in plan.stage.matmuls}
-    moved = problem.rows * problem.batches * sum(bytes_a_row(problem.graph)) + sum(
-        each.nbytes * (problem.batches if problem.graph.by_batch(each) else 1) for each in weights
-    )
-    start = START + START_A_CLUSTER * (grid.cluster > 1)
-    return start + joined(compute, moved / gpu.bytes_a_clock + epilogue, order=8)
+    loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
+    for weight in {matmul.weight for matmul in plan.stage.matmuls}:
+        loaded += weight.nbytes * (problem.batches if problem.graph.by_batch(weight) else 1)
+    narrow = max((64 / store.tile.cols - 1 for store in plan.stores if store.tile), default=1)
+    memory = (loaded + stored * (1 + NARROW * narrow)) / gpu.bytes_a_clock
+
+    start = START + START_A_CLUSTER * (grid.cluster > 1) + START_A_LINE * plan.stage_bytes / 128
+    return start + START_LATE * late_start(plan, blocks) + joined(compute, memory + epilogue, order=APART)
 
 
-def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
+def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int, turns: int) -> float:
     """For all the blocks that share an SM."""
     gpu, (strips, cols) = plan.problem.gpu, plan.sums
     steps = plan.stage_bytes / (plan.tile_m + plan.weights * plan.tile_n) / 32
@@ -54,7 +68,7 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
     if gpu.has_wgmma:
         read = plan.warps_a_tile / 4 * strips * (64 * cols / plan.part[1] + cols) * 32 * steps
         alone = tensor * 4 / plan.warps_a_tile + STAGE
-        alone += parts * DRAIN + strips * cols / 2 if plan.promote else 0 if plan.specialised else DRAIN
+        alone += parts * DRAIN + strips * cols * PROMOTION if plan.promote else 0 if plan.specialised else DRAIN
         alone -= STAGE if plan.specialised and not plan.promote and tensor > STAGE else 0  # the next is queued
     else:
         read = plan.warps_a_tile * (16 * strips + cols) * 32 * steps * SHARED_BYTES_A_CLOCK / 128
@@ -63,9 +77,14 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int) -> float:
     into_sm = LINE * sum(
         feed.tile.bytes / (feed.tile.swizzle if feed.copy.kind == "tma" else 128) for feed in plan.feeds
     )
-    into_sm += EMPTY_LINE * max(0, plan.tile_m - plan.problem.rows) * plan.specialised
+    if plan.specialised:
+        down = ceil_div(plan.problem.rows, plan.grid.tile_rows)
+        empty = min(plan.tile_m, -plan.problem.rows % plan.grid.tile_rows)
+        into_sm += empty * (EMPTY_LINE if plan.problem.rows < plan.tile_m else LAST_EMPTY_LINE / min(turns, down))
+    from_l2 += UNCOALESCED * sum(feed.tile.bytes / feed.tile.shares for feed in plan.feeds)
     from_l2 *= busy_sms / (L2_BYTES_A_CLOCK * gpu.sms)
     shared = sharing * joined(tensor, read / SHARED_BYTES_A_CLOCK, into_sm, from_l2, order=CONTENTION)
+    shared += POWER * from_l2 * min(turns / 8, 1) * plan.specialised
     if not plan.specialised:
         slow = sum(feed.tile.bytes / feed.copy.bytes for feed in plan.feeds if feed.copy.kind != "tma") / plan.threads
         blocking = LOAD_LATENCY * any(feed.copy.kind == "sync" for feed in plan.feeds)

@@ -1,0 +1,66 @@
+"""A few plans, spread over all sizes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+
+from gemmweave.plan.gemm.search import MAX_SPLIT_SCRATCH
+from gemmweave.plan.partition import plan_time
+from gemmweave.runtime.executable import ROW_RANGES, UNBOUNDED, Executable, Variant, sizes_of
+from gemmweave.runtime.geometry import Geometry
+from gemmweave.runtime.launcher import Sizes
+
+MOST_KERNELS = 24  # beyond which no further plan is looked for: each adds most of a second to a build
+WORTH_A_KERNEL = 1.03
+
+Ranges = list[tuple[Sizes, Variant]]
+
+
+def spread(
+    executable: Executable,
+    geometry: Geometry,
+    sizes: Sequence[tuple[int, int]],
+    more_rows: Sequence[int] = (),
+    batch_ranges: Sequence[int] = (),
+) -> Ranges:
+    """Plans for `sizes`, as rows and batches, and for those of `more_rows` that gain by one.
+
+    Every other range takes the best of them. Without `batch_ranges`, the batch plays no part in that.
+    """
+
+    def cell(rows: int, batches: int) -> Sizes:
+        own = sizes_of(rows, batches)
+        return own if batch_ranges else own._replace(min_batches=0, max_batches=UNBOUNDED)
+
+    def planned(rows: int, batches: int) -> Variant:
+        variant = executable.variant(replace(geometry, rows=rows, batches=batches))
+        return distinct.setdefault(tuple(kernel.source for kernel in variant.kernels), variant)
+
+    def time(variant: Variant, rows: int, batches: int) -> float:
+        problem = executable.problem(replace(geometry, rows=rows, batches=batches))
+        splits = (getattr(each, "split_scratch", None) for each in variant.plan.segments)
+        wasteful = any(each and each.bytes(problem.rows, batches) > MAX_SPLIT_SCRATCH for each in splits)
+        return plan_time(problem, variant.plan) * (1000 if wasteful else 1)
+
+    def best(rows: int, batches: int) -> Variant:
+        known = list(dict.fromkeys(own.values()))
+        if cell(rows, batches) in own or len(known) == 1:
+            return own.get(cell(rows, batches), known[0])
+        return min(known, key=partial(time, rows=rows, batches=batches))
+
+    distinct: dict[tuple[str, ...], Variant] = {}
+    own, usual = {cell(*each): planned(*each) for each in sizes}, sizes[0][1]
+    for rows in more_rows if geometry.graph.row_axes else ():
+        few = sum(len(each.kernels) for each in set(own.values())) < MOST_KERNELS
+        if few or rows == ROW_RANGES[-1]:
+            new = planned(rows, usual)
+            if time(best(rows, usual), rows, usual) > WORTH_A_KERNEL * time(new, rows, usual):
+                own[cell(rows, usual)] = new
+
+    ranges = []
+    for batches in batch_ranges or [usual]:
+        for variant, group in groupby(ROW_RANGES, partial(best, batches=batches)):
+            cells = [cell(rows, batches) for rows in group]
+            ranges.append((cells[0]._replace(max_rows=cells[-1].max_rows), variant))
+    return ranges
