@@ -83,7 +83,7 @@ def test_per_batch_weights_with_a_new_m_and_batch(convert):
 
 def test_a_column_major_input_is_aligned_only_for_some_m(convert):
     watched = Watched(residual, convert)
-    for m in (48, 35, 40, 37, 36, 44):
+    for m in (80, 67, 96, 69, 68, 76):
         x, w, c = operands(m)
         watched(np.asfortranarray(x), w, c)
     assert watched.slow == 3
@@ -210,7 +210,7 @@ def test_several_outputs_and_a_workspace():
         return y.T, y.sum(-1), y.sum(-2), gw.absmax(y)
 
     watched = Watched(program)
-    for m in (40, 48, 40):
+    for m in (72, 88, 72):
         for got, wanted in zip(watched.fused(*operands(m)), watched.meaning(*operands(m)), strict=True):
             np.testing.assert_array_equal(got, wanted)
     assert watched.slow == 1

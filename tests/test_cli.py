@@ -134,7 +134,7 @@ def test_tune_covers_each_range_that_is_asked_for_and_explain_uses_it(cli, monke
     Path("team.json").write_text(Path("team.json").read_text().replace('"emulator"', '"Some GPU"'))
     assert "tuned" not in cli("explain net.json --m 100").out
     monkeypatch.setenv("GEMMWEAVE_TUNING", "team.json")
-    assert "tuned, for M from 65 to 128" in cli("explain net.json --m 100").out
+    assert "tuned, for M from 97 to 128" in cli("explain net.json --m 100").out
 
 
 @pytest.mark.parametrize(

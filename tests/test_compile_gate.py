@@ -83,7 +83,7 @@ def test_the_gate_sees_a_kernel_that_is_short_of_registers():
     bounds = f"__launch_bounds__({kernel.threads}, "
     assert bounds in kernel.source
     starved = replace(
-        kernel, text=kernel.text._replace(entry=kernel.text.entry.replace(bounds, "__launch_bounds__(640, "))
+        kernel, text=kernel.text._replace(entry=kernel.text.entry.replace(bounds, "__launch_bounds__(1024, "))
     )
     assert compile_kernel(starved, 90).flaw
 

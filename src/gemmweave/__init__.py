@@ -11,7 +11,7 @@ from gemmweave.errors import (
     ProgramError,
     UnsupportedError,
 )
-from gemmweave.frontend.functions import absmax, gelu, layer_norm, rms_norm
+from gemmweave.frontend.functions import absmax, gelu, layer_norm, packbits, rms_norm, unpackbits
 from gemmweave.ir.ops import clamp, exp, leaky_relu, maximum, minimum, relu, sigmoid, silu, tanh, where
 from gemmweave.ir.spec import Spec
 from gemmweave.plan.program import Plan
@@ -40,10 +40,12 @@ __all__ = [
     "load",
     "maximum",
     "minimum",
+    "packbits",
     "relu",
     "rms_norm",
     "sigmoid",
     "silu",
     "tanh",
+    "unpackbits",
     "where",
 ]

@@ -9,9 +9,11 @@ import programs
 import pytest
 from harness import Data, laid_out, poisoned, wide
 from projects import ExportBench, needs_onednn
+from test_cublaslt import assert_real, run_program
 from test_random import random_chain, random_gemm, random_program, seeds
 
 import gemmweave as gw
+from gemmweave.compat.cublaslt import Epilog
 from gemmweave.ir import ops
 from gemmweave.ir.dtypes import DTYPES, FP32
 
@@ -196,3 +198,9 @@ def test_a_random_program(exports, kind, seed):
     layout = options.pop("out_layout", None)
     library = exports.export(program, *arrays, fast_accum=options.get("fast_accum", False))
     exports.check(library, *arrays, exact=True, out_layout=layout)
+
+
+@pytest.mark.parametrize("epilog", Epilog, ids=lambda each: each.name)
+def test_cublaslts_epilogues_give_the_real_results(exports, epilog):
+    results = run_program(exports, epilog, lambda function, args, outs: exports.export(function, *args, out=outs))
+    assert_real(epilog, results)

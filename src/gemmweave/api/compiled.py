@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from gemmweave.api.arguments import Value, described, read_sizes
 from gemmweave.api.explain import explain
+from gemmweave.api.traceable import traceable
 from gemmweave.api.tuning import tune_each, tuners_for
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.spec import Spec
@@ -19,6 +20,7 @@ from gemmweave.tune.data import Blank
 from gemmweave.tune.tuner import Tuning
 
 
+@traceable
 class Compiled(Dispatcher):
     """A fused function, with the kernels that it has for one set of arguments. Call it as you would the function."""
 
@@ -31,7 +33,7 @@ class Compiled(Dispatcher):
         geometry: Geometry,
     ) -> None:
         self._function, self._arguments = function, list(map(described, values))
-        self._routes, self._call_slowly = function._routes, function._call_slowly
+        self._routes, self._call_slowly, self._key = function._routes, function._call_slowly, function._key
         self._values = [Blank.of(each) if isinstance(each, Array | Spec) else each for each in values]
         self._outs, self._executable, self._geometry = list(map(Blank.of, outs)), executable, geometry
         self._variant = executable.variant(geometry)

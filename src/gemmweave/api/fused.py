@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 
 from gemmweave.api.arguments import Value, described, lead_array, out_names, read_arguments, read_outs
 from gemmweave.api.compiled import Compiled
+from gemmweave.api.traceable import register, traceable
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.config import read_config
 from gemmweave.frontend.trace import Program
@@ -42,6 +43,7 @@ class _Call:
     outputs: list[Spec]
 
 
+@traceable
 class Fused(Dispatcher):
     """Call it with arrays. `out=` takes the arrays to write into."""
 
@@ -51,6 +53,7 @@ class Fused(Dispatcher):
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._program = Program(function)
+        self._key = register(self, self._program.name)
         self._graphs: dict[Hashable, list[Graph]] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._routes: list[tuple[Route, ...]] = [()]  # the newest first, in a cell that each Compiled shares
@@ -104,6 +107,10 @@ class Fused(Dispatcher):
         outs = call.outputs if out is None or lead is None else read_outs(call.graph, out, call.outputs, lead)
         executable, geometry = self._prepare(call.graph, values, outs, self._target(lead))
         return Compiled(self, values, outs, executable, geometry)
+
+    def outputs(self, *args: Any, **kwargs: Any) -> list[Spec]:
+        """What a call with these arrays or Specs would return. Nothing is compiled."""
+        return list(self._call_for(read_arguments(self._program, self._program.flatten(args, kwargs))).outputs)
 
     def _with_options(self, **changes: Any) -> "Fused":
         return Fused(self._function, self._options.changed(**changes))

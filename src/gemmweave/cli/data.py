@@ -11,7 +11,7 @@ import numpy as np
 
 from gemmweave.cli.job import Job
 from gemmweave.errors import ArgumentError, suggest
-from gemmweave.ir.dtypes import FP16, Numbers
+from gemmweave.ir.dtypes import FP16, UINT8, Numbers
 from gemmweave.ir.spec import Spec
 
 
@@ -22,7 +22,7 @@ def with_random_arrays(job: Job) -> Job:
     arrays = {}
     for name, spec in job.arrays.items():
         scale = 1 / math.sqrt(depths.get(name) or 1)
-        arrays[name] = _as_specified(np.asarray(random.standard_normal(spec.shape, np.float32) * scale), spec)
+        arrays[name] = _as_specified(spec.dtype.random(random, spec.shape, scale), spec)
     return job.given(arrays)
 
 
@@ -64,6 +64,8 @@ def _convert(array: Numbers, wanted: Any, name: str) -> Any:
         if array.size != 1:
             raise ArgumentError(f"{name} has shape {array.shape}; it must be a single number")
         return float(array.item())
+    if wanted.dtype is UINT8 and array.dtype != np.uint8:
+        raise ArgumentError(f"{name} has the type {array.dtype}; save a mask as uint8")
     converted = _as_specified(array.astype(np.float64 if array.itemsize > 4 else np.float32), wanted)
     if np.any(np.isfinite(array) & ~np.isfinite(converted)):
         raise ArgumentError(f"{name} holds values beyond {wanted.dtype}'s largest, {float(wanted.dtype.limits.max):g}")
@@ -85,7 +87,7 @@ def check_destination(path: Path, inputs: Path | None) -> None:
 
 def save(path: Path, results: Sequence[Numbers]) -> None:
     """Types that NumPy's files cannot name are widened to float32, which is exact."""
-    plain = [result if result.dtype == np.float16 else result.astype(np.float32) for result in results]
+    plain = [result if result.dtype in (np.float16, np.uint8) else result.astype(np.float32) for result in results]
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a failed write leaves an older file whole
             draft = Path(folder, "result")

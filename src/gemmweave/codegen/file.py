@@ -9,7 +9,7 @@ from gemmweave.codegen.names import comment, identifier, type_name
 from gemmweave.codegen.outline import Outline
 from gemmweave.codegen.recipe import Kernel, Parameters, Text
 from gemmweave.codegen.wgmma import Shape
-from gemmweave.ir.graph import Load, Node, Norm, Operand, Output
+from gemmweave.ir.graph import Bits, Load, Node, Norm, Operand, Output
 from gemmweave.plan.kernel import KernelPlan
 from gemmweave.plan.memory import Copy, Store, Tile
 from gemmweave.plan.program import Plan
@@ -55,7 +55,11 @@ class KernelFile(Outline):
         return f"const {kind} {name}({self.parameters.tensor(output, store.swapped)});"
 
     def declare_reduction(self, reduced: Reduced) -> str:
-        output, name, scratch = reduced.output, self.names[reduced.output], self.parameters.scratch(reduced.scratch)
+        output, name = reduced.output, self.names[reduced.output]
+        if not reduced.scratch:
+            kind = f"gw::BitStore</*Words=*/{literal(self.contiguous(output, 4))}>"
+            return f"const {kind} {name} = {{{self.parameters.tensor(output)}}};"
+        scratch = self.parameters.scratch(reduced.scratch)
         if output.reduction == "absmax":
             return f"gw::AbsMax<Plan> {name}({self.parameters.tensor(output)}, {scratch});"
         return f"const gw::{'RowSums' if output.reduction == 'row_sums' else 'ColumnSums'} {name} = {{{scratch}}};"
@@ -66,6 +70,9 @@ class KernelFile(Outline):
         return layout.order == "row" and layout.alignment >= alignment
 
     def load_matrix(self, operand: Operand, swapped: bool = False) -> str:
+        if isinstance(operand, Bits):
+            words = literal(self.contiguous(operand, 4) and operand.width % 32 == 0)
+            return f"gw::load_bits</*Words=*/{words}>({self.parameters.tensor(operand)}, at)"
         paired = self.contiguous(operand, 2 * operand.dtype.size) and operand.width % 2 == 0 and not swapped
         return f"gw::load_matrix</*Paired=*/{literal(paired)}>({self.parameters.tensor(operand, swapped)}, at)"
 

@@ -3,7 +3,7 @@
 from gemmweave.codegen.file import KernelFile, call_with, closure, copy_type, indent, tile_type
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.codegen.wgmma import Shape
-from gemmweave.ir.graph import Node, Operand
+from gemmweave.ir.graph import Bits, Node, Operand, Output
 from gemmweave.plan.gemm.plan import Feed, GemmPlan
 from gemmweave.plan.program import Plan
 
@@ -26,8 +26,9 @@ class _GemmFile(KernelFile):
 
         fetches: list[str] = []
         reads: dict[Node, str] = {operand: self._operand(operand, fetches) for operand in stage.operands}
-        epilogue = self.epilogue(stage, reads, [(output.value, self.names[output]) for output in stage.outputs])
-        loop = ["while (tiles.next()) {", *indent([*fetches, *call_with("tiles.multiply", epilogue)]), "}"]
+        epilogue = self.epilogue(stage, reads, [(output.value, self.names[output]) for output in stage.written])
+        sums = [[self._input_sums(*each)] for each in plan.summed_feeds.items()]
+        loop = ["while (tiles.next()) {", *indent([*fetches, *call_with("tiles.multiply", epilogue, *sums)]), "}"]
         scratch = self.parameters.scratch(plan.split_scratch) if plan.split_scratch else "nullptr"
         k = self.parameters.depth(plan.k) if plan.run_time_k else str(plan.k)
         callee = f"gw::gemm<Plan>({', '.join(['p.size', k, scratch, *feeds])})"
@@ -83,11 +84,20 @@ class _GemmFile(KernelFile):
         )
         return f"gw::Feed<{constants}>({self.source_of(feed.load, feed.tile, feed.copy)})"
 
+    def _input_sums(self, output: Output, feed: Feed) -> str:
+        above = sum(each.tile.rows for each in self.plan.feeds if each.left == feed.left and each.offset < feed.offset)
+        constants = self.constants(self.names[output], first_row=above, rows=feed.tile.rows, left=feed.left)
+        tensor = self.parameters.tensor(output, swapped=not output.has_rows)
+        return f"tiles.template input_sums<{constants}>({tensor})"
+
     def _operand(self, operand: Operand, fetches: list[str]) -> str:
         """How the epilogue reads it. What must happen before the mainloop goes into `fetches`."""
         swap, name = self.plan.swap, self.names[operand]
         by_row, by_col = self.plan.oriented(self.graph.by_row(operand), operand.width != 1)
         tensor = self.parameters.tensor(operand, swap)
+        if isinstance(operand, Bits) and by_col:
+            fetches.append(f"gw::prefetch_bits({tensor}, tiles.mine());")
+            return self.load_matrix(operand)
         if by_row and by_col:
             if self.plan.problem.layouts[operand].order == ("col" if swap else "row"):
                 fetches.append(f"gw::prefetch_matrix({tensor}, tiles.mine());")

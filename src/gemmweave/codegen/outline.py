@@ -5,6 +5,8 @@ from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph, Node, Output, Scalar
 from gemmweave.plan.stages import stages_of
 
+_ENDINGS = {None: "{}", "absmax": "absmax({})", "packbits": "packbits({})", "column_sums": "({}).sum(-2)"}
+
 
 class Outline:
     def __init__(self, graph: Graph) -> None:
@@ -27,7 +29,7 @@ class Outline:
             for node in dict.fromkeys((*stage.kept, *stage.lefts)):
                 lines += [f"{self.hidden[node]} = {formula(node, self.hidden)}"] if node.inputs else []
             for output in stage.outputs:
-                value = self.hidden.get(output.value) or formula(output.value, self.hidden)
-                ending = {"absmax": "absmax({})", "row_sums": "({}).sum(-1)", "column_sums": "({}).sum(-2)"}
-                lines.append(f"{self.names[output]} = {ending.get(output.reduction or '', '{}').format(value)}")
+                value = self.hidden.get(output.source) or formula(output.source, self.hidden)
+                ending = _ENDINGS.get(output.reduction, "({}).sum(-1)")
+                lines.append(f"{self.names[output]} = {ending.format(value)}")
         return lines

@@ -2,7 +2,7 @@
 
 from gemmweave.codegen.file import KernelFile, call_with, closure, literal
 from gemmweave.codegen.recipe import Kernel
-from gemmweave.ir.graph import Node
+from gemmweave.ir.graph import Bits, Node
 from gemmweave.plan.program import Plan
 from gemmweave.plan.rows import RowsPlan
 from gemmweave.plan.stages import Stage
@@ -28,5 +28,6 @@ def _reads(file: KernelFile, stage: Stage) -> dict[Node, str]:
     reads: dict[Node, str] = {}
     for operand in stage.operands:
         load = "load_one" if operand.width == 1 else f"load_span</*Aligned=*/{literal(file.contiguous(operand, 16))}>"
+        load = "load_span" if isinstance(operand, Bits) and operand.width > 1 else load
         reads[operand] = f"gw::{load}({file.parameters.tensor(operand)}, at)"
     return reads

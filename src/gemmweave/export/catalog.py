@@ -162,7 +162,9 @@ class Catalog:
             kernels |= zip(launched, variant.kernels, strict=True)
             scratch = [list(map(int, region[1:])) for region in variant.plan.scratch]
             plans.append(Listed(launched, scratch, variant.plan.intermediate_bytes, bool(variant.tuned_for)))
-        reduced = (isinstance(port, Output) and port.reduction for port in ports)  # no kernel assumes a layout of those
+        reduced = (
+            isinstance(port, Output) and not (port.has_rows and port.has_columns) for port in ports
+        )  # any layout suits
         tested = [Layout() if free else layout for free, layout in zip(reduced, layouts, strict=True)]
         places = [(sizes, variants.index(variant)) for sizes, variant in ranges]
         return Case(name, purpose, tested, depth, plans, places, kernels)

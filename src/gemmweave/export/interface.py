@@ -18,6 +18,13 @@ from gemmweave.tune.data import Blank
 
 MAX_RANK = 8  # Extents in arrays.hpp
 
+_KINDS: dict[str | None, str | None] = {
+    None: "output",
+    "packbits": "output",
+    "left_sums": "row_sums",
+    "right_sums": "weight_sums",
+}
+
 Size = int | str  # fixed, or the name of a run-time one
 
 
@@ -148,7 +155,7 @@ class Interface:
             return PortText(self._names[port.index], f"Port::of(a.{self._names[port.index]})")
         if isinstance(port, Output):
             name = label = self._names[port]
-            kind: str = port.reduction or "output"
+            kind = _KINDS.get(port.reduction, port.reduction)
         else:
             name, label = self._names[port.argument.index], comment(port.label).removeprefix("// ")
             kind = "weight" if isinstance(port, Weight) else "operand"

@@ -11,11 +11,15 @@ import numpy as np
 from gemmweave.codegen.names import Names
 from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.formula import bare
-from gemmweave.ir.graph import Apply, Cast, Constant, Graph, Load, Matmul, Node, Norm, Scalar
+from gemmweave.ir.graph import Apply, Bits, Cast, Constant, Graph, Load, Matmul, Node, Norm, Scalar
 from gemmweave.ir.ops import Op
 
 LONGEST_INLINE = 80
-_TAKEN = "program ports kept matmul rounded layer_norm rms_norm row_sums column_sums absmax infinity not_a_number"
+_SUMS = {"left_sums": "row_sums", "right_sums": "weight_sums"}
+_TAKEN = """
+program ports kept matmul rounded layer_norm rms_norm infinity not_a_number
+row_sums column_sums weight_sums absmax packbits unpackbits
+"""
 
 
 class Operation(NamedTuple):
@@ -42,11 +46,12 @@ class Statements:
             names.give(word, word)
 
         self.lines: list[str] = []
-        uses = Counter([*(child for node in graph.nodes for child in node.inputs), *(y.value for y in graph.outputs)])
+        uses = Counter([*(child for node in graph.nodes for child in node.inputs), *(y.source for y in graph.outputs)])
         for node in graph.nodes:
             if isinstance(node, Load | Scalar):
                 name = names.give(node, node.name if isinstance(node, Scalar) else node.argument.name)
                 text = f"ports.load({graph.ports.index(node)})"
+                text = f"unpackbits({text}, {node.width})" if isinstance(node, Bits) else text
             else:
                 texts[node] = text = self._expression(node, [texts[child] for child in node.inputs])
                 if not node.inputs or (uses[node] == 1 and len(text) <= LONGEST_INLINE and not isinstance(node, Cast)):
@@ -56,9 +61,9 @@ class Statements:
             self.lines.append(f"const Value {name} = {text};")
             texts[node] = name
         for output in graph.outputs:
-            value = bare(texts[output.value])
+            value = bare(texts[output.source])
             value = f"ports.all_rows({value})" if recorded and output.reduction == "column_sums" else value
-            value = f"{output.reduction}({value})" if output.reduction else value
+            value = f"{_SUMS.get(output.reduction, output.reduction)}({value})" if output.reduction else value
             self.lines.append(f"ports.store({graph.ports.index(output)}, {value});")
 
     def _expression(self, node: Node, inputs: list[str]) -> str:

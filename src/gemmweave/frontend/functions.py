@@ -6,7 +6,8 @@ from typing import Any
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.tensor import Tensor
 from gemmweave.ir import ops
-from gemmweave.ir.graph import Norm
+from gemmweave.ir.dtypes import UINT8
+from gemmweave.ir.graph import Bits, Norm, Operand
 
 
 def gelu(x: Any, approximate: str = "none") -> Any:
@@ -32,6 +33,28 @@ def absmax(x: Any) -> Any:
     tensor = replace(_traced("absmax", x), transposed=False)
     tensor.recorder.node_of(tensor, "absmax")
     return replace(tensor, reduction="absmax")
+
+
+def packbits(x: Any) -> Any:
+    """One bit for each element, set where it is not 0: eight to a uint8 along the last axis, lowest first.
+
+    It can only be returned, perhaps transposed.
+    """
+    if not _traced("packbits", x).recorder.node_of(x, "packbits").shape:
+        raise ProgramError("gw.packbits takes an array, and got a single number")
+    return replace(x, reduction="packbits")
+
+
+def unpackbits(mask: Any, count: int) -> Any:
+    """The first `count` bits of each row of a uint8 argument, lowest first, as 0 or 1."""
+    recorder = _traced("unpackbits", mask).recorder
+    node = recorder.node_of(mask, "unpackbits")
+    if not (isinstance(node, Operand) and node.dtype is UINT8 and node.shape):
+        raise ProgramError(f"gw.unpackbits got `{mask}`; give it an argument of uint8, or a view of one")
+    if not isinstance(count, int) or not 0 <= count <= 8 * node.width:
+        raise ProgramError(f"gw.unpackbits: count is {count!r}; `{mask}` has {8 * node.width} bits in each row")
+    bits = recorder.add(Bits((*node.shape[:-1], count), node.argument, node.view))
+    return Tensor(recorder, bits) != 0  # a computed value, of which there are no views
 
 
 def _norm(name: str, x: Any, weight: Any, eps: Any, centered: bool) -> Any:

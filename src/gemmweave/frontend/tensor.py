@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmweave.errors import ProgramError
 from gemmweave.ir import ops
-from gemmweave.ir.dtypes import FP32, DType, as_dtype
+from gemmweave.ir.dtypes import FP32, UINT8, DType, as_dtype
 from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Apply, Argument, Cast, Constant, Matmul, Node, Operand, Reduction, Weight
 from gemmweave.ir.spec import Shape, swap_last
@@ -43,7 +43,7 @@ class Recorder:
         if value.recorder is not self:
             raise ProgramError(f"{use} got a value kept from another trace; pass it as an argument")
         if value.reduction or value.transposed:
-            ending = {None: ".T of a computed value", "absmax": "absmax"}.get(value.reduction, ".sum")
+            ending = ".sum" if value.is_sum else value.reduction or ".T of a computed value"
             raise ProgramError(f"{ending} can only be returned, but here it goes on into {use}")
         return value.node
 
@@ -70,12 +70,17 @@ class Tensor(ops.Symbolic):
     transposed: bool = False
     reduction: Reduction | None = None
     order: str = "row"
+    sum_type: DType = FP32
     keeps_type: bool = False  # an input after a `.to` that changed nothing
 
     __array_ufunc__ = None  # so that `np.float32(2) * tensor` reaches __rmul__
 
     def __repr__(self) -> str:
         return formula(self.node)
+
+    @property
+    def is_sum(self) -> bool:
+        return self.reduction in ("row_sums", "column_sums")
 
     @property
     def ndim(self) -> int:
@@ -91,13 +96,14 @@ class Tensor(ops.Symbolic):
 
     @property
     def T(self) -> "Tensor":
-        if self.reduction:
+        if self.reduction not in (None, "packbits"):
             self.recorder.node_of(self, ".T")
         if len(self.node.shape) < 2:
             return self
-        if isinstance(self.node, Operand):
+        if isinstance(self.node, Operand) and not self.reduction:
             return replace(self, node=self.recorder.load(self.node.argument, self.node.view.transposed()).node)
-        return replace(self, transposed=not self.transposed)
+        # As in NumPy, the elements stay where they are.
+        return replace(self, transposed=not self.transposed, order="row" if self.order == "col" else "col")
 
     mT = T
 
@@ -110,6 +116,11 @@ class Tensor(ops.Symbolic):
 
     def to(self, dtype: object) -> "Tensor":
         wanted = as_dtype(dtype, f"`{self}`.to")
+        if wanted is UINT8 or (self.is_sum and wanted.is_fp8):
+            advice = "use gw.packbits for a mask" if wanted is UINT8 else "a sum is fp32, fp16 or bf16"
+            raise ProgramError(f"`{self}`.to: {wanted} is not supported here; {advice}")
+        if self.is_sum:
+            return replace(self, sum_type=wanted)
         value = self.recorder.node_of(replace(self, transposed=False), ".to")
         if isinstance(value, Operand | Cast) and value.dtype is wanted:
             return replace(self, keeps_type=True)

@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gemmweave.errors import ArgumentError, ProgramError
 from gemmweave.frontend.tensor import Recorder, Tensor
-from gemmweave.ir.dtypes import BF16, FP32, DType
-from gemmweave.ir.graph import Argument, Cast, Graph, Matmul, Output, Scalar
+from gemmweave.ir.dtypes import BF16, UINT8, DType
+from gemmweave.ir.graph import Argument, Bits, Cast, Graph, Matmul, Operand, Output, Scalar, ancestors
 from gemmweave.ir.spec import Spec
 from gemmweave.ir.views import View
 
@@ -73,10 +74,14 @@ class Program:
             raise ProgramError(f"{self.name} returned {returned!r}; return a value computed from the arguments")
         first = next((node for node in recorder.nodes.values() if isinstance(node, Matmul)), None)
         default = BF16 if first is None or first.left.dtype.is_fp8 else first.left.dtype
-        outputs = tuple(_output(result, default) for result in results)
+        names = getattr(returned, "_fields", [""] * len(results))  # of a named tuple
+        outputs = tuple(replace(_output(each, default), name=name) for each, name in zip(results, names, strict=True))
+        outputs = _with_input_sums(outputs)
         graph = Graph(self.name, outputs, several, frozenset(recorder.inspected))
         if not graph.matmuls:
             raise ProgramError(f"{self.name} has no matmul; gemmweave fuses operations around at least one `@`")
+        if bytewise := [each for each in graph.loads if each.dtype is UINT8 and not isinstance(each, Bits)]:
+            raise ProgramError(f"{bytewise[0].label} is uint8; convert it to a float type, or use gw.unpackbits")
         try:
             np.broadcast_shapes(*(output.value.shape[:-1] for output in outputs))
         except ValueError:
@@ -87,7 +92,31 @@ class Program:
 
 def _output(result: Tensor, default: DType) -> Output:
     if result.reduction:
-        return Output(result.node, FP32, result.reduction)
+        dtype = UINT8 if result.reduction == "packbits" else result.sum_type
+        return Output(
+            result.node, dtype, result.reduction, result.transposed, result.order if dtype is UINT8 else "row"
+        )
     if isinstance(result.node, Cast):
         return Output(result.node.value, result.node.dtype, None, result.transposed, result.order)
     return Output(result.node, result.dtype if result.keeps_type else default, None, result.transposed, result.order)
+
+
+def _with_input_sums(outputs: tuple[Output, ...]) -> tuple[Output, ...]:
+    """A sum along K of a matmul's input is that matmul's work, since its kernel has the input at hand."""
+    matmuls = [each for each in ancestors(output.value for output in outputs) if isinstance(each, Matmul)]
+
+    def moved(output: Output) -> Output:
+        summed = output.value
+        if output.reduction not in ("row_sums", "column_sums") or not isinstance(summed, Operand):
+            return output
+        along_k = summed.argument, summed.view if output.reduction == "row_sums" else summed.view.transposed()
+        for matmul in (each for each in matmuls if each.width):
+            if (matmul.weight.argument, matmul.weight.view) == along_k:
+                return replace(output, value=matmul, reduction="right_sums")
+            # A chain has its own way to sum its x, which needs no cut.
+            left, alone = matmul.left, all(each.left is matmul.left for each in matmuls)
+            if alone and isinstance(left, Operand) and (left.argument, left.view) == along_k and len(left.shape) > 1:
+                return replace(output, value=matmul, reduction="left_sums")
+        return output
+
+    return tuple(map(moved, outputs))

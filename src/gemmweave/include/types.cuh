@@ -22,6 +22,9 @@ struct e4m3 {
 struct e5m2 {
   u8 bits;
 };
+struct mask {  // eight elements of 0 or 1, the first in the lowest bit
+  u8 bits;
+};
 
 template <class A, class B>
 constexpr bool same = false;

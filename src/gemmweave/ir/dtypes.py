@@ -32,11 +32,17 @@ class DType:
 
     @property
     def is_fp8(self) -> bool:
-        return self.size == 1
+        return self in (E4M3, E5M2)
 
     @property
     def limits(self) -> Any:
         return _ml_dtypes().finfo(self.numpy)
+
+    def random(self, generator: "np.random.Generator", shape: tuple[int, ...], scale: float) -> Numbers:
+        """Normal numbers times `scale`, or the bits of a mask."""
+        if self is UINT8:
+            return np.asarray(generator.integers(0, 256, shape, np.uint8))
+        return self.round(np.asarray(generator.standard_normal(shape, np.float32) * np.float32(scale)))
 
     def round(self, values: Numbers) -> Numbers:
         """Rounds to nearest. FP8 saturates, where ml_dtypes alone would give NaN or infinity."""
@@ -59,6 +65,7 @@ E4M3 = DType("e4m3", "float8_e4m3fn", 1, "gw::e4m3")
 E5M2 = DType("e5m2", "float8_e5m2", 1, "gw::e5m2")
 FP32 = DType("fp32", "float32", 4, "float")
 DTYPES = (FP16, BF16, E4M3, E5M2, FP32)
+UINT8 = DType("uint8", "uint8", 1, "gw::mask")  # no number, but eight bits of a mask
 
 DTYPE_NAMES = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.long_name)} | {
     "half": FP16,
@@ -75,11 +82,11 @@ def as_dtype(dtype: object, what: str = "dtype") -> DType:
         return dtype
     if isinstance(dtype, str):
         name = dtype.lower()
-        found = DTYPE_NAMES.get(name)
+        found = UINT8 if name == UINT8.name else DTYPE_NAMES.get(name)
     else:
         # Objects must match exactly: ml_dtypes' own float8_e4m3 is another format, and `float` is 64 bits.
         name = str(getattr(dtype, "__name__", dtype)).rpartition(".")[2]
-        found = next((known for known in DTYPES if known.long_name == name), None)
+        found = next((known for known in (*DTYPES, UINT8) if known.long_name == name), None)
     if found is None:
         known = ", ".join(known.name for known in DTYPES)
         advice = suggest(name, known.split(", ")) if isinstance(dtype, str) else f"convert it to one of {known}"

@@ -68,9 +68,26 @@ class Load(Node):
     def label(self) -> str:
         return self.argument.name + self.view.describe(len(self.argument.shape))
 
+    @property
+    def cols(self) -> int:
+        """The array's elements that a row of it takes."""
+        return self.width
+
 
 class Operand(Load):
     """A load whose axes line up with the program's: (..., M or 1, width or 1)."""
+
+
+class Bits(Operand):
+    """The first `width` bits of each row of a view of bytes, lowest first, as 0 or 1."""
+
+    @property
+    def label(self) -> str:
+        return f"unpackbits({super().label}, {self.width})"
+
+    @property
+    def cols(self) -> int:
+        return -(-self.width // 8)
 
 
 class Weight(Load):
@@ -127,7 +144,8 @@ class Norm(Node):
         return (self.value, self.eps)
 
 
-Reduction = Literal["absmax", "row_sums", "column_sums"]
+# The value of left_sums and right_sums is a matmul, and they sum its left operand or its weight along K.
+Reduction = Literal["absmax", "row_sums", "column_sums", "left_sums", "right_sums", "packbits"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -138,6 +156,31 @@ class Output:
     transposed: bool = False  # returned with its last two axes swapped
     order: str = "row"  # of the array that a call allocates
     name: str = ""  # where its place among the outputs does not say it
+
+    @property
+    def has_rows(self) -> bool:
+        return self.reduction not in ("absmax", "column_sums", "right_sums")
+
+    @property
+    def has_columns(self) -> bool:
+        return self.reduction not in ("absmax", "row_sums", "left_sums")
+
+    @property
+    def cols(self) -> int:
+        """The array's elements that a row of the value takes."""
+        return 1 if not self.has_columns else -(-self.value.width // (8 if self.reduction == "packbits" else 1))
+
+    @property
+    def summed_input(self) -> Node | None:
+        """Such an output comes from the mainloop, and not from the epilogue."""
+        if self.reduction in ("left_sums", "right_sums"):
+            return self.value.inputs[self.reduction == "right_sums"]
+        return None
+
+    @property
+    def source(self) -> Node:
+        """What is reduced or rounded."""
+        return self.summed_input or self.value
 
 
 Port = Load | Scalar | Output  # whatever a call binds to memory or to a number

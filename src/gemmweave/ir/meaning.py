@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from gemmweave.ir.dtypes import Numbers
-from gemmweave.ir.graph import Apply, Cast, Constant, Graph, Load, Matmul, Node, Norm, Output, Scalar
+from gemmweave.ir.graph import Apply, Bits, Cast, Constant, Graph, Load, Matmul, Node, Norm, Output, Scalar
 
 Real = type[np.float32] | type[np.float64]
 
@@ -16,14 +16,14 @@ def evaluate(graph: Graph, arguments: Sequence[Any]) -> list[Numbers]:
     """The outputs in their own types, from fp32 arithmetic."""
     values: dict[Node, Numbers] = {}
     last_reader = {child: node for node in graph.nodes for child in node.inputs}
-    returned = {output.value for output in graph.outputs}
+    returned = {output.source for output in graph.outputs}
     with np.errstate(all="ignore"):
         for node in graph.nodes:
             values[node] = compute(node, [values[child] for child in node.inputs], arguments, np.float32)
             for child in set(node.inputs) - returned:
                 if last_reader[child] is node:
                     del values[child]
-        return [output.dtype.round(finish(output, values[output.value])) for output in graph.outputs]
+        return [output.dtype.round(finish(output, values[output.source])) for output in graph.outputs]
 
 
 def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], real: Real) -> Numbers:
@@ -34,6 +34,9 @@ def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], rea
             value = np.float32(node.value)
         case Scalar():
             value = np.float32(arguments[node.index])
+        case Bits():
+            stored = view_of(node, arguments[node.argument.index])
+            value = np.unpackbits(stored, -1, node.width, "little")
         case Load():
             value = view_of(node, arguments[node.argument.index])
         case Apply():
@@ -54,7 +57,9 @@ def finish(output: Output, value: Numbers) -> Numbers:
     match output.reduction:
         case "absmax":
             return np.asarray(np.abs(value).max(initial=0))
-        case "row_sums":
+        case "packbits":
+            value = np.packbits(value != 0, -1, "little")
+        case "row_sums" | "left_sums" | "right_sums":
             return np.asarray(value.sum(-1))
         case "column_sums":
             return np.asarray(value.sum(-2))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmweave.ir.dtypes import DType, Numbers
+from gemmweave.ir.dtypes import UINT8, DType, Numbers
 from gemmweave.ir.graph import Apply, Cast, Graph, Matmul, Node, Norm, Output
 from gemmweave.ir.meaning import compute, finish
 
@@ -56,7 +56,7 @@ def estimates(graph: Graph, arguments: Sequence[Any], fast_accum: bool) -> list[
         inputs = [known[child] for child in node.inputs]
         value = compute(node, [each.value for each in inputs], arguments, np.float64)
         known[node] = Estimate(value, _slack(node, value, inputs, fast_accum))
-    return [_finish(output, known[output.value]) for output in graph.outputs]
+    return [_finish(output, known[output.source]) for output in graph.outputs]
 
 
 def _slack(node: Node, value: Numbers, inputs: list[Estimate], fast_accum: bool) -> Any:
@@ -106,7 +106,9 @@ def _spacing(value: Numbers, dtype: DType) -> Any:
 
 def _finish(output: Output, estimate: Estimate) -> Estimate:
     slack = np.broadcast_to(estimate.slack, estimate.value.shape)
-    if output.reduction:
+    if output.reduction == "packbits":  # the slack becomes a mask of the bits that may fall either way
+        slack = (slack > 0) & (slack >= np.abs(estimate.value))
+    elif output.reduction:
         slack = slack + 4 * ARITHMETIC * np.abs(estimate.value)
     return Estimate(finish(output, estimate.value), finish(output, slack))
 
@@ -115,6 +117,8 @@ def _finish(output: Output, estimate: Estimate) -> Estimate:
 def compare(result: Numbers, expected: Estimate, dtype: DType) -> Verdict:
     if result.shape != expected.value.shape:
         return Verdict(expected.value.size, expected.value.size, np.inf)
+    if dtype is UINT8:
+        return Verdict(result.size, int(np.count_nonzero((result ^ expected.value) & ~expected.slack)))
     got = result.astype(np.float64)
     # Rounding keeps order, so a right result lies between the rounded ends of the interval.
     low, nearest, high = (

@@ -9,8 +9,8 @@ SLACK_REGISTERS = 32  # that ptxas takes beyond the estimate, where it may
 
 def bytes_a_row(graph: Graph) -> tuple[int, int]:
     """Loaded and stored."""
-    loaded = sum(load.width * load.dtype.size for load in graph.loads if graph.by_row(load))
-    return loaded, sum(output.value.width * output.dtype.size for output in graph.outputs if not output.reduction)
+    loaded = sum(load.cols * load.dtype.size for load in graph.loads if graph.by_row(load))
+    return loaded, sum(each.cols * each.dtype.size for each in graph.outputs if each.has_rows and each.has_columns)
 
 
 def late_start(plan: KernelPlan, blocks: int) -> float:

@@ -34,8 +34,13 @@ class Stage:
         return tuple(node for node in self.body if isinstance(node, Norm))
 
     @cached_property
+    def written(self) -> tuple[Output, ...]:
+        """The outputs that the epilogue writes."""
+        return tuple(output for output in self.outputs if not output.summed_input)
+
+    @cached_property
     def results(self) -> tuple[Node, ...]:
-        values = (*map(self.result_for, self.lefts), *self.kept, *(output.value for output in self.outputs))
+        values = (*map(self.result_for, self.lefts), *self.kept, *(output.value for output in self.written))
         return tuple(dict.fromkeys(values))
 
     def rectifies(self, left: Cast) -> bool:

@@ -17,8 +17,10 @@ class Reduced(NamedTuple):
     piece: int  # the columns of each patch that is written to it
 
     @property
-    def scratch(self) -> Scratch:
+    def scratch(self) -> Scratch | None:
         n = self.output.value.width
+        if self.output.reduction == "packbits":
+            return None
         if self.output.reduction == "absmax":
             return Scratch(self.output, fixed_bytes=16)
         if self.output.reduction == "row_sums":
@@ -51,4 +53,6 @@ class SumsPlan(KernelPlan):
 
 
 def finishing_kernels(problem: Problem, reductions: Iterable[Reduced]) -> tuple[SumsPlan, ...]:
-    return tuple(SumsPlan(problem, 4, 2, each) for each in reductions if each.output.reduction != "absmax")
+    return tuple(
+        SumsPlan(problem, 4, 2, each) for each in reductions if each.output.reduction in ("row_sums", "column_sums")
+    )

@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.graph import Graph, Load, Operand, Output
-from gemmweave.ir.spec import Shape
+from gemmweave.ir.spec import Shape, swap_last
 from gemmweave.plan.steps import may_overwrite
 from gemmweave.runtime.arrays import Array
 
@@ -71,5 +71,6 @@ def _in_place(graph: Graph, output: Output, out: Array, load: Load, read: Array)
         steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
         return array.address, array.shape, steps, array.dtype.size
 
-    exact = elements(out) == elements(read) and not output.transposed
-    return exact and isinstance(load, Operand) and may_overwrite(graph, output, load)
+    if output.transposed:
+        out = out._replace(shape=swap_last(out.shape), strides=swap_last(out.strides))
+    return elements(out) == elements(read) and isinstance(load, Operand) and may_overwrite(graph, output, load)

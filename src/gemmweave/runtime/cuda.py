@@ -130,11 +130,12 @@ class CudaDevice(Device):
 
     def zero(self, array: Array, stream: int) -> None:
         *outer, count = array.shape or (1,)
-        *steps, step = (4 * stride for stride in array.strides or (1,))
+        size = array.dtype.size
+        *steps, step = (size * stride for stride in array.strides or (1,))
         with self.current():
             for index in np.ndindex(*outer):
                 line = array.address + sum(map(operator.mul, index, steps)) + min(0, step * (count - 1))
-                call("cuMemsetD2D32Async", line, max(abs(step), 4), 0, 1, count, stream)
+                call(f"cuMemsetD2D{8 * size}Async", line, max(abs(step), size), 0, 1, count, stream)
 
     def _load(self, kernel: Kernel, binary: Binary) -> int:
         with self.current():

@@ -49,8 +49,7 @@ class Device(Target, ABC):
         return None
 
     @abstractmethod
-    def zero(self, array: Array, stream: int) -> None:
-        """Of fp32."""
+    def zero(self, array: Array, stream: int) -> None: ...
 
     @abstractmethod
     def _load(self, kernel: Kernel, binary: Binary) -> int: ...

@@ -1,7 +1,7 @@
 """Fits arrays of any rank and strides to what kernels see: batches of matrices that share one M."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -48,7 +48,7 @@ class Geometry:
         """The rows and columns of one of the port's matrices."""
         if isinstance(port, Weight):
             return port.shape[-2], port.width
-        return self.rows, port.value.width if isinstance(port, Output) else port.width
+        return self.rows, port.cols
 
     def layouts(self, addresses: Sequence[int]) -> tuple[Layout, ...]:
         """What kernels may assume of each port, given an address for each argument and then each output."""
@@ -87,24 +87,32 @@ class Geometry:
 
 def output_specs(graph: Graph, arguments: Mapping[int, Laid]) -> list[Spec]:
     """The arrays that a call with these arguments returns."""
-    leading = {load: _leading_shape(load, arguments[load.argument.index].shape) for load in graph.loads}
+    shapes = output_shapes(graph, {index: each.shape for index, each in arguments.items()})
+    return [Spec(shape, output.dtype, output.order) for shape, output in zip(shapes, graph.outputs, strict=True)]
+
+
+def output_shapes(
+    graph: Graph, arguments: Mapping[int, Shape], broadcast: Callable[..., Shape] = np.broadcast_shapes
+) -> list[Shape]:
+    """With a framework's own `broadcast`, the run-time sizes may be its symbols."""
+    leading = {load: _leading_shape(load, arguments[load.argument.index]) for load in graph.loads}
     try:
-        whole = np.broadcast_shapes(*leading.values())
+        whole = broadcast(*leading.values())
     except ValueError:
-        shapes = {load.argument.name: arguments[load.argument.index].shape for load in leading if leading[load]}
-        listed = ", ".join(f"{name} is {shape}" for name, shape in shapes.items())
+        given = {load.argument.name: arguments[load.argument.index] for load in leading if leading[load]}
+        listed = ", ".join(f"{name} is {shape}" for name, shape in given.items())
         raise ArgumentError(f"{graph.name}: the arguments disagree on M or the batch: {listed}") from None
-    specs = []
+    shapes = []
     for output in graph.outputs:
-        sources = (leading[node] for node in ancestors([output.value]) if isinstance(node, Load))
-        rows = np.broadcast_shapes(*sources)
+        rows = broadcast(*(leading[node] for node in ancestors([output.source]) if isinstance(node, Load)))
         if output.reduction == "column_sums" and rows[-1] != whole[-1]:
             raise ArgumentError(f"{graph.name} sums over {rows[-1]} rows, but M is {whole[-1]}; one program has one M")
-        shape = (*rows, output.value.width)[len(rows) + 1 - len(output.value.shape) :]
-        reduced = {"absmax": (), "row_sums": shape[:-1], "column_sums": (*shape[:-2], *shape[-1:])}
-        shape = reduced[output.reduction] if output.reduction else swap_last(shape) if output.transposed else shape
-        specs.append(Spec(shape, output.dtype, output.order))
-    return specs
+        if output.reduction == "right_sums" and 0 in whole and 0 not in rows:
+            raise UnsupportedError(f"{graph.name} sums a weight while it multiplies it, so it needs an M of 1 or more")
+        shape = (*rows, output.cols)[len(rows) + 1 - len(output.source.shape) :]
+        shape = (*shape[:-2], *shape[-2:-1] * output.has_rows, *shape[-1:] * output.has_columns)
+        shapes.append(() if output.reduction == "absmax" else swap_last(shape) if output.transposed else shape)
+    return shapes
 
 
 def _leading_shape(load: Load, argument_shape: Shape) -> Shape:
@@ -166,7 +174,9 @@ def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
         varying = (port for port, stride in zip(graph.ports, axis.strides, strict=True) if stride)
         if summed and len(groups) == 1:
             groups.append(axis)
-        elif inner.size == 1 and all(isinstance(port, Output) or graph.by_row(port) for port in varying):
+        elif inner.size == 1 and all(
+            port.has_rows if isinstance(port, Output) else graph.by_row(port) for port in varying
+        ):
             groups[-1] = axis
         elif inner.size != 1 and axis.strides == tuple(stride * inner.size for stride in inner.strides):
             groups[-1] = _Axis(axis.size * inner.size, inner.strides)
@@ -191,9 +201,9 @@ def port_view(graph: Graph, port: Port, arguments: Mapping[int, Laid], outputs: 
         shape, strides = array.shape, array.strides
         if port.transposed:
             shape, strides = swap_last(shape), swap_last(strides)
-        elif port.reduction == "row_sums":
+        elif port.has_rows and not port.has_columns:
             shape, strides = (*shape, 1), (*strides, 0)
-        elif port.reduction == "column_sums":
+        elif port.has_columns and not port.has_rows:
             shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
     missing = max(0, 2 - len(shape))
     return Strided(offset, (1,) * missing + shape, (0,) * missing + strides)

@@ -1,4 +1,4 @@
-"""NumPy, PyTorch, CuPy, JAX, and anything else with DLPack. None is imported before one of its arrays arrives."""
+"""NumPy, PyTorch, CuPy, JAX, Paddle, and all else with DLPack. None is imported before one of its arrays arrives."""
 
 import sys
 from collections.abc import Callable
@@ -8,14 +8,15 @@ from typing import Any, cast
 import numpy as np
 
 from gemmweave.errors import ArgumentError
-from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, FP32, DType, as_dtype
+from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, FP32, UINT8, DType, as_dtype
 from gemmweave.ir.spec import Shape, Spec, swap_last
 from gemmweave.runtime.arrays import HOST, Array, Library
 from gemmweave.runtime.buffers import Allocation, Buffer, Buffers
 from gemmweave.runtime.cuda import cuda_device
 from gemmweave.runtime.launcher import native
 
-DLPACK_TYPES = {(2, 16): FP16, (4, 16): BF16, (10, 8): E4M3, (12, 8): E5M2, (2, 32): FP32}  # by code and bits
+# By code and bits.
+DLPACK_TYPES = {(2, 16): FP16, (4, 16): BF16, (10, 8): E4M3, (12, 8): E5M2, (2, 32): FP32, (1, 8): UINT8}
 _DTYPES: dict[Any, DType] = {}
 
 
@@ -205,6 +206,18 @@ class Jax(DLPack):
         return refuse
 
 
+class Paddle(DLPack):
+    name = "Paddle"
+
+    def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
+        def allocate(like: Any, *shape: int) -> Any:
+            if spec.order == "row":
+                return like.new_empty(list(shape), dtype=spec.dtype.long_name)
+            return like.new_empty(list(swap_last(shape)), dtype=spec.dtype.long_name).mT
+
+        return allocate
+
+
 def library_of(value: object) -> Library | None:
     """None for what is no array."""
     kind: Any = type(value)
@@ -222,7 +235,8 @@ def _library_of_type(kind: type) -> Library | None:
         return _instance(Jax) if hasattr(kind, "shape") else None
     if not hasattr(kind, "__dlpack__"):
         return None
-    return _instance(PyTorch if "torch" in roots else CuPy if "cupy" in roots else DLPack)
+    known = {"torch": PyTorch, "cupy": CuPy, "paddle": Paddle}
+    return _instance(next((library for root, library in known.items() if root in roots), DLPack))
 
 
 @cache

@@ -133,16 +133,13 @@ class Data:
 
 def _row_axis(output: Output) -> int:
     """Counted from the end, or 0 where the rows are reduced away."""
-    if output.reduction:
-        return -1 if output.reduction == "row_sums" else 0
-    return -1 if output.transposed else -2
+    return 0 if not output.has_rows else -1 if output.transposed or not output.has_columns else -2
 
 
 def _random(blank: Blank, seed: int, scale: float) -> Numbers:
     memory = blank.new_memory()
     elements = memory.view(f"u{blank.dtype.size}")
-    normal = np.random.default_rng(seed).standard_normal(min(len(elements), POOL), np.float32)
-    elements[:POOL] = _bits(blank.dtype.round(normal * np.float32(scale)))
+    elements[:POOL] = _bits(blank.dtype.random(np.random.default_rng(seed), (min(len(elements), POOL),), scale))
     _repeat(elements, POOL)
     return memory
 

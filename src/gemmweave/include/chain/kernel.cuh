@@ -4,6 +4,7 @@
 // another keeps the tensor cores busy.
 #pragma once
 
+#include <bits.cuh>
 #include <chain/inputs.cuh>
 #include <chain/layer.cuh>
 #include <chain/table.cuh>

@@ -1,6 +1,7 @@
 // The gemm kernel: x times one weight, or times several that share it, and an epilogue on their sums.
 #pragma once
 
+#include <bits.cuh>
 #include <gemm/multistage.cuh>
 #include <gemm/tiles.cuh>
 #include <gemm/tma_ring.cuh>

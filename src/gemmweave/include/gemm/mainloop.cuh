@@ -1,5 +1,5 @@
 // The loop over K, for each family of instructions. left(strip) and right(column) give the rows of a stage's
-// two tiles that belong to that part of the sums.
+// two tiles that belong to that part of the sums. look(tiles) sees each stage once.
 //
 // FP8 tensor cores keep about 14 bits of a running sum. With Plan::promote they sum only one stage, and
 // fp32 does the rest.
@@ -10,8 +10,8 @@
 
 namespace gw {
 
-template <class Plan, int Rows, int Cols, class Ring, class Left, class Right>
-GW_DEVICE void mainloop(Wgmma, Values<Rows, Cols>& sums, Ring& ring, int blocks, Left left, Right right) {
+template <class Plan, int Rows, int Cols, class Ring, class Left, class Right, class Look>
+GW_DEVICE void mainloop(Wgmma, Values<Rows, Cols>& sums, Ring& ring, int blocks, Left left, Right right, Look look) {
   constexpr int steps = Plan::Left::cols / Plan::Left::step, in_flight = Plan::promote ? 0 : Ring::in_flight;
 #pragma unroll 1
   for (int block = 0; block < blocks; ++block) {
@@ -20,7 +20,7 @@ GW_DEVICE void mainloop(Wgmma, Values<Rows, Cols>& sums, Ring& ring, int blocks,
       const auto a = [&](int down) { return tiles.left.from(left(strip + down), 0); };
       Wgmma::multiply<steps>(part, a, tiles.right.from(right(col), 0), !Plan::promote);
       Wgmma::commit();
-      if (strip == 0 && col == 0) ring.refill();
+      if (strip == 0 && col == 0) ring.refill(), look(tiles);
     };
 
     if constexpr (Plan::promote) {
@@ -48,8 +48,8 @@ GW_DEVICE void mainloop(Wgmma, Values<Rows, Cols>& sums, Ring& ring, int blocks,
 
 // Each step's operands are loaded during the step before, also across the ring's barrier, and the copies
 // are spread between the steps. So the tensor cores always have a step's work at hand.
-template <class Plan, int Rows, int Cols, class Ring, class Left, class Right>
-GW_DEVICE void mainloop(MmaSync, Values<Rows, Cols>& sums, Ring& ring, int blocks, Left left, Right right) {
+template <class Plan, int Rows, int Cols, class Ring, class Left, class Right, class Look>
+GW_DEVICE void mainloop(MmaSync, Values<Rows, Cols>& sums, Ring& ring, int blocks, Left left, Right right, Look look) {
   constexpr int steps = Plan::Left::cols / Plan::Left::step;
   static_assert(steps % 2 == 0);
   MmaSync::Step<typename Plan::Left::Element, typename Plan::Right::Element, Rows, Cols> operands[2];
@@ -61,6 +61,7 @@ GW_DEVICE void mainloop(MmaSync, Values<Rows, Cols>& sums, Ring& ring, int block
 
   const auto multiply_stage = [&](bool last, auto after_step) {
     Values<Rows, Cols> stage_sums = {};
+    look(tiles);
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
       if (step + 1 < steps) {

@@ -82,4 +82,14 @@ GW_DEVICE void prefetch_matrix(const Tensor<T>& from, WarpTile<Strips, Cols, Pit
   for (int strip = 0; strip < Strips; ++strip) prefetch_patch<Cols>(from, tile.strip(strip));
 }
 
+template <int Strips, int Cols, int Pitch>
+GW_DEVICE void prefetch_bits(const Tensor<mask>& from, WarpTile<Strips, Cols, Pitch> tile) {
+#pragma unroll
+  for (int strip = 0; strip < Strips; ++strip) {
+    const int row = tile.strip(strip).row + (lane() & 15), col = tile.top.col + (lane() >> 4) * (Cols - 8);
+    const i64 place = tile.top.batch * from.batch_stride + row * from.row_stride + col / 8 * from.col_stride;
+    if (row < tile.top.rows && col < tile.top.cols) ptx::prefetch_global(from.data + place);
+  }
+}
+
 }  // namespace gw

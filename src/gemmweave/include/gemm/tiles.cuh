@@ -1,6 +1,7 @@
 // What a warp does with its tiles: the mainloop, then the epilogue.
 #pragma once
 
+#include <gemm/input_sums.cuh>
 #include <gemm/mainloop.cuh>
 #include <gemm/operands.cuh>
 #include <gemm/split.cuh>
@@ -38,16 +39,22 @@ class Tiles {
     return {{unit_.batch, row, unit_.col + first_col(), order_.rows, order_.cols}};
   }
 
-  // Calls epilogue(patch, each weight's sums...) on every piece of it.
-  template <class Epilogue>
-  GW_DEVICE void multiply(Epilogue epilogue) {
+  template <class Input, class T>
+  GW_DEVICE InputSums<Input, warps, T> input_sums(const Tensor<T>& to) const {
+    return {to, unit_, Input::left ? order_.rows : order_.cols, int(warp_)};
+  }
+
+  // Calls epilogue(patch, each weight's sums...) on every piece of it. The others are what input_sums gives.
+  template <class Epilogue, class... Others>
+  GW_DEVICE void multiply(Epilogue epilogue, Others... others) {
     Sums sums = {};
     if constexpr (Plan::splits > 1) {
       const SplitSums<Plan, Sums> split(scratch_, unit_, warp_, warps);
       sum_over_k(sums);
       if (!split.gather(sums)) return;
     } else {
-      sum_over_k(sums);
+      sum_over_k(sums, others...);
+      (others.store(), ...);
     }
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
@@ -62,14 +69,15 @@ class Tiles {
   GW_DEVICE int first_row() const { return (grouped ? warp_ / 4 : warp_ / warps_across) * strips * pitch; }
   GW_DEVICE int first_col() const { return warp_ % warps_across * cols; }
 
-  GW_DEVICE void sum_over_k(Sums& sums) {
+  template <class... Others>
+  GW_DEVICE void sum_over_k(Sums& sums, Others&... others) {
     // Where each of the sums' strips and columns lies in a stage.
     const auto left = [&](int strip) {
       return first_row() + strip / strips * Plan::tile_rows + strip % strips * pitch;
     };
     const auto right = [&](int col) { return first_col() + col / cols * Plan::tile_cols + col % cols; };
     ring_.begin(order_, number_, unit_);
-    mainloop<Plan>(Mma{}, sums, ring_, unit_.blocks, left, right);
+    mainloop<Plan>(Mma{}, sums, ring_, unit_.blocks, left, right, [&](const auto& stage) { (others.add(stage), ...); });
   }
 
   template <int Weight, class Epilogue, class... Pieces>

@@ -30,6 +30,7 @@ GW_DEVICE u32 float_bits(float value) { return __float_as_uint(value); }
 GW_DEVICE float bits_float(u32 bits) { return __uint_as_float(bits); }
 
 GW_DEVICE float widen(float value) { return value; }
+GW_DEVICE float widen(mask value) { return value.bits & 1; }
 GW_DEVICE float widen(bf16 value) { return bits_float(u32(value.bits) << 16); }
 
 GW_DEVICE float widen(f16 value) {

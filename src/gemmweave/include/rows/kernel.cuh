@@ -36,6 +36,12 @@ GW_DEVICE Eight load_span(const Tensor<T>& from, Span at) {
   });
 }
 
+GW_DEVICE Eight load_span(const Tensor<mask>& from, Span at) {
+  at.col /= 8;
+  const u32 bits = ptx::load_global(at.first_of(from)).bits;
+  return Eight::from([&](int, int e) { return float(bits >> e & 1); });
+}
+
 // An operand of one column.
 template <class T>
 GW_DEVICE float load_one(const Tensor<T>& from, Span at) {

@@ -1,13 +1,14 @@
 // The small kernel that finishes a `.sum`: it adds up the partial sums that another kernel's patches left behind.
 #pragma once
 
+#include <math.cuh>
 #include <team.cuh>
 
 namespace gw {
 
 // Partial sums are [batch][part][length]. A block takes 32 results at a time, and its warps share the parts.
-template <class Plan>
-GW_DEVICE void finish_sums(Size size, const u8* scratch, const Tensor<float>& to) {
+template <class Plan, class T>
+GW_DEVICE void finish_sums(Size size, const u8* scratch, const Tensor<T>& to) {
   const int length = Plan::by_row ? size.rows : Plan::n, summed = Plan::by_row ? Plan::n : size.rows;
   const int parts = (summed + Plan::part - 1) / Plan::part, groups = (length + 31) / 32, warp = warp_index();
   const auto place = [](int of_warp) { return ptx::shared_base() + 4 * (32 * of_warp + lane()); };
@@ -27,7 +28,7 @@ GW_DEVICE void finish_sums(Size size, const u8* scratch, const Tensor<float>& to
     if (warp == 0 && index < length) {
       for (int other = 1; other < Plan::warps; ++other) sum += ptx::load_shared<float>(place(other));
       ptx::store_global(to.data + batch * to.batch_stride + index * (Plan::by_row ? to.row_stride : to.col_stride),
-                        sum);
+                        narrow<T>(sum));
     }
     ptx::sync_block();
   }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from gemmweave.ir.graph import Cast, Matmul, Operand, Weight
+from gemmweave.ir.graph import Bits, Cast, Matmul, Operand, Weight
 from gemmweave.plan.chain.tiling import Layer, Tiling
 from gemmweave.plan.gpus import KIB
 from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
@@ -125,7 +125,9 @@ class ChainPlan(KernelPlan):
         return {
             each: ahead
             for each, ahead in wanted.items()
-            if problem.layouts[each].order == "row" and each.width * each.dtype.size <= PREFETCHED_ROW
+            if problem.layouts[each].order == "row"
+            and each.width * each.dtype.size <= PREFETCHED_ROW
+            and not isinstance(each, Bits)
         }
 
     # Shared memory.
@@ -243,7 +245,7 @@ class ChainPlan(KernelPlan):
 
     @property
     def scratch(self) -> tuple[Scratch, ...]:
-        return tuple(each.scratch for each in self.reductions)
+        return tuple(each.scratch for each in self.reductions if each.scratch)
 
     def kernels(self) -> tuple[KernelPlan, ...]:
         return (self, *finishing_kernels(self.problem, self.reductions))

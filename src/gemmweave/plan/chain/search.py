@@ -26,6 +26,8 @@ MAX_SLOTS = 10
 def chain_plans(problem: Problem) -> list[ChainPlan]:
     if len(steps_of(problem.graph)) > MAX_STEPS:
         raise UnsupportedError(f"a chain kernel holds at most {MAX_STEPS} matmuls and norms")
+    if any(output.summed_input for output in problem.graph.outputs):
+        raise UnsupportedError("only a gemm kernel sums a matmul's input")
     choices = Choices(problem.options.plan)
     staged = any(can_tma_store(problem, output) for output in problem.graph.outputs)
     stages = choices.integer("stages", (0, 1, 2, 3, 4), range(17))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from gemmweave.ir.graph import Cast, Matmul, Node, Operand
+from gemmweave.ir.graph import Bits, Cast, Matmul, Node, Operand
 from gemmweave.plan.memory import ceil_div, padded
 from gemmweave.plan.problem import Problem
 from gemmweave.plan.stages import Stage, stages_of
@@ -148,7 +148,7 @@ class Tiling:
         for layer in self.layers:
             for operand in layer.stage.operands:
                 per_column = 1 < operand.width <= WIDEST_TABLE and not self.problem.graph.by_row(operand)
-                if per_column and operand not in self.inputs:
+                if per_column and operand not in self.inputs and not isinstance(operand, Bits):
                     widths[operand] = max(widths.get(operand, 0), layer.padded)
         return widths
 

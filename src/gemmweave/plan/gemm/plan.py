@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from gemmweave.ir.graph import Load, Operand
+from gemmweave.ir.graph import Bits, Load, Operand, Output
 from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
 from gemmweave.plan.memory import BARRIER_BYTES, Copy, Store, Tile, ceil_div, choose_copy, choose_store, place
 from gemmweave.plan.problem import Problem
@@ -135,7 +135,8 @@ class GemmPlan(KernelPlan):
 
     @property
     def _matrix_operands(self) -> int:
-        return sum(each.width > 1 and self.problem.graph.by_row(each) for each in self.stage.operands)
+        operands = (each for each in self.stage.operands if not isinstance(each, Bits))
+        return sum(each.width > 1 and self.problem.graph.by_row(each) for each in operands)
 
     @cached_property
     def registers(self) -> int:
@@ -147,6 +148,7 @@ class GemmPlan(KernelPlan):
         mainloop = part_strips * part_cols // 2 if self.promote else 0
         mainloop += 0 if self.problem.gpu.has_wgmma else 8 * strips + cols // 2  # two steps of both operands
         mainloop += 0 if self.specialised else 20
+        mainloop += sum(8 + 2 * ceil_div(each.tile.rows, 16 * self.warps_a_tile) for each in self.summed_feeds.values())
         epilogue = self.piece // 4 * (len(self.stage.results) - 1 + self._matrix_operands) + 8
         return strips * cols // 2 + vectors + max(mainloop, epilogue) + BOOKKEEPING_REGISTERS
 
@@ -175,6 +177,12 @@ class GemmPlan(KernelPlan):
             offset = sum(feed.tile.bytes for feed in feeds)
             feeds.append(Feed(load, tile, copies[load], (load is x) != self.swap, offset))
         return tuple(feeds)
+
+    @cached_property
+    def summed_feeds(self) -> dict[Output, Feed]:
+        """For the outputs that are an input's sums along K."""
+        summed = (each for each in self.stage.outputs if each.summed_input)
+        return {each: next(feed for feed in self.feeds if feed.load is each.summed_input) for each in summed}
 
     def side(self, left: bool) -> Tile:
         """One side's feeds as one tile."""
@@ -232,11 +240,11 @@ class GemmPlan(KernelPlan):
 
     @cached_property
     def reductions(self) -> tuple[Reduced, ...]:
-        return tuple(Reduced(output, self.piece) for output in self.stage.outputs if output.reduction)
+        return tuple(Reduced(output, self.piece) for output in self.stage.written if output.reduction)
 
     @property
     def scratch(self) -> tuple[Scratch, ...]:
-        return (*([self.split_scratch] if self.split_scratch else []), *(each.scratch for each in self.reductions))
+        return tuple(filter(None, (self.split_scratch, *(each.scratch for each in self.reductions))))
 
     def kernels(self) -> tuple[KernelPlan, ...]:
         return (self, *finishing_kernels(self.problem, self.reductions))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from gemmweave.errors import UnsupportedError
-from gemmweave.ir.graph import Graph, Operand
+from gemmweave.ir.graph import Bits, Graph, Operand
 from gemmweave.plan.choices import Choices
 from gemmweave.plan.gemm.plan import SCHEDULES, GemmPlan, choose_copies
 from gemmweave.plan.gpus import KIB
@@ -123,8 +123,11 @@ def _obstacle(plan: GemmPlan) -> str | None:
     gpu, problem = plan.problem.gpu, plan.problem
     if plan.swap and not gpu.has_wgmma:
         return f"swap needs wgmma, which {gpu.arch} lacks"
-    if plan.swap and any(output.reduction not in (None, "absmax") for output in plan.stage.outputs):
-        return "swap does not go with .sum"
+    masks = any(isinstance(each, Bits) for each in plan.stage.operands)
+    if plan.swap and (masks or any(each.reduction not in (None, "absmax") for each in plan.stage.written)):
+        return "swap does not go with .sum, or with masks of bits"
+    if plan.split_k > 1 and plan.stage.written != plan.stage.outputs:
+        return "split_k does not go with the .sum of an input"
     if plan.schedule == "pingpong" and plan.warpgroups != 2:
         return "the pingpong schedule takes two warpgroups"
     if not plan.warp_tile:

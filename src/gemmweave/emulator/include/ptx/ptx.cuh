@@ -178,6 +178,7 @@ u32 pack(float low, float high) {
 inline u32 float_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float bits_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float widen(float value) { return value; }
+inline float widen(mask value) { return value.bits & 1; }
 
 template <class T>
 float widen(T value) {

@@ -34,7 +34,8 @@ inline std::vector<char> filled(const Array& array, Filling filling, uint64_t se
       key = key * 0x100000001B3u + (axis == filling.row_axis ? index[axis] % reference::period : index[axis]);
       place += index[axis] * array.strides[axis];
     }
-    store(array.type, memory.data(), place, float(random_number(key) * filling.scale));
+    store(array.type, memory.data(), place,
+          float(random_number(key) * (array.type == Type::uint8 ? 999 : filling.scale)));
     int axis = array.rank - 1;
     while (axis >= 0 && ++index[axis] == array.shape[axis]) index[axis--] = 0;
     if (axis < 0) break;
@@ -57,7 +58,9 @@ struct Verdict {
       for (int64_t row = first; row < rows; row += expected.rows) {
         for (int64_t col = 0; col < port.cols; ++col, ++elements) {
           const double got = ports.element(port, row, col);
-          mismatches += !(ends[col].first <= got && got <= ends[col].second);
+          const auto [bits, loose] = expected.at(first, col);
+          mismatches += port.type == Type::uint8 ? ((int(got) ^ int(bits)) & ~int(loose)) != 0
+                                                 : !(ends[col].first <= got && got <= ends[col].second);
         }
       }
     }

@@ -163,6 +163,33 @@ inline Value column_sums(const Value& x) {
   return sums;
 }
 
+inline Value weight_sums(const Value& w) {
+  Value sums = row_sums(w);
+  std::swap(sums.rows, sums.cols);
+  return sums;
+}
+
+inline Value unpackbits(const Value& bytes, int64_t count) {
+  Value bits(bytes.rows, count);
+  bits.all_rows = bytes.all_rows;
+  for (int64_t i = 0; i < bits.rows * count; ++i) {
+    bits.elements[i].value = int(bytes.at(i / count, i % count / 8).value) >> i % count % 8 & 1;
+  }
+  return bits;
+}
+
+// A byte's slack is a mask of the bits that may fall either way.
+inline Value packbits(const Value& x) {
+  Value bytes(x.rows, (x.cols + 7) / 8);
+  for (int64_t i = 0; i < x.rows * x.cols; ++i) {
+    const auto [value, slack] = x.elements[i];
+    Estimate& byte = bytes.at(i / x.cols, i % x.cols / 8);
+    byte.value += (value != 0) << i % x.cols % 8;
+    byte.slack += (slack > 0 && slack >= std::fabs(value)) << i % x.cols % 8;
+  }
+  return bytes;
+}
+
 inline Value absmax(const Value& x) {
   Value result(0.0f);
   for (const Estimate& each : x.elements) {

@@ -7,7 +7,7 @@ namespace {
 
 // Strides count elements, and are 0 along an axis that broadcasts.
 struct Port {
-  enum Kind { operand, weight, output, row_sums, column_sums, absmax, scalar };
+  enum Kind { operand, weight, output, row_sums, column_sums, weight_sums, absmax, scalar };
 
   Kind kind;
   Type type;
@@ -93,16 +93,17 @@ struct Call {
     }
   }
 
-  // For an empty call: `zero(first, count, stride)` on each line of the reductions that still have elements.
+  // For an empty call: `zero(type, first, count, stride)` on each line of the reductions that still have elements.
   template <class Zero>
   void for_each_reduction_of_nothing(Zero zero) const {
     for (size_t i = 0; i < N; ++i) {
       const Port& port = ports[i];
-      if (port.kind == Port::absmax) zero(port.data, 1, 0);
+      if (port.kind == Port::absmax) zero(port.type, port.data, 1, 0);
+      if (port.kind == Port::weight_sums && port.data) fail(Status::invalid_argument, "summing a weight needs rows");
       if (port.kind != Port::column_sums || !port.data || !port.cols) continue;
       for_each_launch([&](const auto& at) {
         for (int64_t b = 0; b < batches(); ++b)
-          zero(at[i].data + 4 * b * at[i].batch_stride, port.cols, port.col_stride);
+          zero(port.type, at[i].data + size_of(port.type) * b * at[i].batch_stride, port.cols, port.col_stride);
       });
     }
   }

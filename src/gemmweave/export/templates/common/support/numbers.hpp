@@ -8,7 +8,7 @@
 
 namespace {
 
-enum class Type { fp16, bf16, e4m3, e5m2, fp32 };
+enum class Type { fp16, bf16, e4m3, e5m2, fp32, uint8 };
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
@@ -34,7 +34,7 @@ constexpr Format format_of(Type type) {
   }
 }
 
-constexpr int size_of(Type type) { return format_of(type).bytes; }
+constexpr int size_of(Type type) { return type == Type::uint8 ? 1 : format_of(type).bytes; }
 
 template <class Real>
 Real larger(Real a, Real b) {
@@ -96,6 +96,8 @@ inline float load(Type type, const char* data, int64_t index) {
       return decode<Type::e4m3>(uint8_t(data[index]));
     case Type::e5m2:
       return decode<Type::e5m2>(uint8_t(data[index]));
+    case Type::uint8:
+      return uint8_t(data[index]);
     default:
       return reinterpret_cast<const float*>(data)[index];
   }
@@ -114,6 +116,9 @@ inline void store(Type type, char* data, int64_t index, float value) {
       break;
     case Type::e5m2:
       data[index] = char(encode<Type::e5m2>(value));
+      break;
+    case Type::uint8:
+      data[index] = char(int(value));
       break;
     default:
       reinterpret_cast<float*>(data)[index] = value;

@@ -181,10 +181,10 @@ class Launch {
 
 template <size_t N>
 void zero_reductions(const Call<N>& call, cudaStream_t stream) {
-  call.for_each_reduction_of_nothing([&](char* first, int64_t count, int64_t stride) {
-    char* const lowest = first + 4 * std::min<int64_t>(0, stride * (count - 1));
-    const size_t pitch = 4 * std::max<size_t>(std::llabs(stride), 1);
-    require(cudaMemset2DAsync(lowest, pitch, 0, 4, count, stream), "clearing a reduction");
+  call.for_each_reduction_of_nothing([&](Type type, char* first, int64_t count, int64_t stride) {
+    char* const lowest = first + size_of(type) * std::min<int64_t>(0, stride * (count - 1));
+    const size_t pitch = size_of(type) * std::max<size_t>(std::llabs(stride), 1);
+    require(cudaMemset2DAsync(lowest, pitch, 0, size_of(type), count, stream), "clearing a reduction");
   });
 }
 

@@ -4,6 +4,7 @@
 #include <list>
 #include <mutex>
 
+#include "bits.hpp"
 #include "reductions.hpp"
 
 namespace {
@@ -94,8 +95,8 @@ std::shared_ptr<const Steps> steps_for(const Call<N>& call, const Queue& queue, 
 template <size_t N>
 void run(const Call<N>& call, Queue queue, void (*program)(Ports&), void* workspace, size_t bytes) {
   if (call.empty()) {
-    return call.for_each_reduction_of_nothing([&](char* first, int64_t count, int64_t stride) {
-      Steps::loop(queue, {1, 1, count}, [] { return 0.0f; }, Elements{Type::fp32, first, {0, 0, stride}});
+    return call.for_each_reduction_of_nothing([&](Type type, char* first, int64_t count, int64_t stride) {
+      Steps::loop(queue, {1, 1, count}, [] { return 0.0f; }, Elements{type, first, {0, 0, stride}});
     });
   }
   const auto steps = steps_for(call, queue, program);

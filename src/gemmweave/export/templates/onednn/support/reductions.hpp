@@ -14,6 +14,8 @@ inline Value column_sums(const Value& x) {
   return matmul(expanded(steps, 1.0f, {1, 1, x.dims().rows}), {steps, x.wide(steps).transposed()});
 }
 
+inline Value weight_sums(const Value& w) { return matmul(expanded(*w.steps(), 1.0f, {1, 1, w.dims().cols}), w); }
+
 inline Value largest(const Value& x) {
   Steps& steps = *x.steps();
   if (x.dims().count() <= 1) return x.dims().count() ? x : expanded(steps, 0.0f, {1, 1, 1});

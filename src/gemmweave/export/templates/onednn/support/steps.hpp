@@ -102,6 +102,20 @@ class Steps {
         [=](const Run& run) { loop(run.queue, to.dims, function, run.elements(to), run.elements(from)...); });
   }
 
+  // The same where `function(read, col)` gives each element, and `read` takes any column of that row of `from`.
+  template <class Function>
+  void add_gather(const View& to, Function function, const View& from) {
+    use(to), use(from);
+    if (to.dims.count() == 0) return;
+    steps_.push_back([=](const Run& run) {
+      run.queue.for_each(
+          to.dims, [=, out = run.elements(to), in = run.elements(from)](int64_t b, int64_t row, int64_t col) {
+            const auto read = [&](int64_t other) { return load(in.type, in.data, in.index(b, row, other)); };
+            store(out.type, out.data, out.index(b, row, col), function(read, col));
+          });
+    });
+  }
+
   // `to` becomes the number that the call gives for a port.
   void add_number(const View& to, int port) {
     use(to);

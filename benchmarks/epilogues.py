@@ -1,0 +1,89 @@
+"""Times the 16 epilogues beside cuBLASLt's own, through nvmath-python."""
+
+import argparse
+import statistics
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from nvmath.linalg.advanced import Matmul, MatmulEpilog
+
+from benchmarks.forms import BF16, normal, weight
+from benchmarks.measure import ROUNDS, Captured
+from benchmarks.workloads import ALLOWANCE
+from gemmweave.compat.cublaslt import Epilog, matmul
+
+COPIES = 4
+Tensors = list[torch.Tensor]
+
+
+def operands(epilog: Epilog, m: int, n: int, k: int) -> tuple[Tensors, list[str]]:
+    """As a linear layer has them: a weight, its input, and what the epilogue takes. With the keys of the last."""
+    words, inputs = epilog.name.split("_"), {}
+    if "BIAS" in words:
+        inputs["bias"] = normal(m, 1, dtype=BF16)
+    if "DRELU" in words:
+        inputs["relu_aux"] = torch.randint(256, (n, m // 8), dtype=torch.uint8, device="cuda").T
+    if "DGELU" in words:
+        inputs["gelu_aux"] = normal(n, m, dtype=BF16).T
+    return [weight(m, k, BF16), normal(n, k, dtype=BF16).T, *inputs.values()], list(inputs)
+
+
+def flat(results: Any) -> tuple[torch.Tensor, ...]:
+    """Transposed, so that each is contiguous."""
+    d, extras = results if isinstance(results, tuple) else (results, {})
+    return tuple(each.T if each.ndim == 2 and not each.is_contiguous() else each for each in (d, *extras.values()))
+
+
+def ours(epilog: Epilog, keys: list[str], a: Any, b: Any, *inputs: Any) -> Any:
+    return flat(matmul(a, b, epilog=epilog, epilog_inputs=dict(zip(keys, inputs, strict=True))))
+
+
+def theirs(epilog: Epilog, keys: list[str], copies: list[Tensors]) -> Any:
+    """The fastest of cuBLASLt's algorithms, planned for each copy. None if it has none."""
+    plans, best = {}, None
+    for a, b, *inputs in copies:
+        plans[a.data_ptr()] = plan = Matmul(a, b)
+        named = {"epilog": MatmulEpilog(epilog), "epilog_inputs": dict(zip(keys, inputs, strict=True))}
+        plan.plan(**named if epilog is not Epilog.DEFAULT else {}, algorithms=best)
+        if best is None:
+            plan.autotune(iterations=5)
+            best = list(plan.algorithms[:1])
+    return lambda a, *_: flat(plans[a.data_ptr()].execute(stream=torch.cuda.current_stream()))
+
+
+def mismatches(got: Tensors, wanted: Tensors) -> int:
+    """Each may be a step of bf16 off, at the size of the typical element too. A mask may differ where Z is about 0."""
+    wrong = 0
+    for mine, other in zip(got, wanted, strict=True):
+        mine = mine if mine.stride() == other.stride() and mine.shape == other.shape else mine.T
+        if mine.dtype is torch.uint8:
+            wrong += max(0, int((mine != other).sum()) - mine.numel() // 10_000)
+        else:
+            size = other.float().abs()
+            wrong += int((~((mine.float() - other.float()).abs() <= 2**-6 * (size + size.mean()))).sum())
+    return wrong
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.epilogues", description=__doc__)
+    parser.add_argument("epilogues", nargs="*", help="by default, all")
+    parser.add_argument("--mnk", type=int, nargs=3, default=(4096, 16384, 1024))
+    options, failed = parser.parse_args(), False
+    print("| Epilogue | gemmweave | cuBLASLt | Ratio |")
+    for epilog in [Epilog[name] for name in options.epilogues] or Epilog:
+        made = [operands(epilog, *options.mnk) for _ in range(COPIES)]
+        copies, keys = [tensors for tensors, _ in made], made[0][1]
+        contenders = [Captured(each, copies) for each in (partial(ours, epilog, keys), theirs(epilog, keys, copies))]
+        rounds = [[each.microseconds() for each in contenders] for _ in range(ROUNDS)]
+        mine, other = map(statistics.median, zip(*rounds, strict=True))
+        wrong = mismatches(*(list(each.results) for each in contenders))
+        verdict = f"WRONG in {wrong}" if wrong else "pass" if mine <= ALLOWANCE * other else "FAIL"
+        print(f"| {epilog.name} | {mine:.0f} | {other:.0f} | {mine / other:.2f}: {verdict} |", flush=True)
+        failed |= bool(wrong)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""Times whole models, with random weights, under the back end beside eager PyTorch and default torch.compile."""
+
+import argparse
+import copy
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from benchmarks.measure import PAUSE, ROUNDS
+from benchmarks.workloads import ALLOWANCE
+from gemmweave.torch import backend
+
+CALLS = 10
+
+
+def vision(name: str, **options: Any) -> tuple[Any, torch.Tensor]:
+    import timm
+
+    model = timm.create_model(name, **options).to(memory_format=torch.channels_last)
+    return model, torch.randn(128, 3, 224, 224).bfloat16().contiguous(memory_format=torch.channels_last)
+
+
+def language(name: str, shape: tuple[int, int], **config: Any) -> tuple[Any, torch.Tensor]:
+    import transformers
+
+    return getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**config)), torch.randint(
+        30000, shape
+    )
+
+
+MODELS: dict[str, Callable[[], tuple[Any, torch.Tensor]]] = {
+    # With its usual layer scale of 1e-6, an untrained ConvNeXt's MLPs would not show in its output.
+    "ConvNeXt-T": lambda: vision("convnext_tiny", ls_init_value=0.5),
+    "Swin-T": lambda: vision("swin_tiny_patch4_window7_224"),
+    "Llama": lambda: language("Llama", (4, 2048), num_hidden_layers=4, use_cache=False),
+    "BERT": lambda: language("Bert", (32, 512)),
+}
+
+
+def output(result: Any) -> torch.Tensor:
+    return getattr(result, "last_hidden_state", result).float()
+
+
+def prepare(name: str) -> tuple[dict[str, Any], torch.Tensor, dict[str, float]]:
+    """Each contender, compiled, then the input, and how far each is from the same model in fp32."""
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model, x = MODELS[name]()
+    model = model.eval().bfloat16()
+    wanted = output(copy.deepcopy(model).float()(x.float() if x.is_floating_point() else x))
+    contenders = {
+        "gemmweave": torch.compile(model, backend=backend),
+        "torch.compile": torch.compile(model),
+        "eager": model,
+    }
+    errors = {key: float((output(each(x)) - wanted).norm() / wanted.norm()) for key, each in contenders.items()}
+    return contenders, x, errors
+
+
+def milliseconds(model: Any, x: torch.Tensor) -> float:
+    """By the host's clock, so that its work counts too."""
+    model(x)
+    torch.cuda.synchronize()
+    time.sleep(PAUSE)
+    started = time.perf_counter()
+    for _ in range(CALLS):
+        model(x)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) * 1000 / CALLS
+
+
+def race(name: str, contenders: dict[str, Any], x: torch.Tensor, errors: dict[str, float]) -> bool:
+    """Prints a row, and returns whether the result is right: no further from fp32 than eager PyTorch's, to 10%."""
+    rounds = [[milliseconds(each, x) for each in contenders.values()] for _ in range(ROUNDS)]
+    ours, default, eager = map(statistics.median, zip(*rounds, strict=True))
+    right = errors["gemmweave"] <= 1.1 * errors["eager"]
+    verdict = "WRONG" if not right else "pass" if ours <= ALLOWANCE * default else "FAIL"
+    times = f"{ours:.2f} | {default:.2f} | {eager:.2f} | {default / ours:.2f}: {verdict}"
+    print(
+        f"| {name} | {tuple(x.shape)} | {times} | {' / '.join(f'{each:.4f}' for each in errors.values())} |", flush=True
+    )
+    return right
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default, all")
+    names = parser.parse_args().models or MODELS
+    print("| Model | Input | gemmweave, ms | torch.compile | Eager | Speed-up | Errors |")
+    results = [race(name, *prepare(name)) for name in names]
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

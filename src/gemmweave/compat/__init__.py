@@ -1,0 +1,1 @@
+"""The interfaces of other libraries, as thin layers over the public API."""

@@ -1,0 +1,52 @@
+"""The torch.compile back end: `torch.compile(model, backend="gemmweave")`.
+
+steps.py reads PyTorch's operations, runs.py finds those that fuse, and rewrite.py puts fused functions in their place.
+"""
+
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from gemmweave.plan.problem import Options
+from gemmweave.torch.report import describe
+from gemmweave.torch.rewrite import rewrite
+
+__all__ = ["backend", "explain"]
+
+
+def backend(
+    module: Any, example_inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Any:
+    """Takes the options of `gw.fuse`. The mode and all other options are Inductor's."""
+    from torch._inductor import compile as inductor
+    from torch._inductor import list_mode_options
+
+    ours, theirs = _split(options or {})
+    rewrite(module, ours)
+    return inductor(module, list(example_inputs), {**(list_mode_options(mode) if mode else {}), **theirs})
+
+
+def explain(model: Any, /, *inputs: Any, options: Mapping[str, Any] | None = None, **keywords: Any) -> str:
+    """What the back end would fuse in `model(*inputs, **keywords)`, what it would not, and why. Runs the model once."""
+    (ours, _), outcomes = _split(options or {}), []
+
+    def collect(module: Any, _: Any) -> Any:
+        outcomes.extend(rewrite(module, ours))
+        return module
+
+    def run() -> Any:
+        return model(*inputs, **keywords)
+
+    # Dynamo keeps its results with the code, and stops compiling code that it has seen too often.
+    fresh = types.FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__)
+    torch.compile(fresh, backend=collect)()
+    return describe(outcomes)
+
+
+def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    ours = {name: options[name] for name in {each.name for each in fields(Options)} & options.keys()}
+    Options().changed(**ours)
+    return ours, {name: value for name, value in options.items() if name not in ours}

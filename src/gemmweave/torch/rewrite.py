@@ -1,0 +1,195 @@
+"""Puts a call of a fused function in the place of each run."""
+
+import hashlib
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+import gemmweave as gw
+from gemmweave.api.torch_operator import ARRAY, CALL, name_call, spec_of
+from gemmweave.torch.report import Outcome
+from gemmweave.torch.runs import Order, Run, Search, rows_of
+from gemmweave.torch.steps import Kind, example, same
+
+_functions: dict[str, gw.Fused] = {}  # by their text, so that like layers share their kernels
+
+
+class Value(NamedTuple):
+    """An earlier result of a program. Its arguments come first."""
+
+    place: int
+
+
+class Input(NamedTuple):
+    """A tensor from outside a run, and the matrix that the run takes it as."""
+
+    node: Node
+    shape: tuple[int, ...]  # with -1 for the run's rows
+    dtype: Any
+    order: Order | None = None  # of the axes, once it has as many as its user
+
+
+def rewrite(module: Any, options: Mapping[str, Any]) -> list[Outcome]:
+    graph = module.graph
+    search = Search(graph.nodes, "cpu" if options.get("device") == "emulator" else "cuda")
+    outcomes = [Outcome([node], reason=reason) for node, reason in search.reasons.items()]
+    replaced: dict[Node, Node] = {}
+    for run in search.runs():
+        matmuls = [node for node, step in run.steps.items() if step.kind is Kind.MATMUL]
+        try:
+            program = _Program(run)
+            compiled = program.function(options).compile(*program.specs())
+            replaced |= _replace(graph, run, program, compiled._key, replaced)
+            outcomes.append(Outcome(matmuls, compiled))
+        except gw.Error as error:
+            outcomes.append(Outcome(matmuls, reason=str(error)))
+    _remove_unused(list(replaced))
+    graph.lint()
+    module.recompile()
+    return sorted(outcomes, key=lambda each: search.nodes.index(each.matmuls[0]))
+
+
+class _Program:
+    """A run as lines that refer to nothing in PyTorch's graph."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._values = run, dict[Node | Input, Value]()
+        self.inputs: dict[Input, Value] = {}
+        self._lines: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
+        for node, step in run.steps.items():
+            value = self._line(step.function, *(self._operand(node, each, at) for at, each in enumerate(step.operands)))
+            self._values[node] = self._rounded(value, node) if self._is_rounded(node) else value
+        self._results = [self._rounded(self._values[node], node) for node in run.outputs]
+
+    def function(self, options: Mapping[str, Any]) -> gw.Fused:
+        lines, results = self._lines, self._results
+
+        def run(*x: Any) -> tuple[Any, ...]:
+            values, arguments = list[Any](), iter(x)
+            for function, operands in lines:
+                given = (values[each.place] if isinstance(each, Value) else each for each in operands)
+                values.append(function(*given) if function else next(arguments))
+            return tuple(values[each.place] for each in results)
+
+        named = [
+            (getattr(function, "name", None) or getattr(function, "__name__", ""), rest) for function, rest in lines
+        ]
+        text = repr((named, results, sorted(options.items())))
+        run.__name__ = f"run_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        return _functions.get(text) or _functions.setdefault(text, gw.fuse(run, **options))
+
+    def specs(self) -> list[gw.Spec]:
+        first = next(iter(self._run.steps))
+        whole = spec_of(example(first)).shape
+        rows = torch.Size(whole).numel() // max(whole[self._run.orders[first][-1]], 1)
+        return [gw.Spec([rows if size < 0 else size for size in each.shape], each.dtype) for each in self.inputs]
+
+    def _line(self, function: Callable[..., Any] | None, *operands: Any) -> Value:
+        if function is same:
+            return Value(*operands[0])
+        self._lines.append((function, operands))
+        return Value(len(self._lines) - 1)
+
+    def _rounded(self, value: Value, node: Node) -> Value:
+        return self._line(_to, value, str(example(node).dtype).removeprefix("torch."))
+
+    def _is_rounded(self, node: Node) -> bool:
+        """PyTorch rounds every value. Here only those are that may go through memory, which halves their size."""
+        steps = self._run.steps
+        readers = [step.kind for step in steps.values() if node in step.nodes]
+        narrowed = steps[node].kind is Kind.CAST and any(kind is Kind.MATMUL for kind in readers)
+        shared = Kind.MATMUL in readers and len(readers) > 1
+        return example(node).dtype is not torch.float32 and (Kind.NORM in readers or shared or narrowed)
+
+    def _operand(self, user: Node, operand: Any, place: int) -> Any:
+        if not isinstance(operand, Node):
+            return operand
+        kind, dtype = self._run.steps[user].kind, example(user).dtype
+        if operand in self._run.steps and (place == 0 or kind is Kind.ELEMENTWISE):
+            return self._values[operand]
+        tensor, order = example(operand), self._run.orders[user]
+        dtype = dtype if kind is Kind.MATMUL and place < 2 else tensor.dtype  # which differ under autocast
+        if kind is Kind.ELEMENTWISE:
+            channels = ([1] * (len(order) - tensor.ndim) + list(tensor.shape))[order[-1]]
+            shared = all(statically_known_true(size == 1) for size in rows_of(operand, user, order))
+            given = Input(operand, (*[-1] * (not shared), int(channels)), dtype, order)
+        elif place == 0:
+            given = Input(operand, (-1, int(tensor.shape[-1])), dtype, tuple(range(tensor.ndim)))
+        else:
+            given = Input(operand, tuple(map(int, tensor.shape)), dtype)
+        return self.inputs.get(given) or self.inputs.setdefault(given, self._line(None))
+
+
+def _to(x: Any, dtype: str) -> Any:
+    return x.to(dtype)
+
+
+def _replace(graph: Any, run: Run, program: _Program, key: str, replaced: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Returns the node that stands for each output."""
+    members = [node for node in graph.nodes if node in run.steps]  # replacing other runs may have moved some
+    first, last = members[0], members[-1]
+    shapes = [_shape(node, run.orders[node]) for node in run.outputs]
+    marker, results = last.next, {}
+    with graph.inserting_before(marker):
+        arrays = [_matrix(graph, each, replaced.get(each.node, each.node)) for each in program.inputs]
+        call = graph.call_function(CALL, (name_call(key, (ARRAY,) * len(arrays)), arrays, []))
+        for index, (node, shape) in enumerate(zip(run.outputs, shapes, strict=True)):
+            result = graph.call_method("view", (graph.call_function(operator.getitem, (call, index)), shape))
+            order = run.orders[node]
+            if order != tuple(sorted(order)):
+                result = graph.call_method("permute", (result, tuple(map(order.index, sorted(order)))))
+            result.meta["example_value"], results[node] = example(node), result
+
+    # What reads an output before the run's end moves behind it.
+    late, node = set(results), first
+    while node is not last:
+        node, moved = node.next, node
+        if moved not in results and late.intersection(moved.all_input_nodes):
+            late.add(moved)
+            marker.prepend(moved)
+    for node, result in results.items():
+        node.replace_all_uses_with(result, lambda user: user not in results)
+    return results
+
+
+def _matrix(graph: Any, given: Input, node: Node) -> Node:
+    tensor, order = example(given.node), given.order
+    if tensor.dtype != given.dtype:
+        node = graph.call_method("to", (node, given.dtype))
+    if order is None:
+        return node
+    if -1 in given.shape and order != tuple(sorted(order)):
+        padded = graph.call_function(operator.getitem, (node, (*[None] * (len(order) - tensor.ndim), ...)))
+        node = graph.call_method("permute", (padded, order))
+    return graph.call_method("contiguous", (graph.call_method("reshape", (node, given.shape)),))
+
+
+def _shape(node: Node, order: Order) -> list[Any]:
+    """With its axes in this order. A symbolic size is one of the graph's inputs, or else -1."""
+    symbols = [each for each in node.graph.nodes if isinstance(each.meta.get("example_value"), torch.SymInt)]
+    inputs = [each for each in symbols if each.op == "placeholder"]
+
+    def find(size: Any) -> Any:
+        equal = (each for each in inputs if statically_known_true(each.meta["example_value"] == size))
+        return size if isinstance(size, int) else next(equal, -1)
+
+    *rows, channels = (example(node).shape[axis] for axis in order)
+    sizes = list(map(find, rows))
+    if sizes.count(-1) > 1:
+        raise gw.UnsupportedError("its result has several sizes that the graph computes")
+    return [*sizes, int(channels)]
+
+
+def _remove_unused(doomed: list[Node]) -> None:
+    """These nodes, and what only they needed."""
+    erased = set()
+    while doomed:
+        node = doomed.pop()
+        if node not in erased and not node.users and node.op != "placeholder":
+            doomed += node.all_input_nodes
+            node.graph.erase_node(node)
+            erased.add(node)

@@ -1,0 +1,261 @@
+"""Reads a node of Dynamo's graph as a step of a fused function.
+
+Each reader has the signature of the PyTorch function of its name, and takes nodes where that takes tensors.
+"""
+
+import inspect
+import math
+import operator
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+import gemmweave as gw
+from gemmweave.ir.ops import Op
+
+MATMUL_TYPES = (torch.float16, torch.bfloat16)
+TYPES = (*MATMUL_TYPES, torch.float32)
+
+
+class Kind(Enum):
+    MATMUL = auto()  # on x, a weight, a bias or None, whether the weight is (N, K), and which of its rows or None
+    NORM = auto()  # on x, a weight and a bias or None, and eps
+    ELEMENTWISE = auto()
+    CAST = auto()  # to the node's own type, which may be the same
+    PERMUTE = auto()  # by the order of the axes
+    RESHAPE = auto()
+
+
+class Step(NamedTuple):
+    kind: Kind
+    function: Callable[..., Any]  # on gemmweave's values
+    operands: tuple[Any, ...]  # nodes and constants
+    in_place: bool = False
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [each for each in self.operands if isinstance(each, Node)]
+
+
+def example(node: Any) -> Any:
+    """A fake tensor, if the node gives one."""
+    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def name_of(node: Any) -> str:
+    """Of PyTorch's function, method or operator. A function that only shares its name has none."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    if node.op == "call_method":
+        return str(node.target)
+    name = getattr(node.target, "__name__", "")
+    return (
+        name if any(getattr(each, name, None) is node.target for each in (operator, torch, torch.nn.functional)) else ""
+    )
+
+
+def is_in_place(node: Node) -> bool:
+    name = str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
+    if name in _AUGMENTED or name in ("setitem", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
+        return name not in ("and_", "or_", "is_", "not_")
+    schema = getattr(node.target, "_schema", None)
+    flagged = inspect.isfunction(node.target) and _bound(node.target, node).get("inplace")
+    return bool(flagged or (schema and schema.is_mutable) or node.kwargs.get("out") is not None)
+
+
+def read_step(node: Node) -> Step | None:
+    name = name_of(node)
+    reader = _READERS.get(_AUGMENTED.get(name) or name.removesuffix("_"))
+    if not reader or example(node) is None or not _bound(reader, node):
+        return None
+    step = reader(*node.args, **node.kwargs)
+    if not step:
+        return None
+    operands = tuple(map(_constant, step.operands))
+    known = (example(each) is not None for each in operands if isinstance(each, Node))
+    return step._replace(operands=operands, in_place=is_in_place(node)) if all(known) else None
+
+
+def _bound(function: Callable[..., Any], node: Node) -> dict[str, Any]:
+    try:
+        return dict(inspect.signature(function).bind(*node.args, **node.kwargs).arguments)
+    except TypeError:
+        return {}
+
+
+def _constant(operand: Any) -> Any:
+    """With dynamic shapes a module's floats are symbols too. Reading one guards it."""
+    value = operand.meta.get("example_value") if isinstance(operand, Node) else None
+    return float(value) if isinstance(value, torch.SymFloat) and value.node.hint is not None else operand
+
+
+# Matmuls.
+
+
+def product(x: Any, w: Any, bias: Any, stored_by_rows: bool, part: tuple[int, int] | None) -> Any:
+    w = w if stored_by_rows else w.T
+    if part:
+        w, bias = w[slice(*part)], bias if bias is None else bias[..., slice(*part)]
+    return x @ w.T if bias is None else x @ w.T + bias
+
+
+def _linear(input: Node, weight: Node, bias: Node | None = None) -> Step:
+    return Step(Kind.MATMUL, product, (input, weight, bias, True, None))
+
+
+def _matmul(input: Node, other: Node) -> Step:
+    return Step(Kind.MATMUL, product, (input, other, None, False, None))
+
+
+def _addmm(input: Node, mat1: Node, mat2: Node) -> Step:
+    return Step(Kind.MATMUL, product, (mat1, mat2, input, False, None))
+
+
+def _getitem(whole: Node, index: object) -> Step | None:
+    """A part of a matmul's columns, as gated layers take them, is a matmul with those rows of the weight."""
+    if name_of(whole) not in ("chunk", "split") or not isinstance(index, int):
+        return None
+    source = whole.args[0]
+    step = read_step(source) if isinstance(source, Node) and len(source.users) == 1 else None
+    if not step or step.kind is not Kind.MATMUL or step.operands[-1]:
+        return None
+    axis = whole.args[2] if whole.args[2:] else whole.kwargs.get("dim", 0)
+    widths, bias = [each.shape[-1] for each in whole.meta["example_value"]], example(step.operands[2])
+    if axis not in (-1, example(source).ndim - 1) or (bias is not None and bias.shape[-1:] != (sum(widths),)):
+        return None
+    start = int(sum(widths[:index]))
+    return step._replace(operands=(*step.operands[:-1], (start, start + int(widths[index]))))
+
+
+# Norms.
+
+
+def _layer_norm(
+    input: Node, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Step | None:
+    return Step(Kind.NORM, gw.layer_norm, (input, weight, bias, eps)) if _is_one_axis(normalized_shape) else None
+
+
+def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Step | None:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps  # PyTorch computes it in fp32
+    return Step(Kind.NORM, gw.rms_norm, (input, weight, eps)) if _is_one_axis(normalized_shape) else None
+
+
+def _is_one_axis(shape: Any) -> bool:
+    return isinstance(shape, tuple | list) and len(shape) == 1
+
+
+def _mul(input: Any, other: Any) -> Step:
+    """Also the end of `x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`, as most models write an RMS norm."""
+    for x, scale in ((input, other), (other, input)):
+        total = scale.args[0] if name_of(scale) == "rsqrt" else None
+        mean, eps = total.args if total and name_of(total) == "add" and len(total.args) == 2 else (None, None)
+        if mean is None or name_of(mean) != "mean" or example(eps) is not None:
+            continue
+        given = _bound(lambda input, dim, keepdim=False: None, mean)
+        squared = read_step(given["input"]) if given.get("dim") in (-1, [-1], (-1,)) and given.get("keepdim") else None
+        if squared and (squared.function, *squared.operands) in ((power, x, 2), (operator.mul, x, x)):
+            return Step(Kind.NORM, gw.rms_norm, (_before_widening(x), None, eps))
+    return Step(Kind.ELEMENTWISE, operator.mul, (input, other))
+
+
+def _before_widening(x: Node) -> Node:
+    step = read_step(x)
+    return step.nodes[0] if step and step.kind is Kind.CAST and example(x).dtype is torch.float32 else x
+
+
+# Elementwise operations.
+
+
+def power(x: Any, exponent: int) -> Any:
+    return math.prod([x] * (exponent - 1), start=x)
+
+
+def _pow(input: Node, exponent: object) -> Step | None:
+    whole = next((each for each in (2, 3) if isinstance(exponent, int | float) and each == exponent), None)
+    return Step(Kind.ELEMENTWISE, power, (input, whole)) if whole else None
+
+
+def _clamp(input: Node, min: Any = None, max: Any = None) -> Step:
+    return Step(
+        Kind.ELEMENTWISE, gw.clamp, (input, -math.inf if min is None else min, math.inf if max is None else max)
+    )
+
+
+def _unary(function: Callable[..., Any] | Op) -> Callable[..., Step]:
+    return lambda input, inplace=False: Step(Kind.ELEMENTWISE, function, (input,))
+
+
+def _binary(function: Callable[..., Any] | Op) -> Callable[..., Step]:
+    return lambda input, other: Step(Kind.ELEMENTWISE, function, (input, other))
+
+
+# What changes no value.
+
+
+def same(x: Any, *_: object) -> Any:
+    return x
+
+
+def _cast(input: Node, *_: object, **__: object) -> Step:
+    return Step(Kind.CAST, same, (input,))
+
+
+def _reshape(input: Node, *_: object, **__: object) -> Step:
+    return Step(Kind.RESHAPE, same, (input,))
+
+
+def _dropout(input: Node, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Step | None:
+    return _reshape(input) if not training or _constant(p) == 0 else None
+
+
+def _permute(input: Node, *dims: Any) -> Step:
+    order = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
+    return Step(Kind.PERMUTE, same, (input, tuple(each % len(order) for each in order)))
+
+
+def _transpose(input: Node, dim0: int, dim1: int) -> Step:
+    order = list(range(example(input).ndim))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return _permute(input, order)
+
+
+_AUGMENTED = {
+    f"i{name}": name
+    for name in ("add", "sub", "mul", "truediv", "pow", "matmul", "floordiv", "mod", "and", "or", "xor")
+}
+_READERS: dict[str, Callable[..., Step | None]] = {
+    "linear": _linear,
+    **dict.fromkeys(("matmul", "mm", "bmm"), _matmul),
+    "addmm": _addmm,
+    "getitem": _getitem,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "add": _binary(operator.add),
+    "sub": _binary(operator.sub),
+    "mul": _mul,
+    **dict.fromkeys(("truediv", "div"), _binary(operator.truediv)),
+    "maximum": _binary(gw.maximum),
+    "minimum": _binary(gw.minimum),
+    "neg": _unary(operator.neg),
+    **{each.name: _unary(each) for each in (gw.relu, gw.silu, gw.sigmoid, gw.tanh, gw.exp)},
+    "gelu": lambda input, approximate="none": Step(Kind.ELEMENTWISE, gw.gelu, (input, approximate)),
+    "leaky_relu": lambda input, negative_slope=0.01, inplace=False: Step(
+        Kind.ELEMENTWISE, gw.leaky_relu, (input, negative_slope)
+    ),
+    "pow": _pow,
+    "square": lambda input: _pow(input, 2),
+    **dict.fromkeys(("clamp", "clip"), _clamp),
+    "hardtanh": lambda input, min_val=-1, max_val=1, inplace=False: _clamp(input, min_val, max_val),
+    "relu6": lambda input, inplace=False: _clamp(input, 0, 6),
+    **dict.fromkeys(("to", "type_as", "type", "float", "half", "bfloat16"), _cast),
+    **dict.fromkeys(("view", "reshape", "flatten", "unflatten", "contiguous", "squeeze", "unsqueeze"), _reshape),
+    "dropout": _dropout,
+    "permute": _permute,
+    "transpose": _transpose,
+}

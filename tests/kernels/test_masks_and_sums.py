@@ -1,0 +1,117 @@
+"""Masks of bits, and the sums of a matmul's inputs, in each kernel that has them."""
+
+import numpy as np
+import pytest
+from harness import ARCHS, FUSED, PATHS, Data, laid_out, poisoned
+
+import gemmweave as gw
+
+
+def masked(x, w, mask):
+    z = gw.where(gw.unpackbits(mask, w.shape[-2]), x @ w.mT, -1)
+    return z, gw.packbits(z >= 0)
+
+
+def masked_chain(x, w1, mask, w2):
+    h, bits = masked(x, w1, mask)
+    return h @ w2.T, bits
+
+
+def with_sums(x, gate, up):
+    return (x @ gate.mT) * (x @ up.mT), x.sum(-1), up.sum(-1).to("bf16" if x.dtype.is_fp8 else x.dtype)
+
+
+def bits(data, *shape):
+    return data.random.integers(0, 256, shape, np.uint8)
+
+
+def test_the_meaning_is_numpys(data):
+    x, w, mask = data.integers(5, 8), data.integers(13, 8), bits(data, 5, 4)
+    z, packed = gw.fuse(masked)(x, w, mask)
+    assert np.array_equal(z, np.where(np.unpackbits(mask, -1, 13, "little"), x @ w.T, -1))
+    assert np.array_equal(packed, np.packbits(z >= 0, -1, "little")) and packed.dtype == np.uint8
+    _, of_x, of_w = gw.fuse(with_sums)(x, w, w[::-1])
+    assert np.array_equal(of_x, x.sum(-1)) and np.array_equal(of_w, w[::-1].sum(-1)) and of_w.dtype == np.float16
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    ("n", "layout"), [(256, {}), (96, {}), (77, {"pad": 3, "shift": 1}), (1, {}), (200, {"order": "col"})]
+)
+def test_a_gemm_reads_and_writes_masks(bench, data, arch, n, layout):
+    mask = laid_out(bits(data, 2, 150, -(-n // 8) + 4), **layout)
+    bench.check(masked, data.integers(2, 150, 32), data.integers(n, 32), mask, exact=True, arch=arch, out_layout=layout)
+
+
+@pytest.mark.parametrize("plan", [{"tile_n": 48}, {"tile_n": 96}, {"tile_n": 128, "split_k": 2}])
+def test_masks_in_pieces_of_every_width(bench, data, plan):
+    bench.check(masked, data.integers(70, 256), data.integers(224, 256), bits(data, 70, 28), exact=True, plan=plan)
+
+
+@pytest.mark.parametrize(("arch", "n", "rows"), [("sm_90", 96, 150), ("sm_90", 544, 150), ("sm_80", 45, 1)])
+def test_a_chain_reads_and_writes_masks(bench, data, arch, n, rows):
+    arrays = data.integers(150, 32), data.integers(n, 32, density=0.2), bits(data, rows, 68), data.integers(24, n)
+    bench.check(masked_chain, *arrays, exact=True, arch=arch, plan=FUSED)
+
+
+def test_the_rows_kernel_reads_a_mask(bench, data):
+    def program(x, mask, w):
+        return (x * gw.unpackbits(mask, 45)) @ w.T
+
+    bench.check(
+        program, data.integers(70, 45), bits(data, 70, 6), data.integers(24, 45), exact=True, plan={"cuts": [1]}
+    )
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("order", ["row", "col"])
+def test_a_gemm_sums_its_inputs(bench, data, path, order):
+    arrays = (laid_out(data.integers(*shape), order) for shape in ((2, 200, 136), (168, 136), (2, 168, 136)))
+    bench.check(with_sums, *arrays, exact=True, **path)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("fp16", {"plan": {"schedule": "pingpong", "tile_m": 64, "tile_n": 80, "cluster_m": 2}}),
+        ("bf16", {"plan": {"swap": True, "tile_m": 48}}),
+        ("e4m3", {}),
+        ("e5m2", {"arch": "sm_89"}),
+    ],
+)
+def test_input_sums_in_other_plans(bench, dtype, options):
+    data = Data(dtype=dtype)
+    bench.check(with_sums, *(data.integers(rows, 304) for rows in (130, 176, 176)), exact=True, **options)
+
+
+def test_a_summed_weight_gets_a_gemm_kernel_of_its_own(bench, data):
+    def program(x, w1, w2):
+        return gw.relu(x @ w1) @ w2, w2.sum(0)
+
+    arrays = data.integers(3, 1, 32), data.integers(32, 48, density=0.2), data.integers(48, 40)
+    bench.check(program, *arrays, exact=True)
+    with pytest.raises(gw.UnsupportedError, match="needs an M of 1 or more"):
+        gw.fuse(program)(arrays[0][:0], *arrays[1:])
+
+
+def test_a_narrow_sum_of_nothing_is_zero(bench, data):
+    def program(x, w):
+        return (x @ w.T).sum(0).to("fp16")
+
+    assert not bench.check(program, data.integers(0, 16), data.integers(24, 16), out=poisoned((24,), np.float16)).any()
+
+
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [
+        (lambda x, w, mask: x @ w.T + mask, "mask is uint8"),
+        (lambda x, w, mask: x @ w.T + gw.unpackbits(x, 8), "an argument of uint8"),
+        (lambda x, w, mask: x @ w.T + gw.unpackbits(mask, 65), "has 64 bits in each row"),
+        (lambda x, w, mask: gw.packbits(x @ w.T) + 1, "packbits can only be returned"),
+        (lambda x, w, mask: (x @ w.T).to("uint8"), "use gw.packbits"),
+        (lambda x, w, mask: (x @ w.T).sum(0).to("e4m3"), "a sum is fp32, fp16 or bf16"),
+    ],
+)
+def test_misuse_is_named(data, program, message):
+    with pytest.raises(gw.ProgramError, match=message):
+        gw.fuse(program)(data.normal(4, 8), data.normal(8, 8), bits(data, 4, 8))

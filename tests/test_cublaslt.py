@@ -1,0 +1,160 @@
+"""The 16 epilogues against what cuBLASLt 13.1 gave, and the rest of nvmath-python's contract."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import Data, as_tuple, poisoned, wide
+
+import gemmweave as gw
+from gemmweave.compat import cublaslt
+from gemmweave.compat.cublaslt import Epilog, matmul
+
+REAL = dict(np.load(Path(__file__).parent / "stored" / "cublaslt-epilogues.npz"))
+ARRAYS, SCALARS = [REAL[name] for name in "abc"], {name: float(REAL[name]) for name in ("alpha", "beta")}
+INPUTS = {"BIAS": "bias", "DRELU": "RELU_AUX_BIAS.relu_aux", "DGELU": "GELU_AUX_BIAS.gelu_aux"}
+
+
+def inputs_of(epilog):
+    return {key.rpartition(".")[2]: REAL[key] for word, key in INPUTS.items() if word in epilog.name.split("_")}
+
+
+def real_results(epilog):
+    return {key.partition(".")[2]: value for key, value in REAL.items() if key.startswith(f"{epilog.name}.")}
+
+
+def assert_real(epilog, results):
+    """Two roundings to fp16 may differ by a step. cuBLASLt's approximate tanh adds 2^-11 of what it multiplies."""
+    assert list(results) == list(real_results(epilog))
+    z = np.abs(wide(REAL["BIAS.d" if "BIAS" in epilog.name else "DEFAULT.d"])) * ("GELU" in epilog.name)
+    for key, real in real_results(epilog).items():
+        got = np.asarray(results[key])
+        if key == "relu_aux":
+            np.testing.assert_array_equal(got[:6], real[:6])
+            continue
+        allowed = (
+            2**-10 * np.abs(wide(real)) + 2**-10 * (z if key == "d" else z.sum(-1) if "gelu_b" in key else 0) + 2**-20
+        )
+        assert (got.shape, got.dtype) == (real.shape, real.dtype)
+        assert (np.abs(wide(got) - wide(real)) <= allowed).all(), key
+
+
+def run_program(bench, epilog, runnable):
+    """Into poisoned, column-major outputs. `runnable` makes the function that the bench runs."""
+    fused, keywords = cublaslt.program(epilog), SCALARS | inputs_of(epilog)
+
+    def function(a, b, c, *values):
+        return fused._function(a, b, c, **dict(zip(keywords, values, strict=True)))
+
+    args = (*ARRAYS, *keywords.values())
+    outs = tuple(poisoned(each.shape, each.dtype.numpy, order="col") for each in gw.fuse(function).outputs(*args))
+    results = bench.check(runnable(function, args, outs), *args, out=outs)
+    return dict(zip(real_results(epilog), as_tuple(results), strict=True))
+
+
+def test_the_enum_is_cublaslts():
+    assert cublaslt.MatmulEpilog is Epilog and len(Epilog) == 16
+    assert [Epilog[name] for name in ("RELU_AUX_BIAS", "DRELU_BGRAD", "GELU_AUX", "BGRADB")] == [134, 152, 160, 512]
+
+
+@pytest.mark.parametrize("device", ["auto", "emulator"])
+@pytest.mark.parametrize("epilog", Epilog, ids=lambda each: each.name)
+def test_matmul_gives_the_real_results(epilog, device):
+    results = matmul(*ARRAYS, **SCALARS, epilog=epilog, epilog_inputs=inputs_of(epilog), options={"device": device})
+    d, extras = results if isinstance(results, tuple) else (results, {})
+    assert_real(epilog, {"d": d, **extras})
+    for key, each in {"d": d, **extras}.items():
+        real = real_results(epilog)[key]
+        assert (each.shape, each.strides) == (real.shape, real.strides)
+
+
+@pytest.mark.parametrize("epilog", Epilog, ids=lambda each: each.name)
+def test_each_program_is_one_gemm_with_the_real_results(bench, epilog):
+    assert_real(epilog, run_program(bench, epilog, lambda function, *_: function))
+    kernels = cublaslt.program(epilog).compile(*ARRAYS, **SCALARS, **inputs_of(epilog)).plan.kernels
+    assert [type(each).__name__ for each in kernels] == ["GemmPlan", *["SumsPlan"] * epilog.name.endswith("_BGRAD")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("epilog", Epilog, ids=lambda each: each.name)
+def test_matmul_on_gpu_tensors(torch, epilog):
+    inputs = {name: torch.tensor(each, device="cuda") for name, each in inputs_of(epilog).items()}
+    arrays = (torch.tensor(each, device="cuda") for each in ARRAYS)
+    results = matmul(*arrays, **SCALARS, epilog=epilog, epilog_inputs=inputs)
+    d, extras = results if isinstance(results, tuple) else (results, {})
+    assert_real(epilog, {key: each.cpu().numpy() for key, each in {"d": d, **extras}.items()})
+
+
+@pytest.mark.parametrize("device", ["auto", "emulator"])
+def test_fp8_scales_and_amax_also_where_cublaslt_refuses_them(device):
+    data = Data(dtype="e4m3")
+    a, b, c = data.integers(44, 64), data.integers(24, 64).T, data.integers(44, 24, dtype="bf16")
+    scales = {
+        "a": np.linspace(0.5, 2, 44, dtype=np.float32).round(),
+        "b": np.full(24, 0.25, np.float32),
+        "c": 2,
+        "d": 64,
+    }
+    d, extras = matmul(
+        a,
+        b,
+        c,
+        alpha=0.5,
+        beta=-1,
+        epilog=Epilog.GELU_AUX,
+        epilog_inputs={"aux_quantization_scale": np.float32(4)},
+        quantization_scales=scales,
+        options={"result_type": 28, "result_amax": True, "device": device},
+        preferences={"epilog": {"aux_type": "e5m2", "aux_amax": True}},
+    )
+    z = 0.125 * scales["a"][:, None] * (wide(a) @ wide(b)) - 2 * wide(c)
+    t = z / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z**3)))
+    assert list(extras) == ["gelu_aux", "gelu_aux_amax", "result_amax"] and extras["gelu_aux"].shape == (48, 24)
+    np.testing.assert_allclose(wide(d), np.clip(64 * t, -448, 448), rtol=2**-4, atol=2**-10)
+    np.testing.assert_allclose(wide(extras["gelu_aux"][:44]), 4 * z, rtol=2**-3)
+    np.testing.assert_allclose([extras["gelu_aux_amax"], extras["result_amax"]], [[abs(z).max()], [t.max()]], rtol=1e-5)
+    assert wide(d).max() == 448
+
+
+@pytest.mark.parametrize("device", ["auto", "emulator"])
+def test_batches_vectors_in_place_and_a_beta_of_0(data, device):
+    a, b, options = data.integers(3, 20, 16), data.integers(16, 9), {"device": device}
+    product = wide(a) @ wide(b)
+    d, extras = matmul(a, b, epilog="bgrada", options=options)
+    assert np.array_equal(d, product) and np.array_equal(extras["bgrada"], wide(a).sum(-1, keepdims=True))
+    d, extras = matmul(a, b, epilog="bgradb", options=options)
+    assert np.array_equal(extras["bgradb"], np.broadcast_to(wide(b).sum(0)[:, None], (3, 9, 1)))
+    assert np.array_equal(matmul(a[0, 0], b, options=options), product[0, 0])
+    assert np.array_equal(matmul(a, b[:, 2], options=options), product[..., 2])
+    c = np.full(product.shape, np.nan, np.float16)
+    assert matmul(a, b, c, beta=0, options=options | {"inplace": True}) is c and np.array_equal(c, product)
+    assert np.array_equal(matmul(a, b, c, beta=1, options=options | {"inplace": True}), 2 * product)
+
+
+@dataclasses.dataclass
+class Options:
+    result_amax: bool = False
+    sm_count_target: int = 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"options": {"block_scaling": True}}, "option 'block_scaling' has no meaning"),
+        ({"options": Options(sm_count_target=4)}, "'sm_count_target'"),
+        ({"algorithm": object()}, "argument 'algorithm'"),
+        ({"preferences": {"limit": 4}}, "preference 'limit'"),
+        ({"epilog": 3}, "epilog is 3"),
+        ({"epilog": Epilog.BIAS}, "BIAS needs 'bias'"),
+        ({"epilog_inputs": {"bias": REAL["bias"]}}, "DEFAULT takes no 'bias'"),
+        ({"epilog_inputs": {"bais": 1}}, "did you mean 'bias'"),
+        ({"c": REAL["c"]}, "without beta"),
+        ({"options": {"result_type": 3}}, "result_type"),
+        ({"options": {"inplace": True}}, "c, which is not given"),
+    ],
+)
+def test_what_has_no_meaning_is_refused_by_name(arguments, message):
+    with pytest.raises(gw.ArgumentError, match=message):
+        matmul(*ARRAYS[:2], **arguments)
+    assert "result_amax" in matmul(*ARRAYS[:2], options=Options(result_amax=True))[1]

@@ -1,0 +1,203 @@
+"""What the back end fuses, what it leaves, and that neither changes a result."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import gemmweave as gw
+from gemmweave.torch import explain
+from gemmweave.torch.rewrite import rewrite
+
+EMULATED = {"device": "emulator"}
+
+
+def integers(*shape, device="cpu"):
+    """Sparse and small, so that nothing below rounds."""
+    return (torch.randint(-2, 3, shape) * (torch.rand(shape) < 6 / shape[-1])).to(device, torch.half)
+
+
+def rewritten(function, *inputs, dynamic=None, exact=True):
+    """Checks the rewritten graph against the function. Returns how many matmuls each fused run has."""
+    outcomes = []
+
+    def without_inductor(module, _):
+        outcomes.extend(rewrite(module, EMULATED))
+        return module
+
+    copies = [each.clone() for each in inputs]
+    got = torch.compile(function, backend=without_inductor, fullgraph=True, dynamic=dynamic)(*copies)
+    originals = [each.clone() for each in inputs]
+    tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 4e-3, "atol": 2e-2}
+    torch.testing.assert_close((got, copies), (function(*originals), originals), **tolerance, check_stride=True)
+    return [len(each.matmuls) for each in outcomes if each.compiled]
+
+
+def rms(x, eps=1e-6):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def halves(x, w, v, b):
+    gate, up = functional.linear(x, torch.cat([w, v]), torch.cat([b, b])).chunk(2, dim=-1)
+    return (gate.relu() * up) @ v
+
+
+def in_place(x, w, v, b):
+    h = functional.relu(x @ w.T, inplace=True)
+    h += b
+    return h.clamp_(-4, 4) @ v
+
+
+def mutates_an_input(x, w, v, b):
+    h = x @ w.T + b
+    w.mul_(2)
+    return h.relu() + (x @ w.T).relu()
+
+
+def mutates_a_shared_value(x, w, v, b):
+    h = (x @ w.T).relu()
+    alias = h.view(-1, 32)
+    alias += b
+    return h @ v, alias
+
+
+def channels_first(x, w, v, b):
+    return (x @ w.T).relu().permute(0, 2, 1) * b[:, None] + x.transpose(1, 2)
+
+
+def reads_early(x, w, v, b):
+    h = (x @ w.T).relu()
+    early = h.flip(0)
+    return (h @ v).relu(), early
+
+
+def leaves_and_returns(x, w, v, b):
+    h = (x @ w.T).relu()
+    return (h.flip(0) @ v).relu() + h
+
+
+FORMS = {
+    "an mlp with a residual": (lambda x, w, v, b: x + functional.linear(x, w, b).relu() @ v, [2]),
+    "a bare layer": (lambda x, w, v, b: functional.linear(x, w, b), []),
+    "reshapes": (lambda x, w, v, b: torch.addmm(b, x.view(-1, 32), w).view(3, 5, 32).relu().flatten(0, 1) @ v, [2]),
+    "a reshape of the channels": (lambda x, w, v, b: (x @ w).relu().view(3, 10, 16) + 1, [1]),
+    "a gate": (lambda x, w, v, b: functional.hardtanh(x @ w, -2, 2) * (x @ v) / 2 - b, [2]),
+    "a partial broadcast": (lambda x, w, v, b: (x @ w).relu() + x[:1], [1]),
+    "a value for each row": (lambda x, w, v, b: (x @ w) * x[..., :1], [1]),
+    "a batch of weights": (lambda x, w, v, b: (x @ x.mT).relu(), []),
+    "fp32": (lambda x, w, v, b: (x.float() @ w.float()).relu(), []),
+    "an alpha": (lambda x, w, v, b: torch.add((x @ w).relu(), x, alpha=2), [1]),
+    "halves": (halves, [3]),
+    "in place": (in_place, [2]),
+    "mutates an input": (mutates_an_input, [1, 1]),
+    "mutates a shared value": (mutates_a_shared_value, [1]),
+    "channels first": (channels_first, [1]),
+    "reads early": (reads_early, [2]),
+    "leaves and returns": (leaves_and_returns, [1, 1]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", FORMS)
+def test_a_form(name, dynamic):
+    function, runs = FORMS[name]
+    assert (
+        rewritten(function, integers(3, 5, 32), integers(32, 32), integers(32, 32), integers(32), dynamic=dynamic)
+        == runs
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, b: functional.gelu(functional.layer_norm(x, (32,), b, b) @ w),
+        lambda x, w, b: functional.silu((b * rms(x)) @ w),
+        lambda x, w, b: functional.rms_norm(x @ w + x, [32], b, 1e-3),
+        lambda x, w, b: torch.tanh(0.1 * torch.pow(x @ w, 3.0)),
+    ],
+)
+def test_norms_and_activations_are_part_of_the_run(function):
+    inputs = torch.randn(7, 32).half(), torch.randn(32, 32).half() / 6, torch.randn(32).half()
+    assert rewritten(function, *inputs, exact=False) == [1]
+    report = explain(function, *inputs, options=EMULATED)
+    assert "_norm(" in report or "tanh(" in report
+
+
+def mlp(device):
+    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Softmax(-1), nn.Linear(32, 8)).to(device)
+
+
+def test_explain_says_what_fused_what_did_not_and_why():
+    model, x = mlp("cpu").half(), torch.randn(9, 32).half()
+    report = explain(model, x, options=EMULATED)
+    assert report.startswith("2 of 3 matmuls are fused.")
+    assert "32 -> 64, 64 -> 32" in report and "gelu(" in report and "in 0 + 2" in report
+    assert "nothing to fuse with it, so cuBLAS is as fast\n  in 4" in report
+    assert "it is on cpu" in explain(model, x)
+    assert "torch.float32; use float16" in explain(mlp("cpu"), x.float(), options=EMULATED)
+    with torch.enable_grad():
+        assert "needs a gradient" in explain(model, x, options=EMULATED)
+    assert "needs sm_80" in explain(model.bfloat16(), x.bfloat16(), options=EMULATED | {"arch": "sm_75"})
+
+
+def test_autocast_and_any_batch_size_with_one_graph(place):
+    (device, options), model = place, mlp(place[0])
+    compiled = torch.compile(model, backend="gemmweave", options=options, dynamic=True)
+    with torch.autocast(device, torch.bfloat16), torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (9, 300, 2):
+            x = torch.randn(rows, 3, 32, device=device)
+            torch.testing.assert_close(compiled(x), model(x), rtol=2**-6, atol=2**-9)
+    with torch.autocast(device, torch.bfloat16):
+        assert explain(model, x, options=options).startswith("2 of 3")
+
+
+def test_training_still_gets_its_gradients():
+    model, x = mlp("cpu").bfloat16(), torch.randn(9, 32).bfloat16()
+    with torch.enable_grad():
+        compiled = torch.compile(model, backend="gemmweave", options=EMULATED)
+        got, wanted = (torch.autograd.grad(each(x).sum(), model[4].weight)[0] for each in (compiled, model))
+    torch.testing.assert_close(got, wanted, rtol=2**-6, atol=2**-9)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_see_new_inputs():
+    model = mlp("cuda").half()
+    compiled = torch.compile(model, backend="gemmweave", mode="reduce-overhead")
+    for _ in range(4):
+        x = torch.randn(500, 32, device="cuda").half()
+        torch.testing.assert_close(compiled(x), model(x), rtol=2**-9, atol=2**-10)
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+def scaled(x, w, scale=1.0, bias=None, *, both=False):
+    y = gw.relu(x @ w.T) * scale
+    y = y if bias is None else y + bias
+    return (y.T, y.sum(-1)) if both else y
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_fused_function_causes_no_graph_break(place, backend):
+    device, options = place
+    fused, w = gw.fuse(scaled, **options), integers(24, 32, device=device)
+    ahead = fused.compile(gw.Spec((5, 32), "fp16"), gw.Spec((24, 32), "fp16"))
+
+    def function(x, out):
+        transposed, sums = fused(x + 1, w, 0.5, both=True)
+        fused(x, w, bias=w[:, 0], out=out)
+        return transposed.T * 2 + ahead(x, w), sums
+
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (5, 70):
+            x, outs = integers(rows, 32, device=device), [integers(rows, 24, device=device) for _ in range(2)]
+            torch.testing.assert_close((compiled(x, outs[0]), outs[0]), (function(x, outs[1]), outs[1]), rtol=0, atol=0)
+
+
+def test_a_fused_function_still_refuses_gradients_and_is_called_from_c():
+    fused, w = gw.fuse(scaled), integers(24, 32).requires_grad_()
+    with torch.enable_grad(), pytest.raises(gw.ArgumentError, match="requires a gradient"):
+        torch.compile(lambda x: fused(x, w), backend="eager")(integers(5, 32))
+    with pytest.raises(gw.ArgumentError) as refusal:
+        fused(1, 2)
+    assert "_call" not in [entry.name for entry in refusal.traceback]
