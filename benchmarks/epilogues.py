@@ -3,6 +3,8 @@
 import argparse
 import statistics
 import sys
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,11 +12,11 @@ import torch
 from nvmath.linalg.advanced import Matmul, MatmulEpilog
 
 from benchmarks.forms import BF16, normal, weight
-from benchmarks.measure import ROUNDS, Captured
+from benchmarks.measure import PAUSE, ROUNDS
 from benchmarks.workloads import ALLOWANCE
 from gemmweave.compat.cublaslt import Epilog, matmul
 
-COPIES = 4
+COPIES, CALLS, TURNS = 4, 8, 9
 Tensors = list[torch.Tensor]
 
 
@@ -27,13 +29,15 @@ def operands(epilog: Epilog, m: int, n: int, k: int) -> tuple[Tensors, list[str]
         inputs["relu_aux"] = torch.randint(256, (n, m // 8), dtype=torch.uint8, device="cuda").T
     if "DGELU" in words:
         inputs["gelu_aux"] = normal(n, m, dtype=BF16).T
-    return [weight(m, k, BF16), normal(n, k, dtype=BF16).T, *inputs.values()], list(inputs)
+    a, b = weight(m, k, BF16), normal(n, k, dtype=BF16).T
+    if epilog in (Epilog.BGRADA, Epilog.BGRADB):  # cuBLASLt has these only as a weight's gradient lays them out
+        a, b = a.T.contiguous().T, b.contiguous()
+    return [a, b, *inputs.values()], list(inputs)
 
 
-def flat(results: Any) -> tuple[torch.Tensor, ...]:
-    """Transposed, so that each is contiguous."""
+def flat(results: Any) -> Tensors:
     d, extras = results if isinstance(results, tuple) else (results, {})
-    return tuple(each.T if each.ndim == 2 and not each.is_contiguous() else each for each in (d, *extras.values()))
+    return [d, *extras.values()]
 
 
 def ours(epilog: Epilog, keys: list[str], a: Any, b: Any, *inputs: Any) -> Any:
@@ -41,7 +45,7 @@ def ours(epilog: Epilog, keys: list[str], a: Any, b: Any, *inputs: Any) -> Any:
 
 
 def theirs(epilog: Epilog, keys: list[str], copies: list[Tensors]) -> Any:
-    """The fastest of cuBLASLt's algorithms, planned for each copy. None if it has none."""
+    """The fastest of cuBLASLt's algorithms, planned for each copy."""
     plans, best = {}, None
     for a, b, *inputs in copies:
         plans[a.data_ptr()] = plan = Matmul(a, b)
@@ -50,14 +54,26 @@ def theirs(epilog: Epilog, keys: list[str], copies: list[Tensors]) -> Any:
         if best is None:
             plan.autotune(iterations=5)
             best = list(plan.algorithms[:1])
-    return lambda a, *_: flat(plans[a.data_ptr()].execute(stream=torch.cuda.current_stream()))
+    return lambda a, *_: flat(plans[a.data_ptr()].execute())
+
+
+def microseconds(function: Callable[..., Any], copies: list[Tensors]) -> float:
+    """Without a graph, which nvmath-python does not promise to allow. The host stays ahead of calls this long."""
+    torch.cuda.synchronize()
+    time.sleep(PAUSE)
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(TURNS + 1)]
+    for event in events:
+        for call in range(CALLS):
+            function(*copies[call % COPIES])
+        event.record()
+    events[-1].synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / CALLS
 
 
 def mismatches(got: Tensors, wanted: Tensors) -> int:
     """Each may be a step of bf16 off, at the size of the typical element too. A mask may differ where Z is about 0."""
     wrong = 0
     for mine, other in zip(got, wanted, strict=True):
-        mine = mine if mine.stride() == other.stride() and mine.shape == other.shape else mine.T
         if mine.dtype is torch.uint8:
             wrong += max(0, int((mine != other).sum()) - mine.numel() // 10_000)
         else:
@@ -75,10 +91,10 @@ def main() -> int:
     for epilog in [Epilog[name] for name in options.epilogues] or Epilog:
         made = [operands(epilog, *options.mnk) for _ in range(COPIES)]
         copies, keys = [tensors for tensors, _ in made], made[0][1]
-        contenders = [Captured(each, copies) for each in (partial(ours, epilog, keys), theirs(epilog, keys, copies))]
-        rounds = [[each.microseconds() for each in contenders] for _ in range(ROUNDS)]
+        contenders = [partial(ours, epilog, keys), theirs(epilog, keys, copies)]
+        rounds = [[microseconds(each, copies) for each in contenders] for _ in range(ROUNDS)]
         mine, other = map(statistics.median, zip(*rounds, strict=True))
-        wrong = mismatches(*(list(each.results) for each in contenders))
+        wrong = mismatches(*(each(*copies[-1]) for each in contenders))
         verdict = f"WRONG in {wrong}" if wrong else "pass" if mine <= ALLOWANCE * other else "FAIL"
         print(f"| {epilog.name} | {mine:.0f} | {other:.0f} | {mine / other:.2f}: {verdict} |", flush=True)
         failed |= bool(wrong)

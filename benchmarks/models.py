@@ -41,6 +41,12 @@ MODELS: dict[str, Callable[[], tuple[Any, torch.Tensor]]] = {
 }
 
 
+def call(model: Any, x: torch.Tensor) -> Any:
+    """BERT gets a mask, as its users give one. Without, the compiled model's attention is three times slower."""
+    masked = type(getattr(model, "config", None)).__name__ == "BertConfig"
+    return model(x, attention_mask=torch.ones_like(x)) if masked else model(x)
+
+
 def output(result: Any) -> torch.Tensor:
     return getattr(result, "last_hidden_state", result).float()
 
@@ -51,24 +57,24 @@ def prepare(name: str) -> tuple[dict[str, Any], torch.Tensor, dict[str, float]]:
     with torch.device("cuda"):
         model, x = MODELS[name]()
     model = model.eval().bfloat16()
-    wanted = output(copy.deepcopy(model).float()(x.float() if x.is_floating_point() else x))
+    wanted = output(call(copy.deepcopy(model).float(), x.float() if x.is_floating_point() else x))
     contenders = {
         "gemmweave": torch.compile(model, backend=backend),
         "torch.compile": torch.compile(model),
         "eager": model,
     }
-    errors = {key: float((output(each(x)) - wanted).norm() / wanted.norm()) for key, each in contenders.items()}
+    errors = {key: float((output(call(each, x)) - wanted).norm() / wanted.norm()) for key, each in contenders.items()}
     return contenders, x, errors
 
 
 def milliseconds(model: Any, x: torch.Tensor) -> float:
     """By the host's clock, so that its work counts too."""
-    model(x)
+    call(model, x)
     torch.cuda.synchronize()
     time.sleep(PAUSE)
     started = time.perf_counter()
     for _ in range(CALLS):
-        model(x)
+        call(model, x)
     torch.cuda.synchronize()
     return (time.perf_counter() - started) * 1000 / CALLS
 

@@ -193,3 +193,13 @@ def test_absmax_ignores_padding_and_keeps_nan(bench, swap):
     assert bench.check(program, x, w, plan={"swap": swap}) == 4
     x[7, 1] = np.nan
     assert np.isnan(bench.check(program, x, w, plan={"swap": swap}))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+@pytest.mark.parametrize(("n", "pad"), [(256, 0), (200, 0), (100, 4), (98, 0), (99, 0), (48, 0)])
+def test_a_residual_in_runs_of_every_length(bench, data, arch, n, pad):
+    def program(x, w, c):
+        return x @ w.T + c
+
+    c = laid_out(data.normal(150, n, scale=30), pad=pad)
+    bench.check(program, data.integers(150, 32), data.integers(n, 32), c, exact=True, arch=arch)

@@ -69,12 +69,18 @@ class KernelFile(Outline):
         layout = self._plan.problem.layouts[port]
         return layout.order == "row" and layout.alignment >= alignment
 
-    def load_matrix(self, operand: Operand, swapped: bool = False) -> str:
+    def run_of(self, operand: Operand) -> int:
+        """How many of its elements a lane loads at a time."""
+        for run in (8, 4, 2) if operand.dtype.size == 2 else (2,):
+            if operand.width % run == 0 and self.contiguous(operand, run * operand.dtype.size):
+                return run
+        return 1
+
+    def load_matrix(self, operand: Operand) -> str:
         if isinstance(operand, Bits):
             words = literal(self.contiguous(operand, 4) and operand.width % 32 == 0)
             return f"gw::load_bits</*Words=*/{words}>({self.parameters.tensor(operand)}, at)"
-        paired = self.contiguous(operand, 2 * operand.dtype.size) and operand.width % 2 == 0 and not swapped
-        return f"gw::load_matrix</*Paired=*/{literal(paired)}>({self.parameters.tensor(operand, swapped)}, at)"
+        return f"gw::load_matrix</*Run=*/{self.run_of(operand)}>({self.parameters.tensor(operand)}, at)"
 
     def moments_of(self, norm: Norm) -> str:
         return self.names.give((norm, "moments"), "moments")

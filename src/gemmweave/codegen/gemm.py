@@ -1,6 +1,6 @@
 """The source of a gemm kernel."""
 
-from gemmweave.codegen.file import KernelFile, call_with, closure, copy_type, indent, tile_type
+from gemmweave.codegen.file import KernelFile, call_with, closure, copy_type, indent, literal, tile_type
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.codegen.wgmma import Shape
 from gemmweave.ir.graph import Bits, Node, Operand, Output
@@ -99,9 +99,11 @@ class _GemmFile(KernelFile):
             fetches.append(f"gw::prefetch_bits({tensor}, tiles.mine());")
             return self.load_matrix(operand)
         if by_row and by_col:
-            if self.plan.problem.layouts[operand].order == ("col" if swap else "row"):
-                fetches.append(f"gw::prefetch_matrix({tensor}, tiles.mine());")
-            return self.load_matrix(operand, swap)
+            contiguous = literal(self.plan.problem.layouts[operand].order == ("col" if swap else "row"))
+            run = 1 if swap else self.run_of(operand)
+            constants = f"/*Contiguous=*/{contiguous}, /*Run=*/{run}, Plan::piece, /*Growth=*/{self.plan.growth}"
+            fetches.append(f"auto {name} = gw::fetch_matrix<{constants}>({tensor}, tiles.mine());")
+            return f"{name}.read(at)"
         kind = "columns" if by_col else "rows" if by_row else "one"
         fetches.append(f"const auto {name} = gw::fetch_{kind}({tensor}, tiles.mine());")
         return name if kind == "one" else f"{name}.read(at)"

@@ -109,9 +109,9 @@ def program(
             "gelu_aux_amax": lambda: gw.absmax(z),
             "result_amax": lambda: gw.absmax(d),
         } | dict.fromkeys(("drelu_bgrad", "dgelu_bgrad"), lambda: d.sum(-2).to(wide_type))
-        results: Any = namedtuple("Results", ["d", *keys])  # type: ignore[misc]
+        results = namedtuple("Results", ["d", *keys])  # type: ignore[misc]
         result = _scaled(d, scale_d).to(d_type).mT
-        return results(result, *(extras[key]() for key in keys)) if keys else result
+        return results._make([result, *(extras[key]() for key in keys)]) if keys else result
 
     function.__name__ = f"matmul_{epilog.name.lower()}"
     return gw.fuse(function, **options)
@@ -210,10 +210,10 @@ def _scaled(value: Any, *scales: Any) -> Any:
 
 def _gelu_slope(x: Any) -> Any:
     """GELU is x times the sigmoid of u(x). Beyond 20 its slope is 0 or 1, and x cubed could overflow."""
-    x = gw.clamp(x, -20, 20)
+    square = gw.minimum(x * x, 400)
     linear, cubic = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
-    sigmoid = gw.sigmoid(x * (linear + cubic * (x * x)))
-    return sigmoid + (sigmoid - sigmoid * sigmoid) * (x * (linear + 3 * cubic * (x * x)))
+    sigmoid = gw.sigmoid(x * (linear + cubic * square))
+    return sigmoid + (sigmoid - sigmoid * sigmoid) * (x * (linear + 3 * cubic * square))
 
 
 def _check_inputs(epilog: Epilog, inputs: Mapping[str, Any]) -> None:

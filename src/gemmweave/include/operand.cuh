@@ -18,28 +18,75 @@ GW_DEVICE RowValues<Rows> load_rows(const Tensor<T>& from, Patch<Rows, Cols> pat
   return values;
 }
 
-// An operand of the patch's own shape. If Paired, its rows are contiguous, aligned pairs of elements.
-template <bool Paired, class T, int Rows, int Cols>
-GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols> patch) {
-  const i64 step = Paired ? 1 : from.col_stride;
-  Vector<T, 2> pairs[Rows / 16][Cols / 4] = {};
+// An operand of the patch's own shape, as it arrives. Nothing waits for memory before `widened`.
+//
+// A lane loads Run adjacent elements at a time. Above 1, rows are contiguous, aligned multiples of that. From 4 on,
+// which takes 16-bit elements, a row's four lanes load whole sectors and trade them afterwards.
+template <int Run, class T, int Rows, int Cols>
+class Arriving {
+  static constexpr int run = Run == 8 && Cols % 32 ? 4 : Run, pairs_a_run = (run + 1) / 2;
+  using Pair = Vector<T, 2>;
+  using Word = typename Choose<(run > 1 && sizeof(T) == 2), u32, Pair>::Type;  // two neighbours in a row
+
+ public:
+  GW_DEVICE void load(const Tensor<T>& from, Patch<Rows, Cols> patch) {
+    const i64 step = run > 1 ? 1 : from.col_stride;
+    const int own = run == 8 ? 8 * (lane() & 3) : 2 * (lane() & 3) + (run == 4 && lane() & 1 ? 6 : 0);
 #pragma unroll
-  for (int strip = 0; strip < Rows / 16; ++strip) {
+    for (int r = 0; r < Rows / 8; ++r) {
+      const int row = patch.row_of(r / 2, 2 * (r % 2));
+      const T* const line = from.data + patch.batch * from.batch_stride + row * from.row_stride;
 #pragma unroll
-    for (int i = 0; i < Cols / 2; i += 2) {
-      const int row = patch.row_of(strip, i), col = patch.col_of(i);
-      const T* source = from.data + patch.batch * from.batch_stride + row * from.row_stride + col * step;
-      Vector<T, 2>& pair = pairs[strip][i / 2];
-      if (row >= patch.rows || (!patch.looped && col >= patch.cols)) continue;
-      if constexpr (Paired) {
-        pair = ptx::load_global(reinterpret_cast<const Vector<T, 2>*>(source));
-      } else {
-        pair.at[0] = ptx::load_global(source);
-        if (col + 1 < patch.cols) pair.at[1] = ptx::load_global(source + step);
+      for (int block = 0; block < Cols / 8; block += pairs_a_run) {
+        const int col = patch.col + 8 * block + own;
+        Vector<Word, pairs_a_run> loaded = {};
+        if (row < patch.rows && (patch.looped || col < patch.cols)) {
+          if constexpr (run > 1) loaded = ptx::load_global(reinterpret_cast<const decltype(loaded)*>(line + col));
+          if constexpr (run == 1) {
+            loaded.at[0].at[0] = ptx::load_global(line + col * step);
+            if (col + 1 < patch.cols) loaded.at[0].at[1] = ptx::load_global(line + (col + 1) * step);
+          }
+        }
+#pragma unroll
+        for (int p = 0; p < pairs_a_run; ++p) words_[r][block + p] = loaded.at[p];
       }
     }
   }
-  return Values<Rows, Cols>::from([&](int strip, int i) { return ptx::widen(pairs[strip][i / 2].at[i % 2]); });
+
+  GW_DEVICE Values<Rows, Cols> widened() {
+    if constexpr (run >= 4) trade(1);
+    if constexpr (run == 8) trade(2);
+    return Values<Rows, Cols>::from(
+        [&](int strip, int i) { return element(words_[2 * strip + i / 2 % 2][i / 4], i % 2); });
+  }
+
+ private:
+  // One step of a transposition among four lanes: each gives a partner the half of its words that it wants.
+  GW_DEVICE void trade(int distance) {
+    const bool upper = lane() & distance;
+#pragma unroll
+    for (auto& row : words_) {
+#pragma unroll
+      for (int w = 0; w < Cols / 8; ++w) {
+        if (w & distance) continue;
+        const u32 traded = ptx::shuffle(upper ? row[w] : row[w | distance], lane() ^ distance);
+        row[w] = upper ? traded : row[w];
+        row[w | distance] = upper ? row[w | distance] : traded;
+      }
+    }
+  }
+
+  static GW_DEVICE float element(Pair pair, int which) { return ptx::widen(pair.at[which]); }
+  static GW_DEVICE float element(u32 word, int which) { return ptx::widen(T{u16(word >> 16 * which)}); }
+
+  Word words_[Rows / 8][Cols / 8];
+};
+
+template <int Run, class T, int Rows, int Cols>
+GW_DEVICE Values<Rows, Cols> load_matrix(const Tensor<T>& from, Patch<Rows, Cols> patch) {
+  Arriving<Run, T, Rows, Cols> operand;
+  operand.load(from, patch);
+  return operand.widened();
 }
 
 // Asks L2 for Cols columns of a patch's rows, which must be contiguous.

@@ -31,6 +31,15 @@ constexpr bool same = false;
 template <class A>
 constexpr bool same<A, A> = true;
 
+template <bool First, class A, class B>
+struct Choose {
+  using Type = A;
+};
+template <class A, class B>
+struct Choose<false, A, B> {
+  using Type = B;
+};
+
 template <class T>
 struct Unreferenced {
   using Type = T;

@@ -75,11 +75,44 @@ GW_DEVICE ColumnOperand<T, Cols> fetch_columns(const Tensor<T>& from, WarpTile<S
   return operand;
 }
 
-// A whole matrix does not fit in registers beside the sums, so it only comes as far as L2.
-template <class T, int Strips, int Cols, int Pitch>
-GW_DEVICE void prefetch_matrix(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) {
+// A whole matrix does not fit in registers beside the sums. So its pieces are loaded ahead of the epilogue, and with a
+// Growth of 2 ever further ahead, into the registers of the sums that are done with.
+template <int Run, int Piece, int Growth, class T, int Strips, int Cols, int Pitch>
+class MatrixOperand {
+  static constexpr int across = Cols / Piece, count = Strips * across;
+
+ public:
+  GW_DEVICE MatrixOperand(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) : from_(from), tile_(tile) {
+    load(0);
+  }
+
+  // The pieces must be read in order.
+  GW_DEVICE Values<16, Piece> read(Patch<16, Piece> patch) {
+    const int index = patch.strip * across + patch.first / Piece, last = Growth * index + 1;
 #pragma unroll
-  for (int strip = 0; strip < Strips; ++strip) prefetch_patch<Cols>(from, tile.strip(strip));
+    for (int ahead = 1; ahead < count; ++ahead) {
+      if (last - Growth < ahead && ahead <= last) load(ahead);
+    }
+    return pieces_[index].widened();
+  }
+
+ private:
+  GW_DEVICE void load(int index) {
+    pieces_[index].load(from_, tile_.strip(index / across).template columns<Piece>(index % across * Piece));
+  }
+
+  const Tensor<T>& from_;
+  const WarpTile<Strips, Cols, Pitch> tile_;
+  Arriving<Run, T, 16, Piece> pieces_[count];
+};
+
+// If Contiguous, along its rows, all of it comes as far as L2 at once.
+template <bool Contiguous, int Run, int Piece, int Growth, class T, int Strips, int Cols, int Pitch>
+GW_DEVICE MatrixOperand<Run, Piece, Growth, T, Strips, Cols, Pitch> fetch_matrix(const Tensor<T>& from,
+                                                                                 WarpTile<Strips, Cols, Pitch> tile) {
+#pragma unroll
+  for (int strip = 0; Contiguous && strip < Strips; ++strip) prefetch_patch<Cols>(from, tile.strip(strip));
+  return {from, tile};
 }
 
 template <int Strips, int Cols, int Pitch>

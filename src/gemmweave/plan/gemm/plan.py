@@ -128,15 +128,21 @@ class GemmPlan(KernelPlan):
     def piece(self) -> int:
         """Columns that go through the epilogue at a time."""
         assert self.warp_tile
-        crowded = self.sums[0] * self.sums[1] > 352 or self._matrix_operands > 1
+        crowded = self.sums[0] * self.sums[1] > 352 - 48 * bool(self._matrix_bytes) or self._matrix_bytes > 2
         return next(cols for cols in (64, 32, 16)[crowded:] if self.warp_tile[1] % cols == 0)
 
     # Registers.
 
     @property
-    def _matrix_operands(self) -> int:
+    def _matrix_bytes(self) -> int:
+        """Of the operands that have a value for each element."""
         operands = (each for each in self.stage.operands if not isinstance(each, Bits))
-        return sum(each.width > 1 and self.problem.graph.by_row(each) for each in operands)
+        return sum(each.dtype.size for each in operands if each.width > 1 and self.problem.graph.by_row(each))
+
+    @property
+    def growth(self) -> int:
+        """Pieces of those that are loaded for each piece of sums, whose registers they take."""
+        return 2 if self._matrix_bytes <= 2 * self.weights else 1
 
     @cached_property
     def registers(self) -> int:
@@ -149,7 +155,8 @@ class GemmPlan(KernelPlan):
         mainloop += 0 if self.problem.gpu.has_wgmma else 8 * strips + cols // 2  # two steps of both operands
         mainloop += 0 if self.specialised else 20
         mainloop += sum(8 + 2 * ceil_div(each.tile.rows, 16 * self.warps_a_tile) for each in self.summed_feeds.values())
-        epilogue = self.piece // 4 * (len(self.stage.results) - 1 + self._matrix_operands) + 8
+        mainloop += self.piece // 8 * self._matrix_bytes
+        epilogue = self.piece // 4 * (len(self.stage.results) - 1 + self._matrix_bytes) + 8 * (not self._matrix_bytes)
         return strips * cols // 2 + vectors + max(mainloop, epilogue) + BOOKKEEPING_REGISTERS
 
     @property
