@@ -124,6 +124,15 @@ def test_norms_and_activations_are_part_of_the_run(function):
     assert "_norm(" in report or "tanh(" in report
 
 
+def test_a_norm_stays_outside_if_runs_with_other_rows_read_it():
+    def function(x, w, one):
+        normal = functional.layer_norm(one, (32,))
+        return (normal @ w).relu(), (x @ w).relu() + normal
+
+    inputs = torch.randn(7, 32).half(), torch.randn(32, 32).half() / 6, torch.randn(1, 32).half()
+    assert rewritten(function, *inputs, exact=False) == [1, 1]
+
+
 def mlp(device):
     return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Softmax(-1), nn.Linear(32, 8)).to(device)
 

@@ -11,8 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import gemmweave as gw
 from gemmweave.api.torch_operator import ARRAY, CALL, name_call, spec_of
+from gemmweave.torch.axes import Order, has_one_row
 from gemmweave.torch.report import Outcome
-from gemmweave.torch.runs import Order, Run, Search, rows_of
+from gemmweave.torch.runs import Run, Search
 from gemmweave.torch.steps import Kind, example, same
 
 _functions: dict[str, gw.Fused] = {}  # by their text, so that like layers share their kernels
@@ -115,8 +116,8 @@ class _Program:
         dtype = dtype if kind is Kind.MATMUL and place < 2 else tensor.dtype  # which differ under autocast
         if kind is Kind.ELEMENTWISE:
             channels = ([1] * (len(order) - tensor.ndim) + list(tensor.shape))[order[-1]]
-            shared = all(statically_known_true(size == 1) for size in rows_of(operand, user, order))
-            given = Input(operand, (*[-1] * (not shared), int(channels)), dtype, order)
+            rows = () if has_one_row(operand, user, order) else (-1,)
+            given = Input(operand, (*rows, int(channels)), dtype, order)
         elif place == 0:
             given = Input(operand, (-1, int(tensor.shape[-1])), dtype, tuple(range(tensor.ndim)))
         else:
