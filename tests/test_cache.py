@@ -89,6 +89,25 @@ def test_the_parts_of_a_key_do_not_run_together(folder):
     assert [cached(["ab", "c"], lambda: b"1"), cached(["a", "bc"], lambda: b"2")] == [b"1", b"2"]
 
 
+def test_the_entries_used_longest_ago_go_and_the_users_files_stay(folder, monkeypatch):
+    monkeypatch.setenv("GEMMWEAVE_CACHE_MB", "1")
+    folder.mkdir(parents=True)
+    (folder / "weights.bin").write_bytes(bytes(2 << 20))
+    built = []
+    for key in "abcadacb":  # three fit
+        cached([key], lambda key=key: built.append(key) or bytes(300_000))
+        for entry in folder.iterdir():  # a file's clock may be too coarse to tell these apart
+            os.utime(entry, (0, entry.stat().st_mtime - 10))
+    assert "".join(built) == "abcdb"
+    assert len(list(folder.iterdir())) == 4 and (folder / "weights.bin").exists()
+
+
+def test_a_bound_that_is_no_number(folder, monkeypatch):
+    monkeypatch.setenv("GEMMWEAVE_CACHE_MB", "2 GB")
+    with pytest.raises(gw.ArgumentError, match="GEMMWEAVE_CACHE_MB is '2 GB'"):
+        cached(["key"], bytes)
+
+
 def test_where_the_cache_is(folder, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "/xdg")
     monkeypatch.setenv("HOME", "/home/someone")

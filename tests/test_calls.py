@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -224,6 +225,21 @@ def test_no_array_is_kept_alive(convert):
     del arrays
     gc.collect()
     assert [each() for each in references] == [None] * 8
+
+
+def test_calls_with_a_changing_m_keep_no_objects(convert):
+    fused = gw.fuse(lambda x, w, c: (x @ w.T + c).sum(-2), device="emulator")  # with a workspace
+    x, w, c = map(convert, operands(16))
+
+    def objects_after(calls):
+        for call in range(calls):
+            fused(x[: 2 + call % 15], w, c[: 2 + call % 15])
+        gc.collect()
+        sys._clear_type_cache()  # which keeps up to 4096 of the names that C looked up
+        return sys.getallocatedblocks()
+
+    before = objects_after(100)
+    assert objects_after(1000) - before < 200
 
 
 def test_threads_share_one_function_while_it_learns():

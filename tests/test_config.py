@@ -11,9 +11,9 @@ from itertools import pairwise
 import ml_dtypes
 import numpy as np
 import pytest
+from fuzzing import FUZZ, damaged, texts
 from harness import wide
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from programs import chain_specs
 
 import gemmweave as gw
@@ -304,50 +304,18 @@ def test_what_is_no_file(tmp_path):
 
 # Any input at all
 
-WORDS = [*sorted(set(re.findall(r'"(\w+)"', CLEAN))), "version", "Swiglu", "Relu", "e4m3", "bf16", "fp32", "1e999"]
-TEXT = st.sampled_from(WORDS) | st.text(st.sampled_from('a0_ "\\\n\0\ud800\u00b2\u0663'), max_size=4)
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXT, inner, max_size=3),
-    max_leaves=6,
-)
-FUZZ = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+TEXT = texts(CLEAN, "version", "Swiglu", "Relu", "e4m3", "bf16", "fp32", "1e999")
 
 
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(value[key])
-
-
-def load_and_trace(folder, content):
-    """Lets anything through but gemmweave's own errors."""
-    path = folder / "fuzzed.json"
+@settings(FUZZ, max_examples=600)
+@given(damaged(CLEAN, TEXT))
+def test_any_damage_gives_a_chain_or_a_config_error(tmp_path_factory, content):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.json"
     path.write_bytes(content)
     with suppress(gw.ConfigError):
         chain = read_config(path)
         # What the reader accepts must be a program.
         assert len(gw.load(path)._graph(*chain.specs().values()).matmuls) >= len(chain.layers)
-
-
-@FUZZ
-@given(st.data())
-def test_any_value_in_any_place_gives_a_chain_or_a_config_error(tmp_path_factory, draws):
-    config = json.loads(CLEAN)
-    spots = list(places(config))
-    parent, key = spots[draws.draw(st.integers(0, len(spots) - 1))]
-    if isinstance(parent, dict) and draws.draw(st.booleans()):
-        parent[draws.draw(TEXT)] = parent.pop(key)
-    else:
-        parent[key] = draws.draw(VALUES)
-    load_and_trace(tmp_path_factory.getbasetemp(), json.dumps(config).encode())
-
-
-@FUZZ
-@given(st.integers(0, len(CLEAN)), st.integers(0, 20), st.binary(max_size=4), st.sampled_from(["utf-8", "utf-16"]))
-def test_any_damage_to_the_bytes_gives_a_chain_or_a_config_error(tmp_path_factory, at, lost, added, encoding):
-    clean = CLEAN.encode(encoding)
-    load_and_trace(tmp_path_factory.getbasetemp(), clean[:at] + added + clean[at + lost :])
 
 
 # Names

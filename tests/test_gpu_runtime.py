@@ -1,8 +1,10 @@
 """Real libraries' arrays, streams, graphs and threads."""
 
+import resource
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from harness import Data
 from programs import biased_chain, biased_integers, convnext_block, forms, relu_chain
 
 import gemmweave as gw
+from gemmweave.runtime import cuda
 
 pytestmark = pytest.mark.gpu
 WIDTHS = [32, 64, 16]
@@ -238,6 +241,23 @@ def test_repeated_calls_follow_the_current_stream_from_c(torch, monkeypatch):
         later = torch.zeros_like(x[:390])
         torch.cuda._sleep(20_000_000)
         assert np.array_equal(fused(later.copy_(x[:390]), *parameters).cpu().numpy(), expected[:390])
+
+
+def test_a_million_calls_with_a_changing_m_grow_no_memory(torch):
+    arrays, expected = case(256)
+    fused, (x, *parameters) = gw.fuse(biased_chain, plan={"cuts": [1]}), to_gpu(torch, arrays)  # with a workspace
+    inputs = [x[:m] for m in range(1, 257)]
+
+    def memory_after(rounds):
+        for _ in range(rounds):
+            for each in inputs:
+                y = fused(each, *parameters)
+        assert np.array_equal(y.cpu().numpy(), expected)
+        host = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return host, (torch.cuda.memory_reserved(), torch.cuda.memory_allocated(), len(cuda.cuda_device(0)._functions))
+
+    (host, device), (later_host, later_device) = memory_after(40), memory_after(4000)
+    assert later_host - host < 1_000_000 and later_device == device
 
 
 def test_the_command_line_needs_no_framework():

@@ -4,12 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
+from fuzzing import FUZZ, damaged, texts
 from harness import Bench, Data, laid_out, problem_of
+from hypothesis import HealthCheck, given, settings
 from programs import chain_specs, relu_chain
 
 import gemmweave as gw
@@ -226,18 +230,21 @@ def planned(m):
     return compiled_chain(m, device="auto")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_file_of_version_1_still_applies(plans_only, tmp_path, monkeypatch, encoding):
-    (tmp_path / "team.json").write_bytes(STORED.read_text().replace("\n", "\r\n").encode(encoding))
-    monkeypatch.setenv("GEMMWEAVE_TUNING", str(tmp_path / "team.json"))
-
+def stored_case():
     def program(x, gamma, gate, up, down, scale):
         h = gw.layer_norm(x, gamma)
         y = -(gw.silu(h @ gate.T) * (h @ up.T)) @ down.T * scale
         return y, gw.absmax(y)
 
     shapes = [(1000, 64), (64,), (128, 64), (128, 64), (64, 128)]
-    compiled = gw.fuse(program).compile(*(gw.Spec(shape, "bf16") for shape in shapes), 2.0)
+    return gw.fuse(program).compile(*(gw.Spec(shape, "bf16") for shape in shapes), 2.0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_version_1_still_applies(plans_only, tmp_path, monkeypatch, encoding):
+    (tmp_path / "team.json").write_bytes(STORED.read_text().replace("\n", "\r\n").encode(encoding))
+    monkeypatch.setenv("GEMMWEAVE_TUNING", str(tmp_path / "team.json"))
+    compiled = stored_case()
     chosen, stored = json.loads(json.dumps(search.choices_of(compiled.plan))), entries(STORED)[0]["plan"]
     pairs = zip(chosen["kernels"], stored["kernels"], strict=True)  # the planner chooses the fields that it lacks
     assert chosen | {"kernels": [{name: kernel[name] for name in fields} for kernel, fields in pairs]} == stored
@@ -301,6 +308,21 @@ def test_a_bad_file_warns_and_is_never_overwritten(tuning_file, text, cause):
     with pytest.raises(gw.ConfigError, match=f"{cause}.*Nothing was overwritten"):
         compiled.tune()
     assert tuning_file.read_text() == text
+
+
+@settings(FUZZ, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(content=damaged(STORED.read_text(), texts(STORED.read_text(), "tma", "};hostile(")))
+def test_any_damage_gives_a_plan_and_none_of_it_becomes_code_or_is_lost(plans_only, tuning_file, content):
+    tuning_file.parent.mkdir(parents=True, exist_ok=True)
+    tuning_file.write_bytes(content)
+    saved._usable.cache_clear()
+    with warnings.catch_warnings(action="ignore"):
+        assert "hostile" not in stored_case().source
+    with suppress(gw.ConfigError):
+        saved.save(tuning_file, entry(100))
+        assert str(entries(tuning_file)[:-1]) == str(json.loads(content)["entries"])
+        return
+    assert tuning_file.read_bytes() == content
 
 
 def test_a_named_file_that_is_missing_warns(plans_only, tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """A job's arrays: random ones, or the user's own, and the file for its result."""
 
 import math
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy as np
 
 from gemmweave.cli.job import Job
 from gemmweave.errors import ArgumentError, suggest
+from gemmweave.files import replacing
 from gemmweave.ir.dtypes import FP16, UINT8, Numbers
 from gemmweave.ir.spec import Spec
 
@@ -89,11 +89,8 @@ def save(path: Path, results: Sequence[Numbers]) -> None:
     """Types that NumPy's files cannot name are widened to float32, which is exact."""
     plain = [result if result.dtype in (np.float16, np.uint8) else result.astype(np.float32) for result in results]
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # a failed write leaves an older file whole
-            draft = Path(folder, "result")
-            with draft.open("wb") as file:
-                named: dict[str, Any] = {f"y{index}": result for index, result in enumerate(plain)}
-                np.save(file, plain[0]) if len(plain) == 1 else np.savez(file, **named)
-            draft.replace(path)
+        with replacing(path) as file:
+            named: dict[str, Any] = {f"y{index}": result for index, result in enumerate(plain)}
+            np.save(file, plain[0]) if len(plain) == 1 else np.savez(file, **named)
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error.strerror}") from None

@@ -7,7 +7,7 @@ import gemmweave
 from gemmweave.emulator import find_compiler
 from gemmweave.errors import CompileError
 from gemmweave.runtime import cuda
-from gemmweave.runtime.cache import cache_folder
+from gemmweave.runtime.cache import cache_folder, cache_megabytes
 from gemmweave.runtime.nvrtc import nvrtc_version
 from gemmweave.tune.saved import tuning_file
 
@@ -31,5 +31,5 @@ def facts() -> Iterator[tuple[str, str]]:
         "emulator",
         f"compiles with {' '.join(compiler)}" if compiler else "unavailable: no C++ compiler was found",
     )
-    yield "cache", str(cache_folder())
+    yield "cache", f"{cache_folder()}, at most {cache_megabytes()} MB"
     yield "tuning", str(tuning_file()) + ("" if tuning_file().exists() else " (none yet)")

@@ -64,6 +64,8 @@ class Geometry:
         return port.index if isinstance(port, Scalar) else port.argument.index
 
     def _layout(self, port: Load | Output, index: int, address: int) -> Layout:
+        if isinstance(port, Output) and not (port.has_rows and port.has_columns):
+            return Layout()  # a reduction is written an element at a time
         offset, batch_stride, row_stride, col_stride = self.ports[index]
         (rows, cols), size = self.extent(port), port.dtype.size
         steps = (batch_stride, row_stride, col_stride)

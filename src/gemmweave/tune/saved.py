@@ -1,9 +1,9 @@
 """The tuning file. Entries that this version cannot use are kept as they are."""
 
+import errno
 import json
 import math
 import os
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmweave.errors import ArgumentError, ConfigError, Error
+from gemmweave.files import replacing
 from gemmweave.frontend.config.document import read_document
 from gemmweave.plan.key import key_of
 from gemmweave.plan.partition import Ranked, partition
@@ -67,7 +68,7 @@ def recall(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ()) -> R
 def saved_plan(path: Path, problem: Problem, gpu: str) -> dict[str, Any] | None:
     """The plan that `save` would replace. Raises now if `save` would raise, before the work and not after it."""
     wanted = _identity(entry_for(problem, gpu, {}))
-    with _editing(path) as (document, _):
+    with _editing(path) as document:
         return next(
             (each["plan"] for each in document["entries"] if _identity(each) == wanted and not _flaw(each)), None
         )
@@ -75,16 +76,11 @@ def saved_plan(path: Path, problem: Problem, gpu: str) -> dict[str, Any] | None:
 
 def save(path: Path, entry: Entry) -> None:
     """Merges with what other processes have written, and replaces only an entry for the very same case."""
-    with _editing(path) as (document, draft):
+    with _editing(path) as document, replacing(path) as file:
         others = [each for each in document["entries"] if _identity(each) != _identity(entry)]
-        document["entries"] = [*others, entry]
-        with draft.open("w") as file:
-            file.write(json.dumps(document, indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            draft.chmod(path.stat().st_mode)
-        draft.replace(os.path.realpath(path))
+        file.write(json.dumps(document | {"entries": [*others, entry]}, indent=1).encode() + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _identity(entry: Any) -> list[Any]:
@@ -92,16 +88,18 @@ def _identity(entry: Any) -> list[Any]:
 
 
 @contextmanager
-def _editing(path: Path) -> Iterator[tuple[dict[str, Any], Path]]:
-    """The file's contents under a lock, and a place beside it for their next version."""
+def _editing(path: Path) -> Iterator[dict[str, Any]]:
+    """The file's contents, under a lock."""
     from filelock import FileLock
 
     real = Path(os.path.realpath(path))
     try:
         real.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{real}.lock"), tempfile.TemporaryDirectory(dir=real.parent, prefix=".partial-") as folder:
+        with FileLock(f"{real}.lock"):
+            if not os.access(real.parent, os.W_OK):  # an old lock file would hide that until the work is done
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             empty = not os.path.lexists(real) or (real.is_file() and real.stat().st_size == 0)
-            yield {"version": VERSION, "entries": []} if empty else _read(path), Path(folder, real.name)
+            yield {"version": VERSION, "entries": []} if empty else _read(path)
     except OSError as error:
         raise ArgumentError(f"cannot write the tuning file {path}: {error.strerror}; name another") from None
     except ConfigError as error:
