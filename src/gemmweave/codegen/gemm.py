@@ -1,6 +1,6 @@
 """The source of a gemm kernel."""
 
-from gemmweave.codegen.file import KernelFile, call_with, closure, copy_type, indent, literal, tile_type
+from gemmweave.codegen.file import KernelFile, call_with, closure, copy_type, indent, tile_type
 from gemmweave.codegen.recipe import Kernel
 from gemmweave.codegen.wgmma import Shape
 from gemmweave.ir.graph import Bits, Node, Operand, Output
@@ -61,6 +61,8 @@ class _GemmFile(KernelFile):
             part_strips=plan.part[0],
             part_cols=plan.part[1],
             piece=plan.piece,
+            ahead=plan.ahead if plan.matrix_bytes else None,
+            growth=plan.growth if plan.matrix_bytes else None,
             stages=plan.stages,
             stage_bytes=plan.stage_bytes,
             ring=plan.offsets[0],
@@ -99,10 +101,8 @@ class _GemmFile(KernelFile):
             fetches.append(f"gw::prefetch_bits({tensor}, tiles.mine());")
             return self.load_matrix(operand)
         if by_row and by_col:
-            contiguous = literal(self.plan.problem.layouts[operand].order == ("col" if swap else "row"))
             run = 1 if swap else self.run_of(operand)
-            constants = f"/*Contiguous=*/{contiguous}, /*Run=*/{run}, Plan::piece, /*Growth=*/{self.plan.growth}"
-            fetches.append(f"auto {name} = gw::fetch_matrix<{constants}>({tensor}, tiles.mine());")
+            fetches.append(f"auto {name} = gw::fetch_matrix<Plan, /*Run=*/{run}>({tensor}, tiles.mine());")
             return f"{name}.read(at)"
         kind = "columns" if by_col else "rows" if by_row else "one"
         fetches.append(f"const auto {name} = gw::fetch_{kind}({tensor}, tiles.mine());")

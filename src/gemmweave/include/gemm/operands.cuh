@@ -75,43 +75,42 @@ GW_DEVICE ColumnOperand<T, Cols> fetch_columns(const Tensor<T>& from, WarpTile<S
   return operand;
 }
 
-// A whole matrix does not fit in registers beside the sums. So its pieces are loaded ahead of the epilogue, and with a
-// Growth of 2 ever further ahead, into the registers of the sums that are done with.
-template <int Run, int Piece, int Growth, class T, int Strips, int Cols, int Pitch>
+// A whole matrix does not fit in registers beside the sums. So Plan::ahead of its pieces are loaded before the
+// mainloop, and Plan::growth more for each that is read, into the registers of the sums that are done with. Asking L2
+// for the rest only slows the kernel (by 5% on an H100).
+template <class Plan, int Run, class T, int Strips, int Cols, int Pitch>
 class MatrixOperand {
-  static constexpr int across = Cols / Piece, count = Strips * across;
+  static constexpr int piece = Plan::piece, across = Cols / piece, count = Strips * across;
 
  public:
   GW_DEVICE MatrixOperand(const Tensor<T>& from, WarpTile<Strips, Cols, Pitch> tile) : from_(from), tile_(tile) {
-    load(0);
+    load(0, Plan::ahead);
   }
 
   // The pieces must be read in order.
-  GW_DEVICE Values<16, Piece> read(Patch<16, Piece> patch) {
-    const int index = patch.strip * across + patch.first / Piece, last = Growth * index + 1;
-#pragma unroll
-    for (int ahead = 1; ahead < count; ++ahead) {
-      if (last - Growth < ahead && ahead <= last) load(ahead);
-    }
+  GW_DEVICE Values<16, piece> read(Patch<16, piece> patch) {
+    const int index = patch.strip * across + patch.first / piece, last = Plan::ahead + Plan::growth * index;
+    load(index ? last + 1 - Plan::growth : last, last + 1);
     return pieces_[index].widened();
   }
 
  private:
-  GW_DEVICE void load(int index) {
-    pieces_[index].load(from_, tile_.strip(index / across).template columns<Piece>(index % across * Piece));
+  GW_DEVICE void load(int first, int end) {
+#pragma unroll
+    for (int index = 0; index < count; ++index) {
+      if (index < first || index >= end) continue;
+      pieces_[index].load(from_, tile_.strip(index / across).template columns<piece>(index % across * piece));
+    }
   }
 
   const Tensor<T>& from_;
   const WarpTile<Strips, Cols, Pitch> tile_;
-  Arriving<Run, T, 16, Piece> pieces_[count];
+  Arriving<Run, T, 16, piece> pieces_[count];
 };
 
-// If Contiguous, along its rows, all of it comes as far as L2 at once.
-template <bool Contiguous, int Run, int Piece, int Growth, class T, int Strips, int Cols, int Pitch>
-GW_DEVICE MatrixOperand<Run, Piece, Growth, T, Strips, Cols, Pitch> fetch_matrix(const Tensor<T>& from,
-                                                                                 WarpTile<Strips, Cols, Pitch> tile) {
-#pragma unroll
-  for (int strip = 0; Contiguous && strip < Strips; ++strip) prefetch_patch<Cols>(from, tile.strip(strip));
+template <class Plan, int Run, class T, int Strips, int Cols, int Pitch>
+GW_DEVICE MatrixOperand<Plan, Run, T, Strips, Cols, Pitch> fetch_matrix(const Tensor<T>& from,
+                                                                        WarpTile<Strips, Cols, Pitch> tile) {
   return {from, tile};
 }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from gemmweave.ir.graph import Bits, Load, Operand, Output
+from gemmweave.ir.graph import Bits, Graph, Load, Operand, Output
 from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
 from gemmweave.plan.memory import BARRIER_BYTES, Copy, Store, Tile, ceil_div, choose_copy, choose_store, place
 from gemmweave.plan.problem import Problem
@@ -17,6 +17,7 @@ from gemmweave.plan.sums import Reduced, finishing_kernels
 SCHEDULES = ("cooperative", "pingpong", "multistage")
 # Registers a thread for (producer, consumers), by the number of consumer warpgroups.
 REGROUPED = {2: [(40, 232), (24, 240)], 3: [(32, 160)]}
+MAX_AHEAD_REGISTERS = 32
 BOOKKEEPING_REGISTERS = 28
 
 
@@ -34,6 +35,12 @@ def choose_copies(problem: Problem) -> dict[Load, Copy]:
     x, alike = matmuls[0].left, all(problem.layouts[matmul.weight].order == "col" for matmul in matmuls)
     assert isinstance(x, Operand)
     return {x: choose_copy(problem, x)} | {each.weight: choose_copy(problem, each.weight, alike) for each in matmuls}
+
+
+def matrix_bytes_of(graph: Graph) -> int:
+    """An element of each of the epilogue's operands that have the result's shape."""
+    operands = (each for each in stages_of(graph)[0].operands if not isinstance(each, Bits))
+    return sum(each.dtype.size for each in operands if each.width > 1 and graph.by_row(each))
 
 
 @dataclass(frozen=True, repr=False)
@@ -128,21 +135,25 @@ class GemmPlan(KernelPlan):
     def piece(self) -> int:
         """Columns that go through the epilogue at a time."""
         assert self.warp_tile
-        crowded = self.sums[0] * self.sums[1] > 352 - 48 * bool(self._matrix_bytes) or self._matrix_bytes > 2
+        crowded = self.sums[0] * self.sums[1] > 352 - 48 * bool(self.matrix_bytes) or self.matrix_bytes > 2
         return next(cols for cols in (64, 32, 16)[crowded:] if self.warp_tile[1] % cols == 0)
 
     # Registers.
 
+    @cached_property
+    def matrix_bytes(self) -> int:
+        return matrix_bytes_of(self.problem.graph)
+
     @property
-    def _matrix_bytes(self) -> int:
-        """Of the operands that have a value for each element."""
-        operands = (each for each in self.stage.operands if not isinstance(each, Bits))
-        return sum(each.dtype.size for each in operands if each.width > 1 and self.problem.graph.by_row(each))
+    def ahead(self) -> int:
+        """Pieces of a matrix operand that are loaded before the mainloop. All but one take spare registers."""
+        a_piece = self.piece // 8 * self.matrix_bytes
+        return 1 + min(max(self.spare_registers - 8, 0), MAX_AHEAD_REGISTERS) // a_piece
 
     @property
     def growth(self) -> int:
-        """Pieces of those that are loaded for each piece of sums, whose registers they take."""
-        return 2 if self._matrix_bytes <= 2 * self.weights else 1
+        """Pieces that are loaded for each piece of sums, whose registers they take."""
+        return 2 if self.matrix_bytes <= 2 * self.weights else 1
 
     @cached_property
     def registers(self) -> int:
@@ -155,8 +166,8 @@ class GemmPlan(KernelPlan):
         mainloop += 0 if self.problem.gpu.has_wgmma else 8 * strips + cols // 2  # two steps of both operands
         mainloop += 0 if self.specialised else 20
         mainloop += sum(8 + 2 * ceil_div(each.tile.rows, 16 * self.warps_a_tile) for each in self.summed_feeds.values())
-        mainloop += self.piece // 8 * self._matrix_bytes
-        epilogue = self.piece // 4 * (len(self.stage.results) - 1 + self._matrix_bytes) + 8 * (not self._matrix_bytes)
+        mainloop += self.piece // 8 * self.matrix_bytes
+        epilogue = self.piece // 4 * (len(self.stage.results) - 1 + self.matrix_bytes) + 8 * (not self.matrix_bytes)
         return strips * cols // 2 + vectors + max(mainloop, epilogue) + BOOKKEEPING_REGISTERS
 
     @property

@@ -7,7 +7,7 @@ from itertools import product
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.graph import Bits, Graph, Operand
 from gemmweave.plan.choices import Choices
-from gemmweave.plan.gemm.plan import SCHEDULES, GemmPlan, choose_copies
+from gemmweave.plan.gemm.plan import SCHEDULES, GemmPlan, choose_copies, matrix_bytes_of
 from gemmweave.plan.gpus import KIB
 from gemmweave.plan.memory import ceil_div
 from gemmweave.plan.problem import Problem
@@ -16,6 +16,7 @@ from gemmweave.plan.stages import stages_of
 MAX_SPLIT_SCRATCH = 64_000_000
 MAX_STAGES = 12
 BAND_ROWS = 2048  # a wave of blocks then covers about a square
+FLAT_BAND_ROWS, HELD_BYTES = 512, 10_000_000  # where L2 holds all weights anyway, whole rows are up to 4% faster
 THIN_STAGE = 18 * KIB
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 SIZES = range(16, 513, 16)
@@ -46,6 +47,7 @@ def _shapes(problem: Problem, choices: Choices, stages: int, staging: int) -> It
     weight = stage.matmuls[0].weight
     by_tma = gpu.has_wgmma and all(copy.kind == "tma" for copy in choose_copies(problem).values())
     deep, shallow = 128 // weight.dtype.size, 64 // weight.dtype.size
+    band_rows = FLAT_BAND_ROWS if by_tma and _suits_flat_bands(problem) else BAND_ROWS
     for run_time_k, schedule, swap, tile_k in product(
         choices.flag("run_time_k", (False,)),
         choices.word("schedule", SCHEDULES[:2] if by_tma else SCHEDULES[2:], SCHEDULES),
@@ -66,10 +68,17 @@ def _shapes(problem: Problem, choices: Choices, stages: int, staging: int) -> It
                     _clusters(choices, tiles if specialised else (1, 1)),
                     choices.integer("split_k", [1, *splits[-2:]], range(1, 129)),
                 ):
-                    band_rows = tile_n * cluster_n if swap else tile_m * cluster_m
-                    (band,) = choices.integer("band", [ceil_div(BAND_ROWS, band_rows)], range(1, 1025))
                     shape = (warpgroups, blocks_per_sm, schedule, swap, tile_m, tile_n, tile_k, cluster_m, cluster_n)
+                    tall = tile_n * cluster_n if swap else tile_m * cluster_m
+                    (band,) = choices.integer("band", [ceil_div(band_rows, tall)], range(1, 1025))
                     yield GemmPlan(problem, *shape, split_k, band, run_time_k, stages, staging)
+
+
+def _suits_flat_bands(problem: Problem) -> bool:
+    """Not with an operand of the result's shape, which they read 4% slower (both measured on an H100)."""
+    graph, stage = problem.graph, stages_of(problem.graph)[0]
+    held = sum(matmul.weight.nbytes for matmul in stage.matmuls) <= HELD_BYTES
+    return held and problem.rows > 2 * BAND_ROWS and not matrix_bytes_of(graph)
 
 
 def _tiles(problem: Problem, choices: Choices, swap: bool, warpgroups: int) -> Iterator[tuple[int, int]]:
