@@ -7,57 +7,62 @@ from gemmweave.plan.chain.plan import ChainPlan, Stream, WeightSource
 from gemmweave.plan.cost import bytes_a_row, joined, late_start
 from gemmweave.plan.memory import ceil_div
 
-START = 3500  # from a block's launch to its first data
+START = 3400  # from a block's launch to its first data
 START_A_WARPGROUP = 110
-START_A_CLUSTER = 140
-START_LATE = 600  # see late_start
-FIRST_LOAD = 0.58  # the shares of the first round's loads, and of the last one's stores, that nothing overlaps
-LAST_STORE = 0.7
-WEIGHT_BYTES_A_CLOCK = 60  # from L2 into one SM
-LOAD_LATENCY = 900  # of device memory under load
-UNSTAGED = 640  # what remains of it for rows that go straight into registers
+START_A_CLUSTER = 150
+START_LATE = 630  # see late_start
+FIRST_LOAD = 0.55  # the shares of the first round's loads, and of the last one's stores, that nothing overlaps
+LAST_STORE = 0.65
+WEIGHT_BYTES_A_CLOCK = 55  # from L2 into one SM
+LOAD_LATENCY = 880  # of device memory under load
+UNSTAGED = 680  # what remains of it for rows that go straight into registers
 
 # TMA's time goes by lines, of up to 128 bytes.
-WEIGHT_LINE = 0.23  # of a resident weight
-CROWDED_LINE = 0.9  # more, when every SM asks for it
-STREAMED_LINE = 1.9
-HOT_LINE = 0.4  # the same for a streamed one
-INPUT_LINE = 1.0
-STORED_LINE = 2.9
-ASKEW = 2.3  # times as long, where lines start amid a sector of 32 bytes
+WEIGHT_LINE = 0.21  # of a resident weight
+CROWDED_LINE = 0.78  # more, when every SM asks for it
+STREAMED_LINE = 2.1
+HOT_LINE = 0.43  # the same for a streamed one
+INPUT_LINE = 0.979
+STORED_LINE = 3.3
+ASKEW = 2.5  # times as long, where lines start amid a sector of 32 bytes
+STRADDLING = 1.16  # the same, where they start amid a line of L2
 
 # What device memory loses.
-IMBALANCE = 0.07  # SMs get unequal shares of its speed, the more so the more they write
-SPLIT_SECTORS = 0.08  # for each warpgroup that writes rows which end amid a sector
-DIRECT_STORES = 1.2
-DIRECT_LOADS = 1.4
-SHARE = 0.9
-SHARE_OF_SHORT_LINES = 1.25
+IMBALANCE = 0.06  # SMs get unequal shares of its speed, the more so the more they write
+SPLIT_SECTORS = 0.079  # for each warpgroup that writes rows which end amid a sector
+DIRECT_STORES = 1.4
+DIRECT_LOADS = 1.9
+SHARE = 0.897
+SHARE_OF_SHORT_LINES = 1.4
 
-WGMMA_OVERHEAD = 4.5  # for each instruction, on the tensor cores
-WGMMA_WAIT = 60  # from a group's last wgmma to the epilogue's first instruction
+WGMMA_OVERHEAD = 4.1  # for each instruction, on the tensor cores
+WGMMA_WAIT = 97  # from a group's last wgmma to the epilogue's first instruction
 MMA_SYNC_HIDDEN = 0.63  # the share of a warp's multiplying that overlaps its own other instructions
-PAIRING = 20  # for each piece that goes straight into the next layer
-HIDDEN = 0.38  # the share of an epilogue that its own warpgroup's wgmma can cover
-EPILOGUE = 0.9  # clocks an instruction
-TILE = 60  # a tile's bookkeeping
-BOX = 80  # a TMA store
-DIRECT = 3  # a column of a strip, stored from registers
-CONTENTION = 1.9  # the order of the norm that joins bounds; a lower one lets them add up more
-APART = 3  # the same for arithmetic and device memory, which prefetching keeps apart
+PAIRING = 21  # for each piece that goes straight into the next layer
+HIDDEN = 0.4  # the share of an epilogue that its own warpgroup's wgmma can cover
+EPILOGUE = 1.25  # clocks an instruction
+TILE = 68  # a tile's bookkeeping
+ROUND = 150  # waiting for the next tile's input, even if it has arrived
+SLICE = 9.3  # the fences around a slice
+TALL = 0.968  # a warp's strips share some of their waits
+BOX = 87  # a TMA store
+DIRECT = 3.2  # a column of a strip, stored from registers
+CONTENTION = 2  # the order of the norm that joins bounds; a lower one lets them add up more
+APART = 2.6  # the same for arithmetic and device memory, which prefetching keeps apart
+ARRIVING = 2.9  # and for arithmetic and streamed weights
 
-SPECIAL = 8  # clocks of a scheduler's special-function unit, for one instruction
-SHARED_BYTES_A_CLOCK = 128
-L2_BYTES_A_CLOCK = 40  # for each SM of the chip
-COALESCING = 2.4  # SMs ask for a block of a weight at much the same time, and this many share a read
-PARKED = 80  # a slice, since reading both operands leaves shared memory no time for anything else
+SPECIAL = 6.7  # clocks of a scheduler's special-function unit, for one instruction
+SHARED_BYTES_A_CLOCK = 130
+L2_BYTES_A_CLOCK = 38  # for each SM of the chip
+COALESCING = 2.3  # SMs ask for a block of a weight at much the same time, and this many share a read
+PARKED = 86  # a slice, since reading both operands leaves shared memory no time for anything else
 FROM_MEMORY = 430  # a piece of an epilogue's operand
 DEEP_BLOCK = 110  # a block of a deep input: nothing is queued behind it
-LONG_TILE = 0.94  # the constants above overestimate a tile whose weights are too many to be resident
-LOCKSTEP = 1.11  # warpgroups that do not take turns tend to want the same units at once
-THIRD = 1.08  # three warpgroups that take turns also wait for each other's epilogues
-CLUSTER = 1.02
-STREAMED_OVERLAP = 1.04  # ptxas waits for the next slice sooner than it must
+STREAMED = 1.05  # the ring's barriers
+LONG_TILE = 0.899  # the constants above overestimate a tile whose weights are too many to be resident
+LOCKSTEP = 1.1  # warpgroups that do not take turns tend to want the same units at once
+THIRD = 1.06  # three warpgroups that take turns also wait for each other's epilogues
+CLUSTER = 1.03
 
 
 class Tile(NamedTuple):
@@ -75,6 +80,8 @@ def clocks(plan: ChainPlan) -> float:
     start = START + START_A_WARPGROUP * plan.warpgroups + lines * (WEIGHT_LINE + CROWDED_LINE * blocks / gpu.sms)
     compute, waves = (_streamed(plan, start), 0) if plan.streamed else _resident(plan, start)
 
+    compute *= TALL ** (plan.warp_rows > 16) * STREAMED ** bool(plan.streamed)
+
     loaded, stored = bytes_a_row(problem.graph)
     at_once = min(rows, plan.grid.max_blocks * plan.warpgroups * 4 * plan.warp_rows)
     compute += at_once * (FIRST_LOAD * loaded + LAST_STORE * stored) / gpu.bytes_a_clock
@@ -86,8 +93,15 @@ def clocks(plan: ChainPlan) -> float:
 
 
 def _lines(load: Load, part: Stream | WeightSource) -> float:
-    askew = part.copy.kind == "tma" and load.width * load.dtype.size % 32 != 0
-    return part.tile.bytes / (part.tile.swizzle if part.copy.kind == "tma" else 128) * ASKEW**askew
+    if part.copy.kind != "tma":
+        return part.tile.bytes / 128
+    pitch = load.width * load.dtype.size
+    return (
+        part.tile.bytes
+        / part.tile.swizzle
+        * ASKEW ** (pitch % 32 > 0)
+        * STRADDLING ** (pitch > 128 and pitch % 128 > 0)
+    )
 
 
 def _memory(plan: ChainPlan, waves: int) -> float:
@@ -115,7 +129,7 @@ def _resident(plan: ChainPlan, start: float) -> tuple[float, int]:
 
     alone = tile.alone
     if plan.stages and a_run > busy:
-        alone = _joined(alone, LOAD_LATENCY / plan.stages)
+        alone = _joined(alone, LOAD_LATENCY / plan.stages) + ROUND
     rounds = (ceil_div(a_run, busy) + a_run / busy) / 2  # a last round with fewer warpgroups is quicker
     block = start + rounds * _joined(alone, busy * tile.tensor, busy * tile.issue)
     others = (sharing - 1) * a_run
@@ -145,13 +159,8 @@ def _streamed(plan: ChainPlan, start: float) -> float:
     in_step = not plan.stagger and busy > 1 and (plan.parked or (busy == 2 and not plan.overlap))
     weights = sum(each.weight.nbytes for each in problem.graph.matmuls)
     work *= LONG_TILE if weights > 0.9 * gpu.shared_a_block else 1
-    work *= (
-        LOCKSTEP**in_step
-        * THIRD ** (busy > 2 and plan.stagger)
-        * CLUSTER ** (plan.cluster > 1)
-        * STREAMED_OVERLAP**plan.overlap
-    )
-    a_round = joined(work, arriving, order=4) * ceil_div(blocks, gpu.sms)
+    work *= LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
+    a_round = joined(work, arriving, order=ARRIVING) * ceil_div(blocks, gpu.sms)
     return start + ceil_div(units, blocks) * a_round
 
 
@@ -174,6 +183,7 @@ def _one_tile(plan: ChainPlan) -> Tile:
             multiply += WGMMA_OVERHEAD * strips * layer.slices * steps
             parts = layer.slices if layer.overlap else pieces if layer.slices == 1 and pieces else 1
             idle += WGMMA_WAIT * (1 if layer.overlap else layer.slices) + PAIRING * pieces
+            epilogue += SLICE * layer.slices
             idle -= HIDDEN * min(multiply, epilogue) * (1 - 1 / parts)
         else:  # every warp reads the weight from shared memory for itself
             multiply = max(multiply, layer.padded * steps)

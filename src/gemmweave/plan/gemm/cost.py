@@ -4,35 +4,38 @@ from gemmweave.plan.cost import bytes_a_row, joined, late_start
 from gemmweave.plan.gemm.plan import Feed, GemmPlan
 from gemmweave.plan.memory import ceil_div
 
-START = 2100  # from the launch to the first stage's arrival
-START_A_CLUSTER = 140
-START_LATE = 860  # see late_start
-START_A_LINE = 0.32  # of the first stage
-LOAD_LATENCY = 1600
-L2_BYTES_A_CLOCK = 35  # for each SM of the chip
+START = 2000  # from the launch to the first stage's arrival
+START_A_CLUSTER = 190
+START_LATE = 970  # see late_start
+START_A_LINE = 0.35  # of the first stage
+LOAD_LATENCY = 1500
+L2_BYTES_A_CLOCK = 43  # for each SM of the chip
 NEIGHBOURS = 16  # SMs that reach L2 together
-COALESCING = 0.5
-UNCOALESCED = 0.09  # the share of reads that neighbours never share
-POWER = 0.05  # of L2's time counts on top in a long kernel, since its traffic lowers the clock
-SHARED_BYTES_A_CLOCK = 140  # as the tensor cores' operands
-LINE = 1.7  # for each line of a tile, of up to 128 bytes, from L2 into the SM
+COALESCING = 0.33
+UNCOALESCED = 0.085  # the share of reads that neighbours never share
+POWER = 0.042  # of L2's time counts on top in a long kernel, since its traffic lowers the clock
+SHARED_BYTES_A_CLOCK = 170  # as the tensor cores' operands
+LINE = 1.6  # for each line of a tile, of up to 128 bytes, from L2 into the SM
 EMPTY_LINE = 4  # TMA is slow to fill a row past the end of x with zeros
-LAST_EMPTY_LINE = 1.5  # the same, where only the last tiles have such rows
-STAGE = 100  # a warp's own time for a stage: barriers, and issuing
-DRAIN = 170  # waiting for all wgmmas, where a stage must be finished before the next
-PROMOTION = 0.4  # for each column of a strip
+LAST_EMPTY_LINE = 2  # the same, where only the last tiles have such rows
+STAGE = 110  # a warp's own time for a stage: barriers, and issuing
+DRAIN = 190  # waiting for all wgmmas, where a stage must be finished before the next
+PROMOTION = 0.43  # for each column of a strip
 A_COPY = 9.2  # one copy instruction of a multistage ring
-TILE = 200  # a tile's bookkeeping
-EPILOGUE = 1.5  # clocks an instruction
-BOX = 50  # a TMA store
-NARROW = 0.18  # what stores lose of memory's speed, for each further box in a line of 64 columns
-DIRECT = 4.6  # a column of a strip, stored from registers
+TILE = 180  # a tile's bookkeeping
+EPILOGUE = 1.3  # clocks an instruction
+BOX = 49  # a TMA store
+STORED_BYTE = 0.015  # of a tile, from the SM to L2
+MATRIX_BYTE = 0.004  # the same for an operand, in pieces of 64 columns
+NARROW = 0.3  # what stores lose of memory's speed, for each further box in a line of 64 columns
+DIRECT = 5.2  # a column of a strip, stored from registers
 SPLIT = 2300  # the fences and the tally
-PARTIAL_BYTES_A_CLOCK = 53
-CLUSTER = 1.04  # its blocks wait for each other
-PINGPONG = 0.97
-CONTENTION = 3.8  # the orders of the norms that join bounds: within a stage, and with device memory
-APART = 3.5
+PARTIAL_BYTES_A_CLOCK = 68
+CLUSTER = 1.01  # its blocks wait for each other
+SWAP = 1.04
+PINGPONG = 0.955
+CONTENTION = 4  # the orders of the norms that join bounds: within a stage, and with device memory
+APART = 3
 
 
 def clocks(plan: GemmPlan) -> float:
@@ -47,7 +50,7 @@ def clocks(plan: GemmPlan) -> float:
     else:
         refill = 0 if plan.specialised else LOAD_LATENCY  # a multistage ring starts empty for every tile
         compute = turns * (mainloop + (epilogue + refill) / sharing)
-    compute *= CLUSTER ** (grid.cluster > 1)
+    compute *= CLUSTER ** (grid.cluster > 1) * SWAP**plan.swap
 
     loaded, stored = (problem.rows * problem.batches * each for each in bytes_a_row(problem.graph))
     for weight in {matmul.weight for matmul in plan.stage.matmuls}:
@@ -109,8 +112,9 @@ def _epilogue(plan: GemmPlan) -> float:
     (strips, cols), stage = plan.warp_tile, plan.stage
     # Each of an SM's four schedulers has one warp of each warpgroup that shares the tile.
     issue = EPILOGUE * strips * cols / 2 * (stage.cost + len(stage.results) / 2 + len(stage.operands) / 2)
-    waits = 0.0
+    waits = MATRIX_BYTE * plan.matrix_bytes * plan.tile_m * plan.tile_n * 64 / plan.piece
     for store in plan.stores:
+        waits += STORED_BYTE * plan.tile_m * plan.tile_n * store.output.dtype.size
         if store.tile:
             waits += BOX * strips * cols / store.tile.cols * (2 if store.stages == 1 else 1)
         else:
