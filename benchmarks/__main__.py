@@ -12,7 +12,7 @@ import torch
 import gemmweave as gw
 from benchmarks import report
 from benchmarks.forms import Workload
-from benchmarks.measure import Case, Ceilings, Race, measure_ceilings
+from benchmarks.measure import Case, Ceilings, Race, measure_ceilings, require_gpu
 from benchmarks.workloads import ALLOWANCE, select
 from gemmweave.runtime.nvrtc import nvrtc_version
 
@@ -46,8 +46,7 @@ def main() -> int:
     parser.add_argument("--compile", choices=modes, default="default", help="the mode of the torch.compile peer")
     options = parser.parse_args()
     workloads = select(options.workloads)
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    require_gpu()
     options.output.mkdir(parents=True, exist_ok=True)
 
     ceilings = measure_ceilings()

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 import gemmweave as gw
 from benchmarks.forms import FP16, Tensors, mlp
-from benchmarks.measure import Case
+from benchmarks.measure import Case, require_gpu
 from benchmarks.workloads import EX44
 from gemmweave.runtime import cuda
 from gemmweave.runtime.nvrtc import compile_kernel
@@ -104,8 +104,7 @@ def first_call_seconds() -> float:
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    require_gpu()
     times = host_times()
     print(f"{torch.cuda.get_device_name()}: the host's microseconds for a call of three layers with biases")
     for name, microseconds in times.items():

@@ -12,7 +12,7 @@ import torch
 from nvmath.linalg.advanced import Matmul, MatmulEpilog
 
 from benchmarks.forms import BF16, normal, weight
-from benchmarks.measure import PAUSE, ROUNDS
+from benchmarks.measure import PAUSE, ROUNDS, require_gpu
 from benchmarks.workloads import ALLOWANCE
 from gemmweave.compat.cublaslt import Epilog, matmul
 
@@ -82,23 +82,34 @@ def mismatches(got: Tensors, wanted: Tensors) -> int:
     return wrong
 
 
+def prepare(epilog: Epilog, m: int, n: int, k: int) -> tuple[list[Callable[..., Any]], list[Tensors]]:
+    """Both contenders, and the copies of their inputs."""
+    made = [operands(epilog, m, n, k) for _ in range(COPIES)]
+    copies, keys = [tensors for tensors, _ in made], made[0][1]
+    return [partial(ours, epilog, keys), theirs(epilog, keys, copies)], copies
+
+
+def race(name: str, contenders: list[Callable[..., Any]], copies: list[Tensors]) -> bool:
+    """Prints a row, and returns whether the results agree."""
+    rounds = [[microseconds(each, copies) for each in contenders] for _ in range(ROUNDS)]
+    mine, other = map(statistics.median, zip(*rounds, strict=True))
+    wrong = mismatches(*(each(*copies[-1]) for each in contenders))
+    verdict = f"WRONG in {wrong}" if wrong else "pass" if mine <= ALLOWANCE * other else "FAIL"
+    print(f"| {name} | {mine:.0f} | {other:.0f} | {mine / other:.2f}: {verdict} |", flush=True)
+    return not wrong
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.epilogues", description=__doc__)
     parser.add_argument("epilogues", nargs="*", help="by default, all")
     parser.add_argument("--mnk", type=int, nargs=3, default=(4096, 16384, 1024))
-    options, failed = parser.parse_args(), False
+    options = parser.parse_args()
+    if unknown := [name for name in options.epilogues if name not in Epilog.__members__]:
+        parser.error(f"unknown epilogue {unknown[0]!r}; use any of {', '.join(Epilog.__members__)}")
+    require_gpu()
     print("| Epilogue | gemmweave | cuBLASLt | Ratio |")
-    for epilog in [Epilog[name] for name in options.epilogues] or Epilog:
-        made = [operands(epilog, *options.mnk) for _ in range(COPIES)]
-        copies, keys = [tensors for tensors, _ in made], made[0][1]
-        contenders = [partial(ours, epilog, keys), theirs(epilog, keys, copies)]
-        rounds = [[microseconds(each, copies) for each in contenders] for _ in range(ROUNDS)]
-        mine, other = map(statistics.median, zip(*rounds, strict=True))
-        wrong = mismatches(*(each(*copies[-1]) for each in contenders))
-        verdict = f"WRONG in {wrong}" if wrong else "pass" if mine <= ALLOWANCE * other else "FAIL"
-        print(f"| {epilog.name} | {mine:.0f} | {other:.0f} | {mine / other:.2f}: {verdict} |", flush=True)
-        failed |= bool(wrong)
-    return int(failed)
+    results = [race(name, *prepare(Epilog[name], *options.mnk)) for name in options.epilogues or Epilog.__members__]
+    return int(not all(results))
 
 
 if __name__ == "__main__":

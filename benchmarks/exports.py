@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import torch
 
 import gemmweave as gw
 from benchmarks.forms import E4M3, normal
-from benchmarks.measure import PAUSE, ROUNDS
+from benchmarks.measure import PAUSE, require_gpu
 from gemmweave.frontend.config import read_config
 from gemmweave.runtime import cuda, timing
 
@@ -82,21 +81,17 @@ def from_python(folder: Path, row: Row, **options: Any) -> float:
 
 def measure(folder: Path, row: Row) -> str:
     other_k = row.k != CONFIGS[row.config][0]["mnk"][2]
-    rounds = []
-    for _ in range(ROUNDS):
-        report = command("./sample", *row[1:], cwd=folder / row.config / "build")
-        fused, unfused = map(float, re.findall(r"([\d.]+) us", report))
-        like = from_python(folder, row, plan={"run_time_k": True} if other_k else {})
-        rounds.append((fused, unfused, like, from_python(folder, row) if other_k else like))
-    fused, unfused, like, own = map(statistics.median, zip(*rounds, strict=True))
+    report = command("./sample", *row[1:], cwd=folder / row.config / "build")
+    fused, unfused = map(float, re.findall(r"([\d.]+) us", report))
+    like = from_python(folder, row, plan={"run_time_k": True} if other_k else {})
+    own = f"{from_python(folder, row):.1f}" if other_k else ""
     verdict = "pass" if fused <= ALLOWANCE * like else "FAIL"
-    times = f"{fused:.1f} | {like:.1f} | {fused / like:.3f}: {verdict} | {unfused:.1f} | {f'{own:.1f}' * other_k}"
+    times = f"{fused:.1f} | {like:.1f} | {fused / like:.3f}: {verdict} | {unfused:.1f} | {own}"
     return f"| {' | '.join(map(str, row))} | {times} |"
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    require_gpu()
     with tempfile.TemporaryDirectory() as temporary:
         for name in CONFIGS:
             seconds = build(Path(temporary), name)

@@ -16,6 +16,11 @@ PAUSE = 0.2  # seconds, for the card's power state to settle
 ROUNDS = 3  # contenders take turns, since that state drifts
 
 
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+
+
 def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 

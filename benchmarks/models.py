@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.measure import PAUSE, ROUNDS
+from benchmarks.measure import PAUSE, ROUNDS, require_gpu
 from benchmarks.workloads import ALLOWANCE
 from gemmweave.torch import backend
 
@@ -42,7 +42,7 @@ MODELS: dict[str, Callable[[], tuple[Any, torch.Tensor]]] = {
 
 
 def call(model: Any, x: torch.Tensor) -> Any:
-    """BERT gets a mask, as its users give one. Without, the compiled model's attention is three times slower."""
+    """BERT gets an attention mask, as its users give one."""
     masked = type(getattr(model, "config", None)).__name__ == "BertConfig"
     return model(x, attention_mask=torch.ones_like(x)) if masked else model(x)
 
@@ -97,6 +97,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(MODELS)}; by default, all")
     names = parser.parse_args().models or MODELS
+    if unknown := [name for name in names if name not in MODELS]:
+        parser.error(f"unknown model {unknown[0]!r}; use any of {', '.join(MODELS)}")
+    require_gpu()
     print("| Model | Input | gemmweave, ms | torch.compile | Eager | Speed-up | Errors |")
     results = [race(name, *prepare(name)) for name in names]
     return int(not all(results))

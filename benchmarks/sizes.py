@@ -12,7 +12,7 @@ import torch
 import gemmweave as gw
 from benchmarks import report
 from benchmarks.forms import BF16, FP16, Workload, chain, mlp
-from benchmarks.measure import Case, Race
+from benchmarks.measure import Case, Race, require_gpu
 from benchmarks.workloads import EX44, NERF
 
 # The powers of two, and sizes at which a range of M or a wave of tiles has just begun.
@@ -44,8 +44,7 @@ def main() -> int:
     parser.add_argument("sizes", nargs="*", type=int, default=SIZES, help="the values of M")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results"), help="a folder")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    require_gpu()
     options.output.mkdir(parents=True, exist_ok=True)
 
     run: report.Run = {"version": 1, "card": torch.cuda.get_device_name(), "rows": []}

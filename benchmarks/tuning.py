@@ -14,6 +14,7 @@ import torch
 
 import gemmweave as gw
 from benchmarks.forms import Workload
+from benchmarks.measure import require_gpu
 from benchmarks.workloads import WORKLOADS, random_workloads, select
 
 MEAN, WORST, SECONDS = 1.05, 1.15, 30  # what is required
@@ -50,8 +51,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of those")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results"), help="a folder")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("the benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    require_gpu()
     options.output.mkdir(parents=True, exist_ok=True)
 
     usual = [each for each in WORKLOADS if "/" not in each.name or each.name in options.workloads]
