@@ -132,6 +132,13 @@ def test_batches_vectors_in_place_and_a_beta_of_0(data, device):
     assert np.array_equal(matmul(a, b, c, beta=1, options=options | {"inplace": True}), 2 * product)
 
 
+@pytest.mark.parametrize(("rows", "columns"), [((16,), (16,)), ((16, 1), (1, 16))])
+def test_scales_for_each_row_and_column_of_a_square(data, rows, columns):
+    a, b, of_a, of_b = data.integers(16, 8), data.integers(8, 16), data.integers(*rows), Data(1).integers(*columns)
+    d = matmul(a, b, quantization_scales={"a": of_a, "b": of_b})
+    assert np.array_equal(d, of_a.reshape(16, 1) * (a @ b) * of_b.reshape(1, 16))
+
+
 @dataclasses.dataclass
 class Options:
     result_amax: bool = False

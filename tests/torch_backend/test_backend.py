@@ -1,11 +1,14 @@
 """What the back end fuses, what it leaves, and that neither changes a result."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import gemmweave as gw
+from gemmweave.compat import cublaslt
 from gemmweave.torch import explain
 from gemmweave.torch.rewrite import rewrite
 
@@ -26,6 +29,8 @@ def rewritten(function, *inputs, dynamic=None, exact=True):
         return module
 
     copies = [each.clone() for each in inputs]
+    for each in copies[1:]:
+        torch._dynamo.mark_static(each)
     got = torch.compile(function, backend=without_inductor, fullgraph=True, dynamic=dynamic)(*copies)
     originals = [each.clone() for each in inputs]
     tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 4e-3, "atol": 2e-2}
@@ -77,7 +82,40 @@ def leaves_and_returns(x, w, v, b):
     return (h.flip(0) @ v).relu() + h
 
 
+def mutates_before_the_halves(x, w, v, b):
+    h = x @ w
+    x += b
+    gate, up = h.chunk(2, -1)
+    return gate.relu() * up
+
+
+@torch.library.custom_op("gemmweave_tests::double", mutates_args=["x"])
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x.mul_(2).clone()
+
+
+double.register_fake(torch.empty_like)
+
+
+def mutates_in_an_operator(x, w, v, b):
+    h = x @ w
+    return h.relu() + torch.ops.gemmweave_tests.double(x)
+
+
+def is_its_own_weight(x, w, v, b):
+    h = (w @ v).relu()
+    return functional.linear(h, h) * 0.5, h
+
+
 FORMS = {
+    "mutates before the halves": (mutates_before_the_halves, []),
+    "mutates in an operator": (mutates_in_an_operator, [1]),
+    "is its own weight": (is_its_own_weight, [1, 1]),
+    "keywords": (
+        lambda x, w, v, b: torch.chunk(input=x @ w, chunks=2, dim=-1)[1] * torch.rsqrt(input=b[16:] * 0 + 4),
+        [1],
+    ),
+    "an empty k": (lambda x, w, v, b: x[..., :0] @ w[:0] + 1, []),
     "an mlp with a residual": (lambda x, w, v, b: x + functional.linear(x, w, b).relu() @ v, [2]),
     "a bare layer": (lambda x, w, v, b: functional.linear(x, w, b), []),
     "reshapes": (lambda x, w, v, b: torch.addmm(b, x.view(-1, 32), w).view(3, 5, 32).relu().flatten(0, 1) @ v, [2]),
@@ -124,6 +162,41 @@ def test_norms_and_activations_are_part_of_the_run(function):
     assert "_norm(" in report or "tanh(" in report
 
 
+@pytest.mark.parametrize("early", [True, False])
+def test_a_written_out_rms_norm_sees_what_changes_in_place(early):
+    def function(x, w, b):
+        h = x.float()
+        h = h.add_(b) if early else h
+        scale = torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)
+        return ((h * scale if early else h.mul_(scale)).half() @ w).relu(), h
+
+    inputs = 3 * torch.randn(7, 32).half(), torch.randn(32, 32).half() / 6, torch.randn(32).half()
+    assert rewritten(function, *inputs, exact=False) == [1]
+
+
+def test_a_dynamic_right_operand_is_left_and_needs_no_new_graph():
+    compiled = torch.compile(lambda q, k: q @ k.T / 8, backend=lambda module, _: (rewrite(module, EMULATED), module)[1])
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for keys in (9, 20):
+            q, k = integers(5, 32), integers(keys, 32)
+            torch._dynamo.mark_dynamic(k, 0)
+            assert torch.equal(compiled(q, k), q @ k.T / 8)
+
+
+def test_tangents_survive():
+    def function(x, w):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual((forward_ad.make_dual(x, x) @ w).relu()).tangent
+
+    assert rewritten(function, integers(5, 32), integers(32, 32)) == []
+
+
+def test_cublaslts_matmul_runs_inside_compiled_code():
+    a, b = integers(16, 32), integers(32, 8)
+    compiled = torch.compile(lambda a, b: cublaslt.matmul(a + a, b, epilog="relu") + 1, backend="eager")
+    assert torch.equal(compiled(a, b), (2 * a @ b).relu() + 1)
+
+
 def test_a_norm_stays_outside_if_runs_with_other_rows_read_it():
     def function(x, w, one):
         normal = functional.layer_norm(one, (32,))
@@ -143,6 +216,7 @@ def test_explain_says_what_fused_what_did_not_and_why():
     assert report.startswith("2 of 3 matmuls are fused.")
     assert "32 -> 64, 64 -> 32" in report and "gelu(" in report and "in 0 + 2" in report
     assert "nothing to fuse with it, so cuBLAS is as fast\n  in 4" in report
+    assert "does not read this form of einsum" in explain(lambda x: torch.einsum("ik,jk", x, x), x)
     assert "it is on cpu" in explain(model, x)
     assert "torch.float32; use float16" in explain(mlp("cpu"), x.float(), options=EMULATED)
     with torch.enable_grad():
@@ -201,6 +275,12 @@ def test_a_fused_function_causes_no_graph_break(place, backend):
         for rows in (5, 70):
             x, outs = integers(rows, 32, device=device), [integers(rows, 24, device=device) for _ in range(2)]
             torch.testing.assert_close((compiled(x, outs[0]), outs[0]), (function(x, outs[1]), outs[1]), rtol=0, atol=0)
+
+
+def test_a_numpy_number_reaches_a_fused_function():
+    fused, x, w = gw.fuse(scaled), integers(5, 32), integers(24, 32)
+    compiled = torch.compile(lambda scale: fused(x, w, scale), backend="aot_eager")
+    assert torch.equal(compiled(np.float32(2)), fused(x, w, 2))
 
 
 def test_a_fused_function_still_refuses_gradients_and_is_called_from_c():

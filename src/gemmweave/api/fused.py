@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from gemmweave.api.arguments import Value, described, lead_array, out_names, read_arguments, read_outs
 from gemmweave.api.compiled import Compiled
-from gemmweave.api.traceable import register, traceable
+from gemmweave.api.traceable import register, traceable, untraced
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.config import read_config
 from gemmweave.frontend.trace import Program
@@ -64,6 +64,7 @@ class Fused(Dispatcher):
     def __repr__(self) -> str:
         return f"<fused {self._program.name}{self._program.signature}>"
 
+    @untraced
     def _call_slowly(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """For a call that no route serves: checks everything, with the reasons, and learns one if it can."""
         arguments = self._program.flatten(args, kwargs)

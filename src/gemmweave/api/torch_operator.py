@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from gemmweave.api.traceable import FUNCTIONS
@@ -46,8 +47,11 @@ def _returns_tuple(name: str) -> bool:
     return _tuples[name]
 
 
-def needs_gradient(values: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(each, torch.Tensor) and each.requires_grad for each in values)
+def can_take(value: Any) -> bool:
+    """A plain call refuses what needs a gradient, and reads NumPy's numbers, which Dynamo takes for arrays."""
+    if isinstance(value, torch.Tensor):
+        return not (value.requires_grad and torch.is_grad_enabled())
+    return not isinstance(value, np.ndarray)
 
 
 def traced_call(key: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

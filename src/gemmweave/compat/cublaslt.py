@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import gemmweave as gw
+from gemmweave.api.traceable import untraced
 from gemmweave.errors import suggest
 from gemmweave.ir.dtypes import BF16, FP16, DType, as_dtype
 from gemmweave.runtime.libraries import library_of
@@ -88,7 +89,8 @@ def program(
         wide_type = d_type if not d_type.is_fp8 else FP16 if c is None else BF16 if c.dtype.is_fp8 else c.dtype
         m = a.shape[-2]
 
-        z = _scaled(b.mT @ a.mT, alpha, scale_a, scale_b[:, None] if scale_b is not None and scale_b.ndim else scale_b)
+        scale_b = scale_b[None] if getattr(scale_b, "ndim", 0) == 1 else scale_b  # a vector has one for each column
+        z = _scaled(b.mT @ a.mT, alpha, scale_a, scale_b)
         if c is not None:  # with a beta of 0, C may hold anything
             z = z + gw.where(beta != 0, _scaled(c.mT, beta, scale_c), 0)
         if bias is not None:
@@ -117,6 +119,7 @@ def program(
     return gw.fuse(function, **options)
 
 
+@untraced
 def matmul(
     a: Any,
     b: Any,
@@ -203,8 +206,9 @@ def _outputs(fused: gw.Fused, keys: list[str], args: Any, given: dict[str, Any],
 
 
 def _scaled(value: Any, *scales: Any) -> Any:
-    """Scales are multiplied together first, which costs nothing for each element."""
-    first, *others = [each for each in scales if each is not None] or [None]
+    """Scales are multiplied together first, which costs nothing for each element. A matrix is transposed, as D is."""
+    given = (each for each in scales if each is not None)
+    first, *others = [each.mT if getattr(each, "ndim", 0) > 1 else each for each in given] or [None]
     return value if first is None else value * math.prod(others, start=first)
 
 

@@ -5,11 +5,24 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from gemmweave.torch.axes import Order, natural, order_after, spreads
-from gemmweave.torch.steps import MATMUL_TYPES, TYPES, Kind, Step, example, is_in_place, name_of, read_step
+from gemmweave.torch.steps import (
+    MATMUL_TYPES,
+    TYPES,
+    Kind,
+    Step,
+    example,
+    has_effects,
+    is_matmul,
+    name_of,
+    nodes_between,
+    read_step,
+)
 
 VIEWS = (Kind.PERMUTE, Kind.RESHAPE)
+TANGENTS = "the graph uses forward-mode differentiation"
 
 
 @dataclass
@@ -29,6 +42,7 @@ class Search:
         # needs can depend on it. Nor do they join across a node with an effect, as a run computes all at its end.
         self._depths: dict[Node, int] = {}
         self._floor = 0
+        self._has_tangents = any("dual_level" in getattr(each.target, "__name__", "") for each in self.nodes)
         for node in self.nodes:
             self._visit(node)
         while self._drop_idle_steps():
@@ -54,8 +68,10 @@ class Search:
         step = read_step(node)
         if step and self._join(node, step):
             return
+        if not step and is_matmul(node):
+            self.reasons[node] = f"the back end does not read this form of {name_of(node)}"
         self._depths[node] = self._depth_after(node.all_input_nodes)
-        if _has_effects(node):
+        if has_effects(node):
             self._floor = self._depths[node] = max(self._depths.values()) + 1
 
     def _depth_after(self, outside: Iterable[Node], inside: Iterable[Node] = ()) -> int:
@@ -63,14 +79,15 @@ class Search:
         return max([self._floor, *leaving, *(self._depths[each] for each in inside)])
 
     def _join(self, node: Node, step: Step) -> bool:
-        if obstacle := _obstacle(node, step, self._device_type):
+        if obstacle := TANGENTS if self._has_tangents else _obstacle(node, step, self._device_type):
             if step.kind is Kind.MATMUL:
                 self.reasons[node] = obstacle
             return False
         flowing = step.nodes if step.kind is Kind.ELEMENTWISE else step.nodes[:1]
         orders = {each: order_after(each, self._orders[each], node, step) for each in flowing if each in self._steps}
         inside = [each for each in orders if orders[each]]
-        depth = self._depth_after((each for each in step.nodes if each not in inside), inside)
+        outside = [each for each in flowing if each not in inside] + step.nodes[len(flowing) :]
+        depth = self._depth_after(outside, inside)
         inside = [each for each in inside if self._depths[each] == depth]
         order = orders[inside[0]] if inside else natural(node) if step.kind is Kind.MATMUL else None
         if not order or any(orders[each] != order for each in inside):
@@ -177,8 +194,7 @@ class Search:
         return bool(parts) and in_runs and all(self._can_read(part, node, depth) for part in parts)
 
     def _crosses_an_effect(self, first: Node, last: Node) -> bool:
-        between = self.nodes[self.nodes.index(first) : self.nodes.index(last)]
-        return any(each not in self._steps and _has_effects(each) for each in between)
+        return any(each not in self._steps and has_effects(each) for each in nodes_between(first, last))
 
 
 def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
@@ -194,6 +210,8 @@ def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
         return f"it is computed in {result.dtype}; use float16 or bfloat16, or autocast"
     if step.kind is Kind.MATMUL and (operands[1].ndim != 2 or any(each.ndim > 1 for each in operands[2:])):
         return "its right operand is not one matrix, or its bias not one vector"
+    if step.kind is Kind.MATMUL and (has_free_symbols(operands[1].shape) or 0 in operands[1].shape):
+        return "its right operand's shape is dynamic, or empty; for a weight, use torch._dynamo.mark_static"
     return None
 
 
@@ -203,9 +221,3 @@ def _row_by_row_source(node: Node, step: Step) -> Node | None:
     if step.in_place or step.kind in (Kind.MATMUL, Kind.PERMUTE) or len(matrices) != 1:
         return None
     return matrices[0] if order_after(matrices[0], natural(matrices[0]), node, step) else None
-
-
-def _has_effects(node: Node) -> bool:
-    """Such as changing a tensor, or switching autocast or grad mode."""
-    unread = node.meta.get("example_value") is None or (not node.users and name_of(node) != "getitem")
-    return is_in_place(node) or (node.op.startswith("call") and unread)

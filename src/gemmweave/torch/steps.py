@@ -6,12 +6,13 @@ Each reader has the signature of the PyTorch function of its name, and takes nod
 import inspect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 import gemmweave as gw
 from gemmweave.ir.ops import Op
@@ -34,6 +35,7 @@ class Step(NamedTuple):
     function: Callable[..., Any]  # on gemmweave's values
     operands: tuple[Any, ...]  # nodes and constants
     in_place: bool = False
+    since: Node | None = None  # the first of the earlier nodes that the step also stands for
 
     @property
     def nodes(self) -> list[Node]:
@@ -62,9 +64,33 @@ def is_in_place(node: Node) -> bool:
     name = str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call") else ""
     if name in _AUGMENTED or name in ("setitem", "__setitem__") or (name.endswith("_") and not name.endswith("__")):
         return name not in ("and_", "or_", "is_", "not_")
-    schema = getattr(node.target, "_schema", None)
-    flagged = inspect.isfunction(node.target) and _bound(node.target, node).get("inplace")
-    return bool(flagged or (schema and schema.is_mutable) or node.kwargs.get("out") is not None)
+    overloads = (
+        [getattr(node.target, each) for each in node.target.overloads()]
+        if isinstance(node.target, torch._ops.OpOverloadPacket)
+        else [node.target]
+    )
+    mutable = any(hasattr(each, "_schema") and each._schema.is_mutable for each in overloads)
+    given = _bound(node.target, node) if inspect.isfunction(node.target) else {}
+    return bool(mutable or given.get("inplace") or given.get("max_norm") or node.kwargs.get("out") is not None)
+
+
+def has_effects(node: Node) -> bool:
+    """Such as changing a tensor, or switching autocast or grad mode."""
+    unread = node.meta.get("example_value") is None or (not node.users and name_of(node) != "getitem")
+    return is_in_place(node) or (node.op.startswith("call") and unread)
+
+
+def nodes_between(first: Node, last: Node) -> Iterator[Node]:
+    """With both."""
+    while first is not last:
+        yield first
+        first = first.next
+    yield last
+
+
+def is_matmul(node: Node) -> bool:
+    """Whether it can be read as a step or not."""
+    return name_of(node).removesuffix("_") in _MATMULS
 
 
 def read_step(node: Node) -> Step | None:
@@ -73,7 +99,7 @@ def read_step(node: Node) -> Step | None:
     if not reader or example(node) is None or not _bound(reader, node):
         return None
     step = reader(*node.args, **node.kwargs)
-    if not step:
+    if not step or (step.since and any(map(is_in_place, nodes_between(step.since, node)))):
         return None
     operands = tuple(map(_constant, step.operands))
     known = (example(each) is not None for each in operands if isinstance(each, Node))
@@ -119,16 +145,19 @@ def _getitem(whole: Node, index: object) -> Step | None:
     """A part of a matmul's columns, as gated layers take them, is a matmul with those rows of the weight."""
     if name_of(whole) not in ("chunk", "split") or not isinstance(index, int):
         return None
-    source = whole.args[0]
+    given = _bound(lambda input, *_, dim=0, **__: None, whole)
+    source = given.get("input")
     step = read_step(source) if isinstance(source, Node) and len(source.users) == 1 else None
     if not step or step.kind is not Kind.MATMUL or step.operands[-1]:
         return None
-    axis = whole.args[2] if whole.args[2:] else whole.kwargs.get("dim", 0)
+    axis = whole.args[2] if whole.args[2:] else given.get("dim", 0)
     widths, bias = [each.shape[-1] for each in whole.meta["example_value"]], example(step.operands[2])
-    if axis not in (-1, example(source).ndim - 1) or (bias is not None and bias.shape[-1:] != (sum(widths),)):
+    if has_free_symbols(widths) or axis not in (-1, example(source).ndim - 1):
+        return None
+    if bias is not None and bias.shape[-1:] != (sum(widths),):
         return None
     start = int(sum(widths[:index]))
-    return step._replace(operands=(*step.operands[:-1], (start, start + int(widths[index]))))
+    return step._replace(operands=(*step.operands[:-1], (start, start + int(widths[index]))), since=source)
 
 
 # Norms.
@@ -152,14 +181,16 @@ def _is_one_axis(shape: Any) -> bool:
 def _mul(input: Any, other: Any) -> Step:
     """Also the end of `x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`, as most models write an RMS norm."""
     for x, scale in ((input, other), (other, input)):
-        total = scale.args[0] if name_of(scale) == "rsqrt" else None
-        mean, eps = total.args if total and name_of(total) == "add" and len(total.args) == 2 else (None, None)
+        total = _bound(lambda input: None, scale).get("input") if name_of(scale) == "rsqrt" else None
+        terms = _bound(lambda input, other: None, total) if total and name_of(total) == "add" else {}
+        mean, eps = terms.get("input"), terms.get("other")
         if mean is None or name_of(mean) != "mean" or example(eps) is not None:
             continue
         given = _bound(lambda input, dim, keepdim=False: None, mean)
         squared = read_step(given["input"]) if given.get("dim") in (-1, [-1], (-1,)) and given.get("keepdim") else None
         if squared and (squared.function, *squared.operands) in ((power, x, 2), (operator.mul, x, x)):
-            return Step(Kind.NORM, gw.rms_norm, (_before_widening(x), None, eps))
+            source = _before_widening(x)
+            return Step(Kind.NORM, gw.rms_norm, (source, None, eps), since=given["input"] if source is x else x)
     return Step(Kind.ELEMENTWISE, operator.mul, (input, other))
 
 
@@ -213,18 +244,22 @@ def _dropout(input: Node, p: Any = 0.5, training: bool = True, inplace: bool = F
     return _reshape(input) if not training or _constant(p) == 0 else None
 
 
-def _permute(input: Node, *dims: Any) -> Step:
+def _permute(input: Node, *dims: Any) -> Step | None:
     order = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
+    if not all(isinstance(each, int) for each in order):
+        return None
     return Step(Kind.PERMUTE, same, (input, tuple(each % len(order) for each in order)))
 
 
-def _transpose(input: Node, dim0: int, dim1: int) -> Step:
+def _transpose(input: Node, dim0: object, dim1: object) -> Step | None:
     order = list(range(example(input).ndim))
-    if order:
-        order[dim0], order[dim1] = order[dim1], order[dim0]
+    if not (order and isinstance(dim0, int) and isinstance(dim1, int)):
+        return None
+    order[dim0], order[dim1] = order[dim1], order[dim0]
     return _permute(input, order)
 
 
+_MATMULS = ("linear", "matmul", "mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "einsum", "tensordot", "_scaled_mm")
 _AUGMENTED = {
     f"i{name}": name
     for name in ("add", "sub", "mul", "truediv", "pow", "matmul", "floordiv", "mod", "and", "or", "xor")
