@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import programs
 import pytest
 
@@ -119,6 +120,32 @@ def test_names_stay_text(tmp_path):
     compiled(function=program).export(tmp_path, "onednn")
     assert b"a_include_x_b_input int_2;" in (tmp_path / "a_include_x_b_api.h").read_bytes()
     assert not any(b"${b}" in text for text in contents(tmp_path).values())
+
+
+def test_exact_names_come_first_and_none_hides_a_type(tmp_path):
+    def default(default_program_input, W, w):
+        return default_program_input @ W.T @ w.T
+
+    gw.fuse(default).compile(*programs.chain_specs(8, [16, 32, 48])).export(tmp_path, "onednn")
+    header = (tmp_path / "default_program_api.h").read_text()
+    assert "/* Argument 2, W */\n  default_program_input w_2; /* fp16 [32, 16] */" in header
+    assert " w; /* fp16 [48, 32] */" in header and " default_program_input_2;" in header
+
+
+@pytest.mark.parametrize(
+    ("x", "strides"),
+    [
+        (np.ones(32, np.float16)[None], "{32, 1}"),
+        (np.ones((0, 32), np.float16), "{32, 1}"),
+        (gw.Spec((3, 0, 32), "fp16"), "{m * 32, 32, 1}"),
+        (np.ones((5, 32), np.float16)[None], "{m * 32, 32, 1}"),
+        (gw.Spec((1, 32), "fp16", "col"), "{1, m}"),
+        (np.broadcast_to(np.ones(32, np.float16), (5, 32)), "{0, 1}"),
+    ],
+)
+def test_default_strides_of_axes_with_one_element_or_none(tmp_path, x, strides):
+    gw.fuse(lambda x, w: x @ w.T).compile(x, gw.Spec((16, 32), "fp16")).export(tmp_path, "onednn")
+    assert f"a.x = {{nullptr, {strides}}};" in (tmp_path / "support" / "arguments.hpp").read_text()
 
 
 @pytest.mark.parametrize(

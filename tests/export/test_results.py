@@ -172,6 +172,8 @@ def test_bad_arguments_are_named_and_nothing_is_written(data, tmp_path):
     assert "strides of y1" in refusal(lambda args: args.y1.strides.__setitem__(0, 63))[1]
     assert "beyond all memory" in refusal(lambda args: args.x.strides.__setitem__(0, 1 << 60))[1]
     assert refusal(workspace=16)[0] == 2
+    on_y = ctypes.byref(library.args(x, w, b, out=(y, aux))), None, ctypes.c_void_p(y.ctypes.data)
+    assert library.c.it_run(*on_y, ctypes.c_size_t(1 << 20)) == 1 and b"workspace overlaps" in library.c.it_last_error()
     assert library.c.it_run(None, None, None, ctypes.c_size_t(0)) == 1
     assert np.isnan(both).all()
     assert refusal()[0] == 0 and not np.isnan(both).any()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
-from gemmweave.codegen.names import Names, comment
+from gemmweave.codegen.names import Names, comment, identifier
 from gemmweave.errors import UnsupportedError
 from gemmweave.export.subject import Subject
 from gemmweave.ir.dtypes import DType
@@ -52,7 +52,7 @@ class PortText(NamedTuple):
 
 
 class Interface:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, prefix: str) -> None:
         self._subject, self._graph, self._names = subject, subject.graph, Names()
         graph, blanks = subject.graph, [each for each in (*subject.values, *subject.outs) if isinstance(each, Blank)]
         self.rank = max(len(each.shape) for each in blanks)
@@ -69,12 +69,17 @@ class Interface:
         self.sizes = {name: used[name] for name in ("m", "k", *map(_size_name, range(1, MAX_RANK))) if name in used}
         fixed = set().union(*(each.shape for each in blanks), *(each.shape for each in graph.nodes))
         self._probes = dict(zip(self.sizes, (size for size in count(2) if size not in fixed), strict=False))
-        for name in ("m", "k", "batch", *self.sizes):
+        for name in ("m", "k", "batch", *self.sizes, "int64_t", f"{prefix}_input", f"{prefix}_output"):
             self._names.give(name, name)
 
         scalars = sorted((each for each in graph.ports if isinstance(each, Scalar)), key=lambda each: each.index)
+        given = {each.index: each.name for each in self._arguments} | {each.index: each.name for each in scalars}
+        self.origins: dict[str, str] = {}  # of the members that could not keep their argument's name
+        for index, name in sorted(given.items(), key=lambda each: identifier(each[1]) != each[1]):
+            if (member := self._names.give(index, name)) != name:
+                self.origins[member] = f"Argument {index + 1}, {comment(name).removeprefix('// ')}"
         inputs = list(map(self._input, self._arguments))
-        self.scalars = {self._names.give(each.index, each.name): subject.values[each.index] for each in scalars}
+        self.scalars = {self._names[each.index]: subject.values[each.index] for each in scalars}
         self._laid = {each.index: self._probed(array) for each, array in zip(self._arguments, inputs, strict=True)}
         self.arrays = [*inputs, *self._outputs()]
 
@@ -123,8 +128,7 @@ class Interface:
         shape = [self._run_time.get((argument, axis), size) for axis, size in enumerate(blank.shape)]
         weights = (each for each in self._graph.loads if isinstance(each, Weight) and each.argument == argument)
         depth = next(("a.k" if each in self._subject.deep_loads else str(each.width or 1) for each in weights), "")
-        name = self._names.give(argument.index, argument.name)
-        return Array(name, argument.dtype, shape, _default_strides(blank, shape), depth=depth)
+        return Array(self._names[argument.index], argument.dtype, shape, _default_strides(blank, shape), depth=depth)
 
     def _outputs(self) -> Iterator[Array]:
         graph = self._graph
@@ -198,7 +202,7 @@ def _default_strides(blank: Blank, shape: Sequence[Size]) -> list[str]:
     order = sorted(range(len(shape)), key=lambda axis: (abs(blank.strides[axis]), blank.shape[axis] > 1, -axis))
     for axis in order:
         step, size = abs(blank.strides[axis]), shape[axis]
-        if not step and blank.shape[axis] > 1 and 0 not in blank.shape:
+        if not step:
             continue
         if (padding := max(step - inside, 0) * (blank.shape[axis] > 1)) and names:
             factor, names = 1, [f"({_product(factor, names)} + {padding})"]
@@ -206,7 +210,7 @@ def _default_strides(blank: Blank, shape: Sequence[Size]) -> list[str]:
             factor += padding
         strides[axis] = _product(factor, names)
         factor, names = (factor, [*names, size]) if isinstance(size, str) else (factor * size, names)
-        inside = (inside + padding) * blank.shape[axis]
+        inside = (inside + padding) * max(blank.shape[axis], 1)
     return strides
 
 

@@ -24,7 +24,7 @@ from gemmweave.runtime.device import Target
 from gemmweave.tune.saved import Entry
 
 TARGETS = ("cuda", "onednn")
-_TAKEN_NAMES = ("one", "unfused")  # their files or functions would be the project's own
+_TAKEN_NAMES = ("default", "gw", "one", "unfused")  # their files, functions or constants would be the project's own
 
 
 def export(
@@ -42,7 +42,8 @@ def export(
     if target not in TARGETS:
         raise ArgumentError(f"target is {target!r}; {suggest(target, TARGETS)}")
     for_cuda, general = target == "cuda", subject.packed(2) if subject.config else subject
-    graph, interface, name = general.graph, Interface(general), _checked_name(name, subject.graph.name)
+    name = _checked_name(name, subject.graph.name)
+    graph, interface = general.graph, Interface(general, name)
     fp8_sums = "" if not for_cuda else "fast_fp8" if options.fast_accum else "fp8"
     context: dict[str, Any] = {
         "name": name,
@@ -95,6 +96,6 @@ def _checked_name(name: object, program: str) -> str:
     if not isinstance(name, str) or not re.fullmatch("[a-z][a-z0-9_]{0,47}", name) or name in _TAKEN_NAMES:
         raise ArgumentError(
             f"name is {name!r}; use up to 48 lower-case letters, digits and underscores that start with a letter, "
-            f"other than {' and '.join(_TAKEN_NAMES)}"
+            f"other than {', '.join(_TAKEN_NAMES)}"
         )
     return name

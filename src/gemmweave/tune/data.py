@@ -39,7 +39,13 @@ class Blank:
 
     @classmethod
     def of(cls, array: Array | Spec) -> Self:
-        return cls(array.shape, array.strides, array.dtype, array.address % 16 if isinstance(array, Array) else 0)
+        """A stride of 0 that shares nothing, as in `v[None]`, would do so at another size. It becomes a packed one."""
+        strides, extent = list(array.strides), 1
+        for axis, size in reversed(list(enumerate(array.shape))):
+            if not strides[axis] and (size == 1 or 0 in array.shape):
+                strides[axis] = extent
+            extent = max(extent, abs(strides[axis]) * max(size, 1) * (size != 1))
+        return cls(array.shape, tuple(strides), array.dtype, array.address % 16 if isinstance(array, Array) else 0)
 
     def with_shape(self, shape: Shape) -> "Blank":
         """An axis that is packed outside another stays so. Others keep their alignment, and make room if they must."""

@@ -118,12 +118,20 @@ void check_arrays(const std::array<Array, N>& arrays) {
   }
 }
 
-inline void check_workspace(const void* workspace, size_t given, size_t needed) {
+template <size_t N>
+void check_workspace(const std::array<Array, N>& arrays, const void* workspace, size_t given, size_t needed) {
   if (needed == 0) return;
   if (given < needed)
     fail(Status::small_workspace, "the workspace has %zu bytes, and the call needs %zu", given, needed);
   if (!workspace || reinterpret_cast<uintptr_t>(workspace) % 16) {
     fail(Status::invalid_argument, "the workspace is null, or not aligned to 16 bytes");
+  }
+  const auto first = reinterpret_cast<int64_t>(workspace);
+  for (const Array& each : arrays) {
+    const auto [low, high] = each.span();
+    if (!each.empty() && low < first + int64_t(needed) && first < high) {
+      fail(Status::invalid_argument, "the workspace overlaps %s", each.name);
+    }
   }
 }
 

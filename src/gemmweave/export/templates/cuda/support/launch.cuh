@@ -134,9 +134,8 @@ class Launch {
     return size_t(bytes);
   }
 
-  void run(cudaStream_t stream, void* workspace, size_t bytes) const {
+  void run(cudaStream_t stream, void* workspace) const {
     const size_t needed = workspace_bytes();
-    check_workspace(workspace, bytes, needed);
     gw_driver driver = card_.driver;
     check(driver.get_context(&driver.context));
     if (!driver.context) {  // a new thread, and tensor maps need a context

@@ -92,15 +92,16 @@ std::shared_ptr<const Steps> steps_for(const Call<N>& call, const Queue& queue, 
   return steps;
 }
 
-template <size_t N>
-void run(const Call<N>& call, Queue queue, void (*program)(Ports&), void* workspace, size_t bytes) {
+template <size_t N, class Arrays>
+void run(const Call<N>& call, const Arrays& arrays, Queue queue, void (*program)(Ports&), void* workspace,
+         size_t bytes) {
   if (call.empty()) {
     return call.for_each_reduction_of_nothing([&](Type type, char* first, int64_t count, int64_t stride) {
       Steps::loop(queue, {1, 1, count}, [] { return 0.0f; }, Elements{type, first, {0, 0, stride}});
     });
   }
   const auto steps = steps_for(call, queue, program);
-  check_workspace(workspace, bytes, steps->workspace_bytes());
+  check_workspace(arrays, workspace, bytes, steps->workspace_bytes());
   queue.begin(steps->engine());
   call.for_each_launch([&](const auto& ports) { steps->run(queue, ports.data(), workspace); });
 }
