@@ -83,6 +83,9 @@ def clocks(plan: ChainPlan) -> float:
     compute *= TALL ** (plan.warp_rows > 16) * STREAMED ** bool(plan.streamed)
 
     loaded, stored = bytes_a_row(problem.graph)
+    for each in plan.streams.values():
+        if each.holding == "deep":  # the multiplying overlaps all but what the ring holds
+            loaded -= max(0, each.operand.width - plan.stages * each.tile.cols) * each.operand.dtype.size
     at_once = min(rows, plan.grid.max_blocks * plan.warpgroups * 4 * plan.warp_rows)
     compute += at_once * (FIRST_LOAD * loaded + LAST_STORE * stored) / gpu.bytes_a_clock
     compute += START_LATE * late_start(plan, blocks) + START_A_CLUSTER * (plan.cluster > 1)
