@@ -260,6 +260,13 @@ def test_but_not_a_plan_that_is_far_too_slow_there(plans_only, tuning_file):
     assert is_tuned(planned(100)) and not is_tuned(planned(1 << 20))
 
 
+def test_a_retyped_card_name_applies_and_is_replaced(tuning_file):
+    write(tuning_file, entry(100, " Emulator ", slice=16))
+    assert is_tuned(compiled_chain())
+    saved.save(tuning_file, entry(100, "emulator"))
+    assert entries(tuning_file) == [entry(100, "emulator")]
+
+
 def test_another_card_type_or_option_is_not_affected(tuning_file):
     write(tuning_file, entry(100, slice=16))
     assert not is_tuned(compiled_chain())
@@ -277,6 +284,9 @@ def test_another_card_type_or_option_is_not_affected(tuning_file):
         ({"plan": {"copy": ["tma"]}}, "no longer applies.*copy is"),
         ({"plan": None}, r"entries\[0\] lacks a valid 'plan'"),
         ({"m": [1, "2"]}, r"entries\[0\] needs an 'm' of two sizes"),
+        ({"batch": 1.0}, "as digits with no point"),
+        ({"options": {"Arch": "sm_90"}}, "needs exactly these options: arch, copy"),
+        ({"options": {"arch": "sm_90", "copy": "Auto", "fast_accum": False, "plan": {}}}, "did you mean 'auto'"),
     ],
     ids=str,
 )

@@ -6,6 +6,8 @@ from typing import Any
 from gemmweave.ir.graph import Apply, Cast, Constant, Graph, Load, Matmul, Node, Norm, Scalar, Weight
 from gemmweave.plan.problem import Layout, Problem
 
+KEYED_OPTIONS = ("arch", "copy", "fast_accum", "plan")
+
 
 def key_of(problem: Problem) -> dict[str, Any]:
     """Names are no part of it, so renaming a function or an argument loses nothing."""
@@ -18,7 +20,7 @@ def key_of(problem: Problem) -> dict[str, Any]:
     for output in graph.outputs:
         value = f"{output.reduction}({names[output.value]})" if output.reduction else names[output.value]
         lines.append(f"return {value} as {output.dtype}, {_layout(problem.layouts[output])}")
-    chosen = {"arch": problem.gpu.arch, "copy": options.copy, "fast_accum": options.fast_accum, "plan": options.plan}
+    chosen = {name: getattr(options, name) for name in KEYED_OPTIONS} | {"arch": problem.gpu.arch}
     return {"program": lines, "options": json.loads(json.dumps(chosen, default=repr))}
 
 

@@ -14,9 +14,9 @@ from typing import Any
 from gemmweave.errors import ArgumentError, ConfigError, Error
 from gemmweave.files import replacing
 from gemmweave.frontend.config.document import read_document
-from gemmweave.plan.key import key_of
+from gemmweave.plan.key import KEYED_OPTIONS, key_of
 from gemmweave.plan.partition import Ranked, partition
-from gemmweave.plan.problem import Problem
+from gemmweave.plan.problem import Options, Problem
 from gemmweave.tune.search import pinned
 
 VERSION = 1
@@ -43,7 +43,7 @@ def entries_for(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ())
     path = tuning_file()
     entries = [*reversed(recent), *_usable(path, _stamp(path))]
     key = key_of(problem) if entries else {}
-    alike = (each for each in entries if (each["gpu"] == gpu if gpu else each["gpu"] != "emulator"))
+    alike = (each for each in entries if (_card(each["gpu"]) == _card(gpu) if gpu else each["gpu"] != "emulator"))
     return [each for each in alike if all(each[name] == value for name, value in key.items())]
 
 
@@ -84,7 +84,14 @@ def save(path: Path, entry: Entry) -> None:
 
 
 def _identity(entry: Any) -> list[Any]:
-    return [entry.get(name) for name in ("gpu", "options", "program", "m", "batch")] if isinstance(entry, dict) else []
+    if not isinstance(entry, dict):
+        return []
+    return [_card(entry.get("gpu")), *map(entry.get, ("options", "program", "m", "batch"))]
+
+
+def _card(name: object) -> list[str]:
+    """People retype it, to lend an entry to a like card."""
+    return str(name).lower().split()
 
 
 @contextmanager
@@ -112,7 +119,9 @@ def _read(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict) or not isinstance(document.get("entries"), list):
         whole.fail('this is no tuning file: it lacks a list of "entries"')
     if document.get("version") != VERSION:
-        whole.fail(f"its version is {document.get('version')!r}, and this gemmweave reads version {VERSION}")
+        whole.fail(
+            f"its version is {json.dumps(document.get('version'))}, and this gemmweave needs the number {VERSION}"
+        )
     return document
 
 
@@ -146,12 +155,19 @@ def _usable(path: Path, stamp: tuple[int, ...] | None) -> Sequence[Entry]:
 def _flaw(entry: Any) -> str | None:
     if not isinstance(entry, dict):
         return "is no object"
-    for name, kind in {"gpu": str, "m": list, "batch": int, "plan": dict, "options": dict, "program": list}.items():
+    for name, kind in {"gpu": str, "m": list, "plan": dict, "options": dict, "program": list}.items():
         if not isinstance(entry.get(name), kind):
             return f"lacks a valid {name!r}"
-    sizes = [*entry["m"], entry["batch"]]
+    sizes = [*entry["m"], entry.get("batch")]
     if len(sizes) != 3 or any(type(size) is not int or not 0 <= size < 1 << 62 for size in sizes):
-        return "needs an 'm' of two sizes, and a 'batch' of one"
+        return "needs an 'm' of two sizes, and a 'batch' of one, as digits with no point or quotes"
+    # A mistyped option would match no program, and nobody would know why.
+    if entry["options"].keys() != set(KEYED_OPTIONS):
+        return f"needs exactly these options: {', '.join(KEYED_OPTIONS)}"
+    try:
+        Options().changed(**entry["options"])
+    except ArgumentError as error:
+        return f"has a bad option: {error}"
     return None
 
 
