@@ -252,7 +252,7 @@ def test_info(cli, monkeypatch):
     assert done.line("gemmweave").startswith(gw.__version__)
     assert re.fullmatch(r"\d+\.\d+", done.line("NVRTC"))
     assert done.line("GPU") == "none: the test hides it"
-    assert done.line("cache") == "/some/where"
+    assert done.line("cache") == "/some/where, at most 512 MB"
     assert cli("--version") == (0, f"{gw.__version__}\n", "")
 
 

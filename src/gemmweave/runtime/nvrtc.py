@@ -12,7 +12,7 @@ from gemmweave.errors import CompileError
 from gemmweave.runtime.cache import cached
 
 INCLUDE = Path(__file__).parents[1] / "include"
-OUT_OF_REGISTERS = "Register allocation failed"
+OUT_OF_REGISTERS = re.compile("Register allocation failed|Insufficient registers")  # the second is for one wgmma
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Binary:
     @property
     def failed(self) -> bool:
         """There is no image, but another plan may give one."""
-        return OUT_OF_REGISTERS in self.report
+        return bool(OUT_OF_REGISTERS.search(self.report))
 
     @property
     def _serialised(self) -> bool:
@@ -100,7 +100,7 @@ def _compile(kernel: Kernel, headers: Mapping[str, str], options: list[str]) -> 
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         report = bytes(log).rstrip(b"\0")
-        if status and OUT_OF_REGISTERS.encode() in report:
+        if status and OUT_OF_REGISTERS.search(report.decode(errors="replace")):
             return report + b"\0"
         if status:
             raise CompileError(f"NVRTC refused {kernel.name} ({options[0]}):\n{report.decode(errors='replace')}")
