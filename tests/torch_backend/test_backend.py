@@ -174,6 +174,33 @@ def test_a_written_out_rms_norm_sees_what_changes_in_place(early):
     assert rewritten(function, *inputs, exact=False) == [1]
 
 
+def after_a_stride(x, w):
+    """The sizes of the image are then no inputs of the graph."""
+    image = x[:, :, ::2, ::2]
+    return image + (image.permute(0, 2, 3, 1) @ w.T).relu().permute(0, 3, 1, 2)
+
+
+def test_images_of_any_size_share_one_graph():
+    outcomes, w = [], integers(32, 32)
+    torch._dynamo.mark_static(w)
+
+    def backend(module, inputs):
+        outcomes.extend(rewrite(module, EMULATED))
+        return torch._inductor.compile(module, inputs)
+
+    compiled = torch.compile(after_a_stride, backend=backend, fullgraph=True, dynamic=True)
+    for size in ((3, 10, 14), (2, 6, 18)):  # PyTorch has a graph of its own for odd sizes
+        x = integers(*size, 32).permute(0, 3, 1, 2)
+        assert torch.equal(compiled(x, w), after_a_stride(x, w))
+    assert [each.reason for each in outcomes] == [""]
+
+
+def test_explain_does_not_depend_on_earlier_calls():
+    for width in (32, 48):
+        report = explain(lambda x, w: (x @ w.T).relu(), integers(5, width), integers(16, width), options=EMULATED)
+        assert report.startswith("1 of 1 matmuls are fused.")
+
+
 def test_a_dynamic_right_operand_is_left_and_needs_no_new_graph():
     compiled = torch.compile(lambda q, k: q @ k.T / 8, backend=lambda module, _: (rewrite(module, EMULATED), module)[1])
     with torch._dynamo.config.patch(error_on_recompile=True):

@@ -42,7 +42,7 @@ def explain(model: Any, /, *inputs: Any, options: Mapping[str, Any] | None = Non
 
     # Dynamo keeps its results with the code, and stops compiling code that it has seen too often.
     fresh = types.FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__)
-    torch.compile(fresh, backend=collect)()
+    torch.compile(fresh, backend=collect, dynamic=False)()  # or it takes sizes unlike the last call's for dynamic
     return describe(outcomes)
 
 

@@ -133,13 +133,15 @@ def _replace(graph: Any, run: Run, program: _Program, key: str, replaced: Mappin
     """Returns the node that stands for each output."""
     members = [node for node in graph.nodes if node in run.steps]  # replacing other runs may have moved some
     first, last = members[0], members[-1]
-    shapes = [_shape(node, run.orders[node]) for node in run.outputs]
+    sources = [replaced.get(each.node, each.node) for each in program.inputs]
+    shapes = [_shape(node, run.orders[node], sources) for node in run.outputs]
     marker, results = last.next, {}
     with graph.inserting_before(marker):
-        arrays = [_matrix(graph, each, replaced.get(each.node, each.node)) for each in program.inputs]
+        arrays = [_matrix(graph, *each) for each in zip(program.inputs, sources, strict=True)]
         call = graph.call_function(CALL, (name_call(key, (ARRAY,) * len(arrays)), arrays, []))
         for index, (node, shape) in enumerate(zip(run.outputs, shapes, strict=True)):
-            result = graph.call_method("view", (graph.call_function(operator.getitem, (call, index)), shape))
+            sizes = [graph.call_method("size", size) if isinstance(size, tuple) else size for size in shape]
+            result = graph.call_method("view", (graph.call_function(operator.getitem, (call, index)), sizes))
             order = run.orders[node]
             if order != tuple(sorted(order)):
                 result = graph.call_method("permute", (result, tuple(map(order.index, sorted(order)))))
@@ -169,19 +171,20 @@ def _matrix(graph: Any, given: Input, node: Node) -> Node:
     return graph.call_method("contiguous", (graph.call_method("reshape", (node, given.shape)),))
 
 
-def _shape(node: Node, order: Order) -> list[Any]:
-    """With its axes in this order. A symbolic size is one of the graph's inputs, or else -1."""
-    symbols = [each for each in node.graph.nodes if isinstance(each.meta.get("example_value"), torch.SymInt)]
-    inputs = [each for each in symbols if each.op == "placeholder"]
+def _shape(node: Node, order: Order, sources: list[Node]) -> list[Any]:
+    """With its axes in this order. A symbolic size is one of the graph's inputs, a source and its axis, or else -1."""
+    inputs = ((each, each.meta.get("example_value")) for each in node.graph.find_nodes(op="placeholder"))
+    known: list[tuple[Any, Any]] = [(each, size) for each, size in inputs if isinstance(size, torch.SymInt)]
+    known += [((source, axis), size) for source in sources for axis, size in enumerate(example(source).shape)]
 
     def find(size: Any) -> Any:
-        equal = (each for each in inputs if statically_known_true(each.meta["example_value"] == size))
+        equal = (place for place, other in known if statically_known_true(other == size))
         return size if isinstance(size, int) else next(equal, -1)
 
     *rows, channels = (example(node).shape[axis] for axis in order)
     sizes = list(map(find, rows))
     if sizes.count(-1) > 1:
-        raise gw.UnsupportedError("its result has several sizes that the graph computes")
+        raise gw.UnsupportedError("its result has several dynamic sizes that none of its inputs has")
     return [*sizes, int(channels)]
 
 
