@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import ARCHS, Data, laid_out, poisoned
+from harness import ARCHS, FUSED, Data, laid_out, poisoned
 from programs import biased_chain, biased_integers, block, chain_arrays, linear, linear_integers, relu_chain
 
 import gemmweave as gw
@@ -46,6 +46,11 @@ def test_an_empty_k_gives_the_activated_bias(bench, arch):
     x, w1, b1, w2, b2 = biased_integers(Data(), 5, [8, 0, 8])
     y = bench.check(biased_chain, x, w1, b1, w2, b2, exact=True, arch=arch)
     assert (y == np.where(b2 < 0, b2 / 2, b2)).all()
+
+
+@pytest.mark.parametrize("plan", [{}, FUSED], ids=["default", "fused"])
+def test_ten_rows_through_wide_layers(bench, plan):
+    bench.check(relu_chain, *chain_arrays(Data(), 10, [768, 256, 128]), plan=plan)
 
 
 def test_no_rows(bench):
