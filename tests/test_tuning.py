@@ -263,6 +263,7 @@ def test_but_not_a_plan_that_is_far_too_slow_there(plans_only, tuning_file):
 def test_a_retyped_card_name_applies_and_is_replaced(tuning_file):
     write(tuning_file, entry(100, " Emulator ", slice=16))
     assert is_tuned(compiled_chain())
+    assert saved.entries_for(problem_of(gw.fuse(relu_chain), *chain_specs(100, WIDTHS)), None) == []  # no real card's
     saved.save(tuning_file, entry(100, "emulator"))
     assert entries(tuning_file) == [entry(100, "emulator")]
 

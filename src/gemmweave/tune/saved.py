@@ -43,7 +43,8 @@ def entries_for(problem: Problem, gpu: str | None, recent: Sequence[Entry] = ())
     path = tuning_file()
     entries = [*reversed(recent), *_usable(path, _stamp(path))]
     key = key_of(problem) if entries else {}
-    alike = (each for each in entries if (_card(each["gpu"]) == _card(gpu) if gpu else each["gpu"] != "emulator"))
+    cards = ((each, _card(each["gpu"])) for each in entries)
+    alike = (each for each, card in cards if (card == _card(gpu) if gpu else card != "emulator"))
     return [each for each in alike if all(each[name] == value for name, value in key.items())]
 
 
@@ -89,9 +90,9 @@ def _identity(entry: Any) -> list[Any]:
     return [_card(entry.get("gpu")), *map(entry.get, ("options", "program", "m", "batch"))]
 
 
-def _card(name: object) -> list[str]:
+def _card(name: object) -> str:
     """People retype it, to lend an entry to a like card."""
-    return str(name).lower().split()
+    return " ".join(str(name).lower().split())
 
 
 @contextmanager
