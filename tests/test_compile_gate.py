@@ -88,6 +88,13 @@ def test_the_gate_sees_a_kernel_that_is_short_of_registers():
     assert compile_kernel(starved, 90).flaw
 
 
+def test_a_card_that_is_newer_than_nvrtc():
+    (kernel,) = generate(gw.fuse(relu_chain).compile(*chain_specs(16, [16, 16]), arch="sm_120").plan)
+    assert "for 'sm_12" in compile_kernel(kernel, 129).report
+    with pytest.raises(gw.CompileError, match="cannot compile for sm_990; install a later"):
+        compile_kernel(kernel, 990)
+
+
 @pytest.mark.parametrize(
     ("name", "arch", "instructions"),
     [

@@ -73,14 +73,25 @@ def nvrtc_version() -> tuple[int, int]:
 
 def compile_kernel(kernel: Kernel, version: int) -> Binary:
     """For cards of this compute capability, which may be later than the one that the kernel was planned for."""
-    arch = "sm_90a" if kernel.arch == "sm_90" else f"sm_{version}"
+    compiler = nvrtc_version()
+    arch = "sm_90a" if kernel.arch == "sm_90" else f"sm_{_nearest_known(version)}"
     options = [f"-arch={arch}", "-std=c++17", "-default-device", "-diag-suppress=177", "--ptxas-options=-v"]
-    if nvrtc_version() >= (12, 9):
+    if compiler >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache comes without the report
     headers = {**library_headers(), **kernel.headers}
-    key = [str(nvrtc_version()), *options, kernel.source, *headers, *headers.values()]
+    key = [str(compiler), *options, kernel.source, *headers, *headers.values()]
     report, _, image = cached(key, lambda: _compile(kernel, headers, options)).partition(b"\0")
     return Binary(image, report.decode())
+
+
+@cache
+def _nearest_known(version: int) -> int:
+    """A cubin also runs on later cards of its major version, which may be newer than NVRTC."""
+    known = [each for each in _nvrtc().nvrtcGetSupportedArchs()[1] if each // 10 == version // 10 and each <= version]
+    if not known:
+        installed = ".".join(map(str, nvrtc_version()))
+        raise CompileError(f"NVRTC {installed} cannot compile for sm_{version}; install a later nvidia-cuda-nvrtc")
+    return int(max(known))
 
 
 def _nvrtc() -> Any:
