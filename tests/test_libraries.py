@@ -1,5 +1,6 @@
 """Arrays of PyTorch and of other libraries, as arguments and results."""
 
+import ctypes
 import subprocess
 import sys
 
@@ -65,6 +66,69 @@ def test_any_dlpack_array(data):
     assert_same(out, wide(x) @ wide(w).T)
     with pytest.raises(gw.ArgumentError, match="cannot make a fp16 Foreign.*out="):
         gw.fuse(product)(Foreign(x), Foreign(w))
+
+
+class Early(Foreign):
+    """From before DLPack had versions."""
+
+    def __dlpack__(self, stream=None):
+        return super().__dlpack__(stream=stream)
+
+
+class Copying(Foreign):
+    """Its memory cannot be shared, so the standard lets it hand out a copy unless that is forbidden."""
+
+    def __dlpack__(self, copy=None, **options):
+        if copy is False:
+            raise BufferError("its memory is private")
+        return super().__dlpack__(copy=True, **options)
+
+
+class Patched(Foreign):
+    """With other bytes at an offset in its DLManagedTensorVersioned."""
+
+    def __init__(self, array, offset, content):
+        super().__init__(array)
+        self.offset, self.content = offset, content
+
+    def __dlpack__(self, **options):
+        capsule = super().__dlpack__(**options)
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        ctypes.memmove(address + self.offset, self.content, len(self.content))
+        return capsule
+
+
+def test_a_producer_from_before_versions(data):
+    x, w, out = data.integers(5, 8), data.integers(3, 8), np.empty((5, 3), np.float16)
+    gw.fuse(product)(Early(x), Early(w), out=Early(out))
+    assert_same(out, wide(x) @ wide(w).T)
+
+
+@pytest.mark.parametrize("device", ["auto", "emulator"])
+def test_a_read_only_dlpack_array_is_an_input_but_never_an_out(data, device):
+    fused, x, w = gw.fuse(product, device=device), data.integers(5, 8), data.integers(3, 8)
+    out, locked = np.empty((5, 3), np.float16), np.zeros((5, 3), np.float16)
+    w.flags.writeable = locked.flags.writeable = False
+    fused(Foreign(x), Foreign(w), out=Foreign(out))
+    assert_same(out, wide(x) @ wide(w).T)
+    with pytest.raises(gw.ArgumentError, match="out is read-only"):
+        fused(Foreign(x), Foreign(w), out=Foreign(locked))
+    assert not locked.any()
+
+
+@pytest.mark.parametrize(
+    ("wrap", "cause"),
+    [
+        (Copying, "out cannot be read through DLPack: its memory is private"),
+        (lambda array: Patched(array, 0, b"\2"), "out cannot be read through DLPack: it has version 2"),
+        (lambda array: Patched(array, 54, b"\2"), "2 x 16 bits"),
+    ],
+    ids=["a copy", "a later version", "two lanes"],
+)
+def test_what_dlpack_allows_and_a_kernel_cannot_use(data, wrap, cause):
+    with pytest.raises(gw.Error, match=cause):
+        gw.fuse(product)(data.integers(5, 8), data.integers(3, 8), out=wrap(np.empty((5, 3), np.float16)))
 
 
 def test_importing_and_running_on_numpy_loads_no_framework():

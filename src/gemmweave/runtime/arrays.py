@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gemmweave.errors import ArgumentError
 from gemmweave.ir.dtypes import FP32, DType, Numbers
 from gemmweave.ir.spec import Shape, Spec
 
@@ -83,4 +84,12 @@ class Library(ABC):
 
     def on_write(self, name: str) -> Callable[[Any], None]:
         """What is called with a tuple of one `out`. It raises if that cannot be one."""
-        return lambda outs: None
+
+        def check(outs: Any) -> None:
+            if self.is_read_only(outs[0], name):
+                raise ArgumentError(f"{name} is read-only; pass a writable array")
+
+        return check
+
+    def is_read_only(self, value: Any, name: str) -> bool:
+        return False

@@ -63,12 +63,8 @@ class NumPy(Library):
     def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
         return lambda _, *shape: _empty(np, shape, spec)
 
-    def on_write(self, name: str) -> Callable[[Any], None]:
-        def check(outs: Any) -> None:
-            if not outs[0].flags.writeable:
-                raise ArgumentError(f"{name} is read-only; pass a writable array")
-
-        return check
+    def is_read_only(self, value: Any, name: str) -> bool:
+        return not value.flags.writeable
 
 
 class PyTorch(Library):
@@ -140,6 +136,7 @@ class DLPack(Library):
     """DLPack orders a producer's work before a stream of ours, but has no way back. So a call waits for its kernel."""
 
     name = "DLPack"
+    _VERSION = (1, 1)  # the first with FP8
     _LEGACY_STREAM = 1
     _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 
@@ -147,15 +144,10 @@ class DLPack(Library):
         self.finish = self._wait
 
     def read(self, value: Any, name: str) -> Array:
-        device = self._device(value, name)
-        try:
-            capsule = value.__dlpack__() if device == HOST else value.__dlpack__(stream=self._LEGACY_STREAM)
-        except BufferError as error:
-            raise ArgumentError(f"{name} cannot be read through DLPack: {error}; copy it first") from None
-        address, shape, strides, code, bits = native().read_dlpack(capsule)
-        dtype = DLPACK_TYPES.get((code, bits)) or as_dtype(getattr(value, "dtype", f"DLPack type {code}"), name)
-        strides = Spec(shape, dtype).strides if strides is None else strides
-        return Array(address, shape, strides, dtype, device, self, (value, capsule))
+        return self._read(value, name)[0]
+
+    def is_read_only(self, value: Any, name: str) -> bool:
+        return self._read(value, name)[1]
 
     def allocator(self, like: Array, spec: Spec) -> Callable[..., Any]:
         dtype = spec.dtype
@@ -176,6 +168,25 @@ class DLPack(Library):
         device = self._device(like)
         memory = np.empty(nbytes, np.uint8) if device == HOST else Allocation(cuda_device(device), nbytes)
         return memory.address if isinstance(memory, Allocation) else memory.ctypes.data, memory
+
+    def _read(self, value: Any, name: str) -> tuple[Array, bool]:
+        device = self._device(value, name)
+        try:
+            capsule = self._capsule(value, **({} if device == HOST else {"stream": self._LEGACY_STREAM}))
+            address, shape, strides, (code, bits, lanes), read_only = native().read_dlpack(capsule)
+        except BufferError as error:
+            raise ArgumentError(f"{name} cannot be read through DLPack: {error}; copy it first") from None
+        dtype = DLPACK_TYPES.get((code, bits)) if lanes == 1 else None
+        dtype = dtype or as_dtype(getattr(value, "dtype", f"DLPack type {code} of {lanes} x {bits} bits"), name)
+        strides = Spec(shape, dtype).strides if strides is None else strides
+        return Array(address, shape, strides, dtype, device, self, (value, capsule)), read_only
+
+    def _capsule(self, value: Any, **stream: int) -> object:
+        """Unless it is told not to, a producer may hand out a copy, in which a result would be lost."""
+        try:
+            return value.__dlpack__(**stream, max_version=self._VERSION, copy=False)
+        except (TypeError, NotImplementedError):  # from before version 1
+            return value.__dlpack__(**stream)
 
     def _wait(self, like: Any) -> None:
         if (device := self._device(like)) != HOST:

@@ -48,7 +48,7 @@ static PyObject* exchange_api(PyObject* module, PyObject* array) {
   PyObject* capsule = PyObject_GetAttrString((PyObject*)Py_TYPE(array), "__dlpack_c_exchange_api__");
   const dl_exchange* table = capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
   dl_tensor tensor;
-  const int works = table && table->major == 1 && table->describe && table->describe(array, &tensor) == 0;
+  const int works = table && table->major == DL_MAJOR && table->describe && table->describe(array, &tensor) == 0;
   Py_XDECREF(capsule); /* the table lives as long as the process */
   PyErr_Clear();
   return PyLong_FromVoidPtr(works ? (void*)table : NULL);
@@ -61,15 +61,21 @@ static PyObject* tuple_of(const int64_t* numbers, int count) {
   return tuple;
 }
 
-/* read_dlpack(capsule) -> (address, shape, strides or None, type code, bits)
+/* read_dlpack(capsule) -> (address, shape, strides or None, (type code, bits, lanes), whether it is read-only)
  *
  * The capsule is not consumed: it keeps the memory alive, and frees it when it is dropped. */
 static PyObject* read_dlpack(PyObject* module, PyObject* capsule) {
-  const dl_tensor* tensor = PyCapsule_GetPointer(capsule, "dltensor");
+  const dl_versioned* versioned =
+      PyCapsule_IsValid(capsule, "dltensor_versioned") ? PyCapsule_GetPointer(capsule, "dltensor_versioned") : NULL;
+  if (versioned && versioned->major != DL_MAJOR) {
+    return PyErr_Format(PyExc_BufferError, "it has version %u, and gemmweave knows %d", versioned->major, DL_MAJOR);
+  }
+  const dl_tensor* tensor = versioned ? &versioned->tensor : PyCapsule_GetPointer(capsule, "dltensor");
   if (!tensor) return NULL;
-  return Py_BuildValue("NNNii", PyLong_FromVoidPtr(tensor->data + tensor->byte_offset),
+  return Py_BuildValue("NNN(iii)N", PyLong_FromVoidPtr(tensor->data + tensor->byte_offset),
                        tuple_of(tensor->shape, tensor->rank), tuple_of(tensor->strides, tensor->rank),
-                       tensor->type_code, tensor->type_bits * tensor->type_lanes);
+                       tensor->type_code, tensor->type_bits, tensor->type_lanes,
+                       PyBool_FromLong(versioned && versioned->flags & DL_READ_ONLY));
 }
 
 static PyMethodDef methods[] = {

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3 };
+enum { DL_MAJOR = 1, DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3, DL_READ_ONLY = 1 };
 
 typedef struct { /* DLTensor */
   char* data;
@@ -14,6 +14,13 @@ typedef struct { /* DLTensor */
   int64_t *shape, *strides;
   uint64_t byte_offset;
 } dl_tensor;
+
+typedef struct { /* DLManagedTensorVersioned */
+  uint32_t major, minor;
+  void *context, *deleter;
+  uint64_t flags;
+  dl_tensor tensor;
+} dl_versioned;
 
 typedef struct { /* DLPackExchangeAPI. Its functions return 0, or set a Python error. */
   uint32_t major, minor;
