@@ -3,9 +3,10 @@
 from gemmweave.codegen.outline import Outline
 from gemmweave.ir.graph import Load, Operand
 from gemmweave.plan.chain.plan import ChainPlan
+from gemmweave.plan.copies import Copy
 from gemmweave.plan.gemm.plan import GemmPlan
 from gemmweave.plan.kernel import KernelPlan
-from gemmweave.plan.memory import Copy, Store
+from gemmweave.plan.memory import Store
 from gemmweave.plan.partition import reason_for_cut
 from gemmweave.plan.rows import RowsPlan
 from gemmweave.plan.sums import SumsPlan
@@ -108,9 +109,10 @@ def _layer(plan: ChainPlan, index: int) -> str:
 
 
 def _copied(load: Load, copy: Copy, use: str) -> tuple[str, str]:
-    unit = "" if copy.kind == "tma" else f" of {copy.bytes} bytes"
+    unit = "" if copy.kind.by_map else f" of {copy.bytes} bytes"
     order = ", column-major" if copy.transposed else ""
-    return load.argument.name, f"copy {copy.kind}{unit}{order}, {use}" + (f" ({copy.reason})" if copy.reason else "")
+    reason = f" ({copy.reason})" if copy.reason else ""
+    return load.argument.name, f"copy {copy.kind.name}{unit}{order}, {use}{reason}"
 
 
 def _stored(store: Store, outline: Outline) -> tuple[str, str]:

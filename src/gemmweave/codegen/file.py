@@ -10,8 +10,9 @@ from gemmweave.codegen.outline import Outline
 from gemmweave.codegen.recipe import Kernel, Parameters, Text
 from gemmweave.codegen.wgmma import Shape
 from gemmweave.ir.graph import Bits, Load, Node, Norm, Operand, Output
+from gemmweave.plan.copies import Copy
 from gemmweave.plan.kernel import KernelPlan
-from gemmweave.plan.memory import Copy, Store, Tile
+from gemmweave.plan.memory import Store, Tile
 from gemmweave.plan.program import Plan
 from gemmweave.plan.stages import Stage
 from gemmweave.plan.sums import Reduced
@@ -44,7 +45,7 @@ class KernelFile(Outline):
 
     def source_of(self, load: Load, tile: Tile, copy: Copy) -> str:
         """The parameter that a copy reads."""
-        return self.parameters.tensor_map(load, tile) if copy.kind == "tma" else self.parameters.tensor(load)
+        return self.parameters.tensor_map(load, tile) if copy.kind.by_map else self.parameters.tensor(load)
 
     def declare_store(self, store: Store, offset: int) -> str:
         output, name = store.output, self.names[store.output]
@@ -167,10 +168,4 @@ def tile_type(tile: Tile) -> str:
 
 
 def copy_type(copy: Copy, tile: Tile) -> str:
-    aligned = literal(copy.bytes == 16)
-    kinds = {
-        "tma": f"gw::Tma<{tile.box}>",
-        "cp_async": f"gw::CpAsync<{copy.bytes}>",
-        "sync": f"gw::Sync<{aligned}>",
-    }
-    return kinds[copy.kind]
+    return copy.kind.cuda.format(box=tile.box, bytes=copy.bytes, aligned=literal(copy.bytes == 16))

@@ -41,7 +41,7 @@ class Emulator(Device):
     def gpu(self, arch: str | None) -> Gpu:
         """So few SMs that small cases wrap every ring."""
         gpu = super().gpu(arch)
-        sms = 4 if gpu.has_tma else 3 if gpu.has_cp_async else 2
+        sms = 4 if gpu.has_tma else 3 if gpu.version >= 80 else 2
         return replace(gpu, sms=sms, bytes_a_clock=gpu.bytes_a_clock * sms // gpu.sms)
 
     def compile(self, kernel: Kernel) -> Binary:

@@ -34,10 +34,6 @@ class Gpu:
         return self.version >= 90
 
     @property
-    def has_cp_async(self) -> bool:
-        return self.version >= 80
-
-    @property
     def has_bf16(self) -> bool:
         return self.version >= 80
 

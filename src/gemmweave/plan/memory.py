@@ -8,6 +8,7 @@ from functools import lru_cache
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.dtypes import DType
 from gemmweave.ir.graph import Load, Output
+from gemmweave.plan.copies import COPY_KINDS, Copy, CopyKind, kinds_on
 from gemmweave.plan.problem import Problem
 
 BARRIER_BYTES = 8
@@ -65,16 +66,6 @@ class Tile:
         return 8 * self.swizzle
 
 
-@dataclass(frozen=True)
-class Copy:
-    """See include/copy.cuh."""
-
-    kind: str
-    bytes: int  # moved at a time
-    transposed: bool  # whether the tile keeps a column-major operand's order
-    reason: str = ""  # why "auto" took no faster kind
-
-
 @lru_cache(maxsize=1024)
 def choose_copy(problem: Problem, load: Load, may_transpose: bool = True) -> Copy:
     gpu, wanted, (order, alignment) = problem.gpu, problem.options.copy, problem.layouts[load]
@@ -86,27 +77,22 @@ def choose_copy(problem: Problem, load: Load, may_transpose: bool = True) -> Cop
         who = "FP8 tensor cores need" if load.dtype.is_fp8 else "the weight beside it needs"
         scattered, alignment = f"{who} it contiguous along K", 1
 
-    def obstacle(available: bool, since: str, needed: int) -> str | None:
-        if not available:
-            return f"{gpu.arch} has none (it came with {since})"
-        misaligned = f"its address and strides are not all multiples of {needed} bytes" if alignment < needed else None
-        return scattered or misaligned
+    present = kinds_on(gpu)
 
-    obstacles = {
-        "tma": obstacle(gpu.has_tma, "sm_90", 16),
-        "cp_async": obstacle(gpu.has_cp_async, "sm_80", 4),
-        "sync": None,
-    }
-    legal = [kind for kind, problem_with_it in obstacles.items() if not problem_with_it]
-    kind = legal[0] if wanted == "auto" else wanted
+    def obstacle(kind: CopyKind) -> str:
+        if kind not in present:
+            return f"{gpu.arch} has none (it came with sm_{kind.since})"
+        misaligned = f"its address and strides are not all multiples of {kind.alignment} bytes"
+        return (scattered or misaligned) if alignment < kind.alignment else ""
+
+    legal = [kind for kind in present if not obstacle(kind)]
+    kind = next((each for each in COPY_KINDS if each.name == wanted), legal[0])
     if kind not in legal:
-        choices = " or ".join(map(repr, (*legal, "auto")))
-        raise UnsupportedError(f"copy={kind!r} cannot load {load.label}: {obstacles[kind]}; use {choices}")
-    reason = ""
-    if wanted == "auto" and gpu.has_cp_async:
-        reason = obstacles["cp_async"] or (obstacles["tma"] if gpu.has_tma else None) or ""
-    size = 16 if alignment == 16 else 4 if kind == "cp_async" else load.dtype.size
-    return Copy(kind, size, transposed, reason)
+        choices = " or ".join(map(repr, (*(each.name for each in legal), "auto")))
+        raise UnsupportedError(f"copy={wanted!r} cannot load {load.label}: {obstacle(kind)}; use {choices}")
+    faster = present[: present.index(kind)]
+    reason = obstacle(faster[-1]) if wanted == "auto" and faster else ""
+    return Copy(kind, 16 if alignment == 16 else max(kind.alignment, load.dtype.size), transposed, reason)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 from gemmweave.errors import ArgumentError, suggest
 from gemmweave.ir.graph import Graph, Port
+from gemmweave.plan.copies import COPY_KINDS
 from gemmweave.plan.gpus import GPUS, Gpu
 
-COPIES = ("auto", "tma", "cp_async", "sync")
+COPIES = ("auto", *(kind.name for kind in COPY_KINDS))
 DEVICES = ("auto", "emulator")
 
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from gemmweave.errors import Error
+from gemmweave.plan.copies import kinds_on
 from gemmweave.plan.gpus import KIB
 from gemmweave.plan.partition import Ranked, partition
 from gemmweave.plan.planner import Candidate
-from gemmweave.plan.problem import COPIES, Problem
+from gemmweave.plan.problem import Problem
 from gemmweave.plan.program import Plan
 from gemmweave.plan.steps import steps_of
 
@@ -72,8 +73,7 @@ def _alternatives(problem: Problem, first: Ranked) -> Iterator[Ranked]:
         distinct = dict.fromkeys(tuple(sorted(each)) for each in (set(), set(places), *toggled) if each != cuts)
         options += [{"plan": {"cuts": each}} for each in distinct]
     if problem.options.copy == "auto":
-        best_kind = "tma" if problem.gpu.has_tma else "cp_async" if problem.gpu.has_cp_async else "sync"
-        options += [{"copy": kind} for kind in COPIES if kind not in ("auto", best_kind)]
+        options += [{"copy": kind.name} for kind in kinds_on(problem.gpu)[1:]]
     for each in options:
         with suppress(Error):
             yield partition(replace(problem, options=problem.options.changed(**each)))

@@ -96,7 +96,7 @@ def clocks(plan: ChainPlan) -> float:
 
 
 def _lines(load: Load, part: Stream | WeightSource) -> float:
-    if part.copy.kind != "tma":
+    if not part.copy.kind.by_map:
         return part.tile.bytes / 128
     pitch = load.width * load.dtype.size
     return (
@@ -151,7 +151,7 @@ def _streamed(plan: ChainPlan, start: float) -> float:
             count, streamed = count + loads, streamed + loads * source.tile.bytes
             lines += loads * _lines(source.weight, source)
             # Plain loads wait for memory a few at a time.
-            latency += loads * source.tile.bytes / (512 * source.copy.bytes) * (source.copy.kind == "sync")
+            latency += loads * source.tile.bytes / (512 * source.copy.bytes) * source.copy.kind.blocking
     arriving = max(
         streamed / WEIGHT_BYTES_A_CLOCK,
         lines * (STREAMED_LINE + HOT_LINE * min(blocks / gpu.sms, 1)) / plan.cluster,

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from gemmweave.ir.graph import Bits, Cast, Matmul, Operand, Weight
 from gemmweave.plan.chain.tiling import Layer, Tiling
+from gemmweave.plan.copies import Copy
 from gemmweave.plan.gpus import KIB
 from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
-from gemmweave.plan.memory import BARRIER_BYTES, Copy, Store, Tile, choose_copy, choose_store, padded, place
+from gemmweave.plan.memory import BARRIER_BYTES, Store, Tile, choose_copy, choose_store, padded, place
 from gemmweave.plan.sums import Reduced, finishing_kernels
 
 MAX_STEPS = 24  # in one kernel: more would save little traffic, and outgrow the instruction cache
@@ -164,7 +165,7 @@ class ChainPlan(KernelPlan):
         if not blocks:
             return None
         largest = max(part.tile.bytes for part in blocks)
-        return Ring(padded(largest, 1024), all(part.copy.kind == "tma" for part in blocks))
+        return Ring(padded(largest, 1024), all(part.copy.kind.by_map for part in blocks))
 
     @cached_property
     def stores(self) -> tuple[Store, ...]:
@@ -261,7 +262,7 @@ def _padded_k(left: Operand | Cast | Weight, whole_lines: bool = False) -> int:
 
 
 def _gains_by_lines(copy: Copy) -> bool:
-    return copy.kind == "tma" and not copy.transposed
+    return copy.kind.by_map and not copy.transposed
 
 
 @lru_cache(maxsize=1024)

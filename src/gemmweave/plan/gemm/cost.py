@@ -77,9 +77,7 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int, turns: int) -> float
         read = plan.warps_a_tile * (16 * strips + cols) * 32 * steps * SHARED_BYTES_A_CLOCK / 128
         alone = tensor * 4 / plan.warps_a_tile + STAGE
     from_l2 = sum(feed.tile.bytes / _readers(plan, feed) for feed in plan.feeds)
-    into_sm = LINE * sum(
-        feed.tile.bytes / (feed.tile.swizzle if feed.copy.kind == "tma" else 128) for feed in plan.feeds
-    )
+    into_sm = LINE * sum(feed.tile.bytes / (feed.tile.swizzle if feed.copy.kind.by_map else 128) for feed in plan.feeds)
     if plan.specialised:
         down = ceil_div(plan.problem.rows, plan.grid.tile_rows)
         empty = min(plan.tile_m, -plan.problem.rows % plan.grid.tile_rows)
@@ -89,8 +87,8 @@ def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int, turns: int) -> float
     shared = sharing * joined(tensor, read / SHARED_BYTES_A_CLOCK, into_sm, from_l2, order=CONTENTION)
     shared += POWER * from_l2 * min(turns / 8, 1) * plan.specialised
     if not plan.specialised:
-        slow = sum(feed.tile.bytes / feed.copy.bytes for feed in plan.feeds if feed.copy.kind != "tma") / plan.threads
-        blocking = LOAD_LATENCY * any(feed.copy.kind == "sync" for feed in plan.feeds)
+        slow = sum(feed.tile.bytes / feed.copy.bytes for feed in plan.feeds if not feed.copy.kind.by_map) / plan.threads
+        blocking = LOAD_LATENCY * any(feed.copy.kind.blocking for feed in plan.feeds)
         shared += blocking / sharing + A_COPY * slow * plan.warpgroups
     # A multistage ring issues its loads during the stage, which leaves them that much less time.
     ahead = plan.stages - 1 if plan.specialised else plan.stages - 1.6

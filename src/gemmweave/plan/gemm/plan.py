@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gemmweave.ir.graph import Bits, Graph, Load, Operand, Output
+from gemmweave.plan.copies import Copy
 from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
-from gemmweave.plan.memory import BARRIER_BYTES, Copy, Store, Tile, ceil_div, choose_copy, choose_store, place
+from gemmweave.plan.memory import BARRIER_BYTES, Store, Tile, ceil_div, choose_copy, choose_store, place
 from gemmweave.plan.problem import Problem
 from gemmweave.plan.stages import Stage, stages_of
 from gemmweave.plan.sums import Reduced, finishing_kernels

@@ -45,7 +45,7 @@ def gemm_plans(problem: Problem) -> list[GemmPlan]:
 def _shapes(problem: Problem, choices: Choices, stages: int, staging: int) -> Iterator[GemmPlan]:
     gpu, stage = problem.gpu, stages_of(problem.graph)[0]
     weight = stage.matmuls[0].weight
-    by_tma = gpu.has_wgmma and all(copy.kind == "tma" for copy in choose_copies(problem).values())
+    by_tma = gpu.has_wgmma and all(copy.kind.by_map for copy in choose_copies(problem).values())
     deep, shallow = 128 // weight.dtype.size, 64 // weight.dtype.size
     band_rows = FLAT_BAND_ROWS if by_tma and _suits_flat_bands(problem) else BAND_ROWS
     for run_time_k, schedule, swap, tile_k in product(
@@ -147,7 +147,7 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return plan.shortage()
     if reason := plan.wgmma_obstacle(plan.part[1]):
         return reason
-    if plan.specialised and not (gpu.has_wgmma and all(feed.copy.kind == "tma" for feed in plan.feeds)):
+    if plan.specialised and not (gpu.has_wgmma and all(feed.copy.kind.by_map for feed in plan.feeds)):
         return f"the {plan.schedule} schedule needs sm_90, and TMA for x and the weights"
     if plan.grid.cluster > (8 if plan.specialised else 1):
         return "clusters need the cooperative or pingpong schedule, and have at most 8 blocks"
