@@ -8,7 +8,9 @@ import pytest
 import gemmweave as gw
 from gemmweave.api.arguments import read_arguments
 from gemmweave.emulator import emulator
+from gemmweave.ir import ops
 from gemmweave.ir.dtypes import as_dtype
+from gemmweave.ir.graph import Apply
 from gemmweave.ir.tolerance import judge
 from gemmweave.plan.gpus import GPUS
 from gemmweave.runtime import cuda
@@ -104,6 +106,13 @@ def problem_of(fused, *args):
     call = fused._call_for(values)
     executable, geometry = fused._prepare(call.graph, values, call.outputs, Target())
     return executable.problem(geometry)
+
+
+def operations_missing_from(functions):
+    """The rows of the table that none of these elementwise functions uses."""
+    fused, square = gw.fuse(lambda x, w: tuple(each(x @ w.T) for each in functions)), gw.Spec((8, 8), "fp16")
+    used = {node.op for node in fused._graph(square, square).nodes if isinstance(node, Apply)}
+    return [name for name, row in vars(ops).items() if isinstance(row, ops.Op) and row not in used]
 
 
 class Bench:

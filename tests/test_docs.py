@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,11 @@ def blocks(page, language):
     text = page.read_text()
     found = (block for block in BLOCK.finditer(text) if block[1] == language)
     return ["\n" * text.count("\n", 0, block.start(2)) + block[2] for block in found]
+
+
+def undocumented(names):
+    text = "\n".join(page.read_text() for page in PAGES)
+    return [name for name in names if not re.search(rf"[`.]{name}\b", text)]
 
 
 def runs():
@@ -61,6 +67,16 @@ def test_links_lead_somewhere():
             assert path.exists(), f"{page.name}: {target}"
             headings = re.findall(r"^#+ (.*)$", path.read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in (each.lower().replace(" ", "-") for each in headings), f"{page.name}: {target}#{anchor}"
+
+
+@pytest.mark.parametrize("module", ["", ".compat.cublaslt", ".compat.paddle", ".torch"])
+def test_the_manual_has_every_public_name(module):
+    assert undocumented(import_module(f"gemmweave{module}").__all__) == []
+
+
+def test_the_manual_has_every_public_attribute(plans_only):
+    fused, square = gw.fuse(lambda x, w: x @ w.T), gw.Spec((8, 8), "fp16")
+    assert undocumented(name for name in (*dir(fused), *dir(fused.compile(square, square))) if name[0] != "_") == []
 
 
 def test_the_config_page_names_every_key_and_activation():

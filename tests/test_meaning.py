@@ -5,7 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import Data, wide
+from harness import Data, operations_missing_from, wide
 from programs import block
 
 import gemmweave as gw
@@ -61,6 +61,10 @@ CHOICES = {
     "where": (lambda v: gw.where(v > 1, v, -2), lambda v: v if v > 1 else -2),
     "where not zero": (lambda v: gw.where(v, 1, 2), lambda v: 1 if v else 2),
 }
+
+
+def test_no_operation_is_left_out():
+    assert operations_missing_from([traced for traced, _ in (ARITHMETIC | CHOICES).values()]) == []
 
 
 @pytest.mark.parametrize("name", ARITHMETIC | CHOICES)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import ARCHS, FUSED, PATHS, Data, laid_out
+from harness import ARCHS, FUSED, PATHS, Data, laid_out, operations_missing_from
 from programs import biased_chain, biased_integers, block, chain_arrays, relu_chain
 
 import gemmweave as gw
@@ -111,6 +111,10 @@ ELEMENTWISE = {
     "where": lambda h: gw.where(h > 1, h, float("-inf")),
     "rounding": lambda h: h.to("fp16") * 3,
 }
+
+
+def test_no_operation_is_left_out():
+    assert operations_missing_from(ELEMENTWISE.values()) == []
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_75"])

@@ -171,19 +171,19 @@ def seeds(in_ci, in_all):
     return [*range(in_ci), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(in_ci, in_all))]
 
 
-@pytest.mark.parametrize("seed", seeds(36, 400))
+@pytest.mark.parametrize("seed", seeds(36, 700))
 def test_a_random_chain(bench, seed):
     program, arrays, options = random_chain(seed)
     bench.check(program, *arrays, exact=True, **options)
 
 
-@pytest.mark.parametrize("seed", seeds(48, 400))
+@pytest.mark.parametrize("seed", seeds(48, 700))
 def test_a_random_gemm(bench, seed):
     program, arrays, options = random_gemm(seed)
     bench.check(program, *arrays, exact=True, **options)
 
 
-@pytest.mark.parametrize("seed", seeds(18, 400))
+@pytest.mark.parametrize("seed", seeds(18, 700))
 def test_a_random_program(bench, seed):
     program, arrays, options = random_program(seed)
     bench.check(program, *arrays, exact=True, **options)

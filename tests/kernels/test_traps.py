@@ -6,6 +6,7 @@ from harness import ARCHS, FUSED, Data, laid_out, poisoned
 from programs import biased_chain, biased_integers, block, chain_arrays, linear, linear_integers, relu_chain
 
 import gemmweave as gw
+from gemmweave.emulator import emulator
 
 ONE = np.ones((1, 1), np.float16)
 
@@ -55,6 +56,13 @@ def test_ten_rows_through_wide_layers(bench, plan):
 
 def test_no_rows(bench):
     assert bench.check(relu_chain, *chain_arrays(Data(), 0, [16, 32, 8])).shape == (0, 8)
+
+
+def test_no_rows_launch_nothing():
+    fused, (x, *weights) = gw.fuse(relu_chain, device="emulator"), chain_arrays(Data(), 4, [16, 32, 8])
+    before = emulator().launches
+    assert [len(fused(rows, *weights)) for rows in (x[:0], x, x[:0])] == [0, 4, 0]
+    assert emulator().launches - before == 1
 
 
 def test_an_axis_of_size_one_may_have_any_stride(bench):
