@@ -65,8 +65,10 @@ def _chain(plan: ChainPlan) -> Rows:
         shared = f", shared by clusters of {plan.cluster}" * (plan.cluster > 1)
         rows.append(("ring", f"{plan.slots} slots of {plan.ring.slot_bytes} bytes{shared}"))
     rows += [(f"layer {index}", _layer(plan, index)) for index in range(len(plan.layers))]
+    plural = "s" * (plan.stages > 1)
     for stream in plan.streams.values():
-        use = f"{plan.stages} {f'blocks of {stream.tile.cols} columns' if stream.holding == 'deep' else 'tiles'} ahead"
+        unit = f"block{plural} of {stream.tile.cols} columns" if stream.holding == "deep" else f"tile{plural}"
+        use = f"{plan.stages} {unit} ahead"
         rows.append(
             _copied(stream.operand, stream.copy, use + ", multiplied from there" * (stream.holding == "parked"))
         )

@@ -46,7 +46,7 @@ inline double spacing(double value, Type type) {
 
 inline double nearest(double value, Type type) {
   const Format format = format_of(type);
-  if (format.bytes == 1) value = smaller<double>(larger<double>(value, -format.largest), format.largest);
+  if (format.bytes == 1) value = smaller(larger(value, -format.largest), format.largest);
   if (value == 0 || !std::isfinite(value)) return value;
   const double unit = std::ldexp(1.0, std::max(std::ilogb(value), 1 - format.bias) - format.fraction_bits);
   const double result = std::nearbyint(value / unit) * unit;

@@ -36,13 +36,13 @@ constexpr Format format_of(Type type) {
 
 constexpr int size_of(Type type) { return type == Type::uint8 ? 1 : format_of(type).bytes; }
 
-template <class Real>
-Real larger(Real a, Real b) {
+template <class A, class B>
+auto larger(A a, B b) {
   return a > b || a != a ? a : b;
 }
 
-template <class Real>
-Real smaller(Real a, Real b) {
+template <class A, class B>
+auto smaller(A a, B b) {
   return a < b || a != a ? a : b;
 }
 
