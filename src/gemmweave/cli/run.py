@@ -90,7 +90,7 @@ def _compile(job: Job, required: bool) -> None:
             raise
         _say("kernel", f"none: {error}")
         return
-    count, family = len(plan.kernels), "wgmma" if plan.arch == "sm_90" else "mma.sync"
+    count, family = len(plan.kernels), "wgmma" if plan.problem.gpu.has_wgmma else "mma.sync"
     _say(
         "kernel",
         f"{count} {family} kernel{'s' * (count > 1)} for {plan.arch}, ready in {time.perf_counter() - started:.1f} s",
