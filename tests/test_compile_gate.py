@@ -90,7 +90,7 @@ def test_the_gate_sees_a_kernel_that_is_short_of_registers():
 
 def test_a_card_that_is_newer_than_nvrtc():
     (kernel,) = generate(gw.fuse(relu_chain).compile(*chain_specs(16, [16, 16]), arch="sm_120").plan)
-    assert "for 'sm_12" in compile_kernel(kernel, 129).report
+    assert "for 'sm_120'" in compile_kernel(kernel, 129).report
     with pytest.raises(gw.CompileError, match="cannot compile for sm_990; install a later"):
         compile_kernel(kernel, 990)
 

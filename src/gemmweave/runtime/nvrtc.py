@@ -74,7 +74,7 @@ def nvrtc_version() -> tuple[int, int]:
 def compile_kernel(kernel: Kernel, version: int) -> Binary:
     """For cards of this compute capability, which may be later than the one that the kernel was planned for."""
     compiler = nvrtc_version()
-    arch = "sm_90a" if kernel.arch == "sm_90" else f"sm_{_nearest_known(version)}"
+    arch = "sm_90a" if kernel.arch == "sm_90" else f"sm_{_known_arch(version)}"
     options = [f"-arch={arch}", "-std=c++17", "-default-device", "-diag-suppress=177", "--ptxas-options=-v"]
     if compiler >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache comes without the report
@@ -85,13 +85,13 @@ def compile_kernel(kernel: Kernel, version: int) -> Binary:
 
 
 @cache
-def _nearest_known(version: int) -> int:
-    """A cubin also runs on later cards of its major version, which may be newer than NVRTC."""
-    known = [each for each in _nvrtc().nvrtcGetSupportedArchs()[1] if each // 10 == version // 10 and each <= version]
-    if not known:
-        installed = ".".join(map(str, nvrtc_version()))
-        raise CompileError(f"NVRTC {installed} cannot compile for sm_{version}; install a later nvidia-cuda-nvrtc")
-    return int(max(known))
+def _known_arch(version: int) -> int:
+    """A card that is newer than NVRTC runs the code of its major version's first. Those between may be Tegra's."""
+    for candidate in (version, version // 10 * 10):
+        if candidate in _nvrtc().nvrtcGetSupportedArchs()[1]:
+            return candidate
+    installed = ".".join(map(str, nvrtc_version()))
+    raise CompileError(f"NVRTC {installed} cannot compile for sm_{version}; install a later nvidia-cuda-nvrtc")
 
 
 def _nvrtc() -> Any:
