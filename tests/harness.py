@@ -1,6 +1,8 @@
 """Runs a program's kernels on poisoned, guarded outputs, and judges every element."""
 
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,6 +34,14 @@ PATHS = [
 ]
 ARCHS = ["sm_90", "sm_80", "sm_75"]
 FUSED = {"cuts": []}  # one kernel, even where the planner would cut for so few rows
+OPERATIONS = {name: row for name, row in vars(ops).items() if isinstance(row, ops.Op)}
+
+
+def packaged(package, pattern):
+    """A file that an installed package brings, or None."""
+    found = find_spec(package)
+    roots = found.submodule_search_locations if found else ()
+    return next((path for root in roots for path in Path(root).glob(pattern)), None)
 
 
 def wide(array):
@@ -112,7 +122,7 @@ def operations_missing_from(functions):
     """The rows of the table that none of these elementwise functions uses."""
     fused, square = gw.fuse(lambda x, w: tuple(each(x @ w.T) for each in functions)), gw.Spec((8, 8), "fp16")
     used = {node.op for node in fused._graph(square, square).nodes if isinstance(node, Apply)}
-    return [name for name, row in vars(ops).items() if isinstance(row, ops.Op) and row not in used]
+    return [name for name, row in OPERATIONS.items() if row not in used]
 
 
 class Bench:

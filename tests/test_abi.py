@@ -1,22 +1,13 @@
 """The launcher declares the driver's and DLPack's structs itself. Their own headers must agree."""
 
 import subprocess
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
+from harness import packaged
 
-import gemmweave as gw
+from gemmweave.export.cuda import NATIVE
 from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, FP32, UINT8
 from gemmweave.runtime.libraries import DLPACK_TYPES
-
-NATIVE = Path(gw.__file__).parent / "runtime" / "native"
-
-
-def packaged(package, pattern):
-    found = find_spec(package)
-    paths = [path for root in (found.submodule_search_locations if found else ()) for path in Path(root).glob(pattern)]
-    return paths[0] if paths else pytest.skip(f"{package} brings no {pattern}")
 
 
 def same_layout(ours, theirs, **members):
@@ -25,6 +16,8 @@ def same_layout(ours, theirs, **members):
 
 
 def assert_compiles(ours, theirs, facts):
+    if theirs is None:
+        pytest.skip(f"no installed package brings the header that {ours} follows")
     lines = [f'#include "{each}"' for each in ("stddef.h", NATIVE / ours, theirs)]
     lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]
     command = ["cc", "-fsyntax-only", "-xc", "-"]

@@ -3,9 +3,9 @@
 import shutil
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
+from harness import packaged
 from programs import block, chain_specs, gated, linear, relu_chain
 
 import gemmweave as gw
@@ -105,10 +105,7 @@ def test_a_card_that_is_newer_than_nvrtc():
     ],
 )
 def test_the_machine_code_has_the_instructions_meant(name, arch, instructions, tmp_path):
-    import nvidia
-
-    packaged = (path for root in nvidia.__path__ for path in Path(root).glob("*/bin/nvdisasm"))
     (tmp_path / "kernel.cubin").write_bytes(compiled_for(name, arch)[0].image)
-    command = [next(packaged, None) or shutil.which("nvdisasm"), "-c", tmp_path / "kernel.cubin"]
+    command = [packaged("nvidia", "*/bin/nvdisasm") or shutil.which("nvdisasm"), "-c", tmp_path / "kernel.cubin"]
     code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert [each for each in instructions if each not in code] == []

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import programs
 import pytest
-from harness import Data, laid_out, poisoned, wide
+from harness import OPERATIONS, Data, laid_out, poisoned, wide
 from projects import ExportBench, needs_onednn
 from test_cublaslt import assert_real, run_program
 from test_random import random_chain, random_gemm, random_program, seeds
@@ -108,7 +108,7 @@ def test_views_leading_axes_and_any_strides(exports, data):
 
 
 def test_every_operation_agrees_on_nan_and_infinity(exports):
-    table = [each for each in vars(ops).values() if isinstance(each, ops.Op)]
+    table = list(OPERATIONS.values())
 
     def program(x, w, a, b):
         value = x @ w.T + a
