@@ -5,7 +5,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from harness import ARCHS, FUSED, PATHS, Data, laid_out
-from programs import biased_chain, biased_integers, forms, linear, linear_integers, relu_chain, swiglu_mlp
+from programs import (
+    biased_chain,
+    biased_integers,
+    forms,
+    gated_integers,
+    linear,
+    linear_integers,
+    relu_chain,
+    swiglu_mlp,
+)
 
 import gemmweave as gw
 
@@ -49,6 +58,46 @@ def test_streaming_on_every_path(bench, path):
 )
 def test_pinned_plans_of_a_wide_layer(bench, plan):
     bench.check(biased_chain, *biased_integers(Data(), 1100, [80, 456, 40]), exact=True, plan=STREAMED | plan)
+
+
+def starting_biases(program, *arrays, **options):
+    return gw.fuse(program, **options).compile(*arrays).explain().count("which the sums start from")
+
+
+@pytest.mark.parametrize(
+    ("arch", "pins"),
+    [
+        ("sm_90", {"paired": [0], "parked": True, "streamed": [0, 1, 2], "stagger": False, "cluster": 2}),
+        ("sm_90", {"paired": [0], "overlap": True, "slice": 32, "streamed": []}),
+        ("sm_80", {"paired": [0], "streamed": []}),
+        ("sm_75", {"paired": [0], "streamed": [0, 1]}),
+    ],
+    ids=str,
+)
+def test_sums_that_start_from_their_bias(bench, arch, pins):
+    """Only the first layer's can: the second's are running, and the third's are an output."""
+    arrays, options = biased_integers(Data(), 450, [40, 328, 24, 8], (2,)), {"plan": pins | {"warpgroups": 3}}
+    bench.check(biased_chain, *arrays, exact=True, arch=arch, **options)
+    assert starting_biases(biased_chain, *arrays, arch=arch, **options) == 1
+
+
+@pytest.mark.parametrize(
+    ("hidden", "count"),
+    [
+        pytest.param(lambda z, u, b, c: gw.clamp(b + z, -2, 2) * (u + c), 2, id="gated"),
+        pytest.param(lambda z, u, b, c: gw.clamp(z + b, -2, 2) * (u + b) + c, 0, id="a bias used twice"),
+        pytest.param(lambda z, u, b, c: gw.maximum(z + b, z) * (u - c), 0, id="sums used twice"),
+    ],
+)
+def test_only_a_bias_that_nothing_else_needs_starts_the_sums(bench, hidden, count):
+    def program(x, gate, up, b, c, down):
+        return (gw.clamp(hidden(x @ gate.T, x @ up.T, b, c), -9, 9) @ down.T).to("fp32")
+
+    data, options = Data(), {"plan": {"warpgroups": 3, "streamed": []}}
+    arrays = [*gated_integers(data, 300, 40, 32), data.integers(8, 40)]
+    arrays[3][5] = np.inf
+    bench.check(program, *arrays, exact=True, **options)
+    assert starting_biases(program, *arrays, **options) == count
 
 
 @pytest.mark.parametrize("streamed", [[], [0, 1]], ids=str)

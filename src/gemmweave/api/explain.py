@@ -77,7 +77,8 @@ def _chain(plan: ChainPlan) -> Rows:
         rows.append(_copied(weight.weight, weight.copy, use))
     for load in plan.problem.graph.loads:
         if load in plan.tiling.tables:
-            rows.append((load.label, "widened into a table in shared memory"))
+            starts = ", which the sums start from" * (load in plan.biases.values())
+            rows.append((load.label, f"widened into a table in shared memory{starts}"))
         elif isinstance(load, Operand) and load not in plan.streams:
             rows.append((load.label, "read straight into registers"))
     return rows

@@ -93,7 +93,7 @@ class _ChainFile(KernelFile):
             case Table(operand=operand):
                 name, kind, arguments = names[operand], "ColumnTable", [self.parameters.tensor(operand)]
                 members = {"Element": operand.dtype.cuda, "width": operand.width, "padded": part.padded}
-                members |= {"offset": offset}
+                members |= {"offset": offset, "starts_sums": part.starts_sums}
             case Parking(left=left):
                 name, kind, arguments = names.give(part, f"{names[left]}_parking"), "Parking", []
                 relu = any(layer.stage.rectifies(left) for layer in plan.layers if left in layer.stage.lefts)
@@ -199,7 +199,8 @@ class _ChainFile(KernelFile):
             return self.names[matmul, "running"]
         if isinstance(left, Operand) and self.holdings[left] == "deep":
             return f"gw::deep_product<{types}>({self.sources[self.plan.streams[left]]}, {self._weight(matmul)})"
-        return f"gw::product<{types}>({self._left(left)}, {self._weight(matmul)})"
+        bias = f", &{self.names[self.plan.biases[matmul]]}" if matmul in self.plan.biases else ""
+        return f"gw::product<{types}>({self._left(left)}, {self._weight(matmul)}{bias})"
 
     def _read(self, node: Node, index: int) -> str:
         stage = self.plan.layers[index].stage
@@ -210,6 +211,8 @@ class _ChainFile(KernelFile):
                 else f"gw::first_column({self._floats(node)})"
             )
         assert isinstance(node, Operand)
+        if node in self.plan.biases.values():
+            return "gw::already_added"
         if node in self.tiling.from_memory(index):
             return self.load_matrix(node)
         return self.names[node] if node.width == 1 else f"{self.names[node]}.read(at)"

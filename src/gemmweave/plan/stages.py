@@ -1,12 +1,13 @@
 """Cuts a graph into stages. A stage is some matmuls of one width, and the epilogue on their sums."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import permutations
 
 from gemmweave.ir.graph import Apply, Cast, Graph, Matmul, Node, Norm, Operand, Output, Scalar, ancestors
-from gemmweave.ir.ops import relu
+from gemmweave.ir.ops import add, relu
 from gemmweave.plan.memo import once_a_graph
 
 
@@ -132,6 +133,21 @@ def stages_of(graph: Graph) -> tuple[Stage, ...]:
         )
         for width, members, fresh, earlier in drafts
     )
+
+
+@once_a_graph
+def sole_addends(graph: Graph) -> Mapping[Matmul, Operand]:
+    """The matmuls and operands that are added to each other, and used for nothing else."""
+    uses = Counter(child for node in graph.nodes for child in node.inputs)
+    uses.update(output.value for output in graph.outputs)
+    return {
+        matmul: operand
+        for node in graph.nodes
+        if isinstance(node, Apply) and node.op is add
+        for matmul, operand in permutations(node.inputs)
+        if isinstance(matmul, Matmul) and isinstance(operand, Operand) and uses[matmul] == uses[operand] == 1
+        if matmul.width == operand.width
+    }
 
 
 def _needed_whole(node: Node, depth: dict[Node, int]) -> tuple[Node, ...]:

@@ -29,7 +29,8 @@ UNBOUNDED = 1 << 62
 # While there are only a few waves of tiles, the best tile changes quickly with M, so there the ranges are finer.
 ROW_RANGES = (
     *(16, 32, 48, 64, 96, 128, 160, 192, 224, 256),
-    *(quarters << power for power in range(6, 13) for quarters in (5, 6, 7, 8)),
+    *(320, 384, 448, 512, 640, 768, 896, 1024),
+    *(eighths << power for power in range(7, 12) for eighths in range(9, 17)),
     *(1 << 16, 1 << 18, 1 << 20),
 )
 BATCH_RANGES = (1, 4, 16, 64, 256, 4096)

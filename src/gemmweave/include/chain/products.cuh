@@ -35,34 +35,42 @@ GW_DEVICE void multiply_block(Sums& sums, const Left& left, Steps steps, Ready<T
 }
 
 // All of `left` is at hand. It holds two slices of sums, so that one can be computed while the other is activated.
-template <class Plan, bool Promote, class Left, class Weight>
+// Given a table of biases, the sums start from that.
+template <class Plan, bool Promote, class Left, class Weight, class Bias>
 struct Product {
-  static constexpr bool commits = Weight::commits;
+  static constexpr bool commits = Weight::commits, biased = !same<Bias, void>;
 
   const Left& left;
   const Weight& weight;
+  const Bias* bias;
   Values<Plan::warp_rows, Plan::slice> slices[2] = {};  // left uninitialised, nvcc 13.0 drops whole wgmmas
 
   template <class Chain>
   GW_DEVICE void start(const Walk<Chain>& walk, int slice, int buffer) {
     constexpr int a_block = Weight::depth / Left::step;
-    // This frees the last epilogue to work in place. But where nothing else keeps ptxas from putting that epilogue
-    // off (see `layer`), reusing its sums' registers does.
-    if constexpr (Plan::consumer_registers == 0) sums(buffer) = {};
+    if constexpr (biased) {
+      sums(buffer) = bias->read(walk.rows().template columns<Plan::slice>(slice * Plan::slice));
+    } else if constexpr (Plan::consumer_registers == 0) {
+      // This frees the last epilogue to work in place. But where nothing else keeps ptxas from putting that epilogue
+      // off (see `layer`), reusing its sums' registers does.
+      sums(buffer) = {};
+    }
 #pragma unroll
     for (int first = 0; first < Left::steps; first += a_block) {
       const Steps steps = {first, Left::steps - first < a_block ? Left::steps - first : a_block};
-      weight.with(walk, slice * Plan::slice, first * Left::step,
-                  [&](auto block) { multiply_block<Plan, Promote>(sums(buffer), left, steps, block, first > 0); });
+      weight.with(walk, slice * Plan::slice, first * Left::step, [&](auto block) {
+        multiply_block<Plan, Promote>(sums(buffer), left, steps, block, biased || first > 0);
+      });
     }
   }
 
   GW_DEVICE auto& sums(int buffer) { return slices[buffer]; }
 };
 
-template <class Plan, bool Promote = false, class Left, class Weight>
-GW_DEVICE Product<Plan, Promote, Left, Weight> product(const Left& left, const Weight& weight) {
-  return {left, weight};
+template <class Plan, bool Promote = false, class Left, class Weight, class Bias = void>
+GW_DEVICE Product<Plan, Promote, Left, Weight, Bias> product(const Left& left, const Weight& weight,
+                                                             const Bias* bias = nullptr) {
+  return {left, weight, bias};
 }
 
 // `left` comes from a DeepStream, a block of K at a time, so its width costs no registers.

@@ -5,7 +5,11 @@
 
 namespace gw {
 
-// It is widened once, and ordered so that a lane gets its four values of 16 columns with one load.
+// What an epilogue gets for a bias that its sums started from. Adding it changes nothing, so that is compiled out.
+constexpr float already_added = -0.0f;
+
+// It is widened once, and ordered so that a lane gets its four values of 16 columns with one load. If sums start
+// from it, each pair is held for both of a lane's rows, so that a load fills four sums as they lie in registers.
 template <class Plan>
 class ColumnTable : public Source {
   using Team = Block<32 * Plan::warps>;
@@ -29,20 +33,27 @@ class ColumnTable : public Source {
 #pragma unroll
     for (int round = 0; round < rounds; ++round) {
       const u32 col = round * Team::size + Team::rank();
-      const u32 place = col / 16 * 16 + col % 8 / 2 * 4 + col % 16 / 8 * 2 + col % 2;
-      if (col < Plan::padded) ptx::store_shared(address() + 4 * place, ptx::widen(loaded_[round]));
+      const auto put = [&](u32 place) { ptx::store_shared(address() + 4 * place, ptx::widen(loaded_[round])); };
+      if (col >= Plan::padded) continue;
+      if constexpr (Plan::starts_sums) {
+        put(col / 2 * 4 + col % 2), put(col / 2 * 4 + col % 2 + 2);
+      } else {
+        put(col / 16 * 16 + col % 8 / 2 * 4 + col % 16 / 8 * 2 + col % 2);
+      }
     }
     Team::sync();
   }
 
   template <int Rows, int Cols>
   GW_DEVICE Values<Rows, Cols> read(Patch<Rows, Cols> patch) const {
-    Vector<float, 4> groups[Cols / 16];
+    constexpr int a_load = Plan::starts_sums ? 8 : 16;  // columns
+    const u32 first = address() + 16 * (lane() & 3) + 64 / a_load * patch.col;
+    Vector<float, 4> groups[Cols / a_load];
 #pragma unroll
-    for (int g = 0; g < Cols / 16; ++g) {
-      groups[g] = ptx::load_shared<Vector<float, 4>>(address() + 16 * (lane() & 3) + 4 * (patch.col + 16 * g));
-    }
-    return Values<Rows, Cols>::from([&](int, int i) { return groups[i / 8].at[i % 8 / 4 * 2 + i % 2]; });
+    for (int g = 0; g < Cols / a_load; ++g) groups[g] = ptx::load_shared<Vector<float, 4>>(first + 64 * g);
+    return Values<Rows, Cols>::from([&](int, int i) {
+      return Plan::starts_sums ? groups[i / 4].at[i % 4] : groups[i / 8].at[i % 8 / 4 * 2 + i % 2];
+    });
   }
 
  private:

@@ -10,13 +10,18 @@ namespace gw {
 
 template <class Plan>
 class WeightRing {
+  // At a slot's release, for each warp. After a wgmma one lane speaks for all, to each block of the cluster. After
+  // ldmatrix every lane speaks for itself: ptxas drops a warp's barrier, and racecheck would then see a race.
+  static constexpr bool by_lane = same<typename Plan::Mma, MmaSync>;
+  static constexpr int arrivals = by_lane ? 32 : Plan::cluster;
+
  public:
   // Called by one thread. The cluster must meet between this and any other use.
   static GW_DEVICE void prepare() {
 #pragma unroll
     for (int slot = 0; slot < Plan::slots; ++slot) {
       ptx::barrier_init(full(slot), Plan::Loaders::size);
-      ptx::barrier_init(empty(slot), Plan::warps * Plan::cluster);  // a slot is refilled in all blocks at once
+      ptx::barrier_init(empty(slot), Plan::warps * arrivals);
     }
     if constexpr (Plan::stagger) {
       for (int group = 0; group < Plan::warpgroups; ++group) ptx::barrier_init(turn(group), 4);
@@ -60,13 +65,13 @@ class WeightRing {
     release();
     held_ = empty(next_.index);
     next_.advance();
-    if constexpr (same<typename Plan::Mma, MmaSync>) Warp::sync(), release();
+    if constexpr (by_lane) release();
   }
 
   // Frees the block that was consumed last. Its multiplying must have been waited for.
   GW_DEVICE void release() {
     if constexpr (Plan::slots > 0) {
-      if (held_ && lane() < Plan::cluster) {
+      if (held_ && lane() < arrivals) {
         if constexpr (Plan::cluster > 1) ptx::barrier_arrive_at(held_, lane());
         if constexpr (Plan::cluster == 1) ptx::barrier_arrive(held_);
       }

@@ -175,7 +175,9 @@ def _one_tile(plan: ChainPlan) -> Tile:
         stage = layer.stage
         steps = sum(ceil_div(matmul.weight.width * matmul.weight.dtype.size, 32) for matmul in stage.matmuls)
         multiply = 128 * plan.warp_rows * layer.padded * steps / gpu.flops_a_clock
-        epilogue = EPILOGUE * strips * layer.padded / 2 * (stage.cost + len(stage.results) / 2 + 3 * len(stage.norms))
+        an_element = stage.cost + len(stage.results) / 2 + 3 * len(stage.norms)
+        an_element -= sum(matmul in plan.biases for matmul in stage.matmuls)
+        epilogue = EPILOGUE * strips * layer.padded / 2 * an_element
         special += SPECIAL * strips * layer.padded / 2 * stage.special
         pieces = layer.padded // layer.piece if index in plan.paired else 0
         holdings = [tiling.holdings[matmul.left] for matmul in stage.matmuls]

@@ -47,6 +47,7 @@ class WeightSource:
 class Table:
     operand: Operand
     padded: int
+    starts_sums: bool
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,12 @@ class ChainPlan(KernelPlan):
         return {left: Parking(left, Tile(left.dtype, 64, _padded_k(left))) for left in lefts if isinstance(left, Cast)}
 
     @property
+    def biases(self) -> Mapping[Matmul, Operand]:
+        """The tables that sums start from. That spares the epilogue a load and an addition, but puts the load before
+        the multiplying, and it takes two other warpgroups that run freely to hide it there."""
+        return self.tiling.biases if self.warpgroups > 2 and not self.stagger else {}
+
+    @property
     def weights(self) -> Mapping[Matmul, WeightSource]:
         return _weights(self.tiling, self.streamed, self.cluster, self.whole_lines)
 
@@ -182,7 +189,7 @@ class ChainPlan(KernelPlan):
             *self.streams.values(),
             *self.parkings.values(),
             *dict.fromkeys(self.weights.values()),
-            *(Table(*each) for each in self.tiling.tables.items()),
+            *(Table(each, width, each in self.biases.values()) for each, width in self.tiling.tables.items()),
             *self.stores,
             *([self.ring] if self.ring else []),
         )
@@ -214,7 +221,7 @@ class ChainPlan(KernelPlan):
             case WeightSource(tile=tile):
                 return (0, 1, 0) if part.streamed else (tile.bytes, tile.alignment, 1)
             case Table():
-                return 4 * part.padded, 16, 0
+                return (8 if part.starts_sums else 4) * part.padded, 16, 0
             case Store():
                 return *part.region(4 * self.warpgroups), 0
             case Ring():

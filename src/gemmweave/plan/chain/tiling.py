@@ -8,7 +8,7 @@ from typing import Literal
 from gemmweave.ir.graph import Bits, Cast, Matmul, Node, Operand
 from gemmweave.plan.memory import ceil_div, padded
 from gemmweave.plan.problem import Problem
-from gemmweave.plan.stages import Stage, stages_of
+from gemmweave.plan.stages import Stage, sole_addends, stages_of
 
 STEP = 16  # columns of one 16-bit tensor-core step
 WIDEST_SUMS = 256  # of one wgmma, and all that registers hold beside the rest
@@ -109,7 +109,8 @@ class Tiling:
         width = padded(stage.width, unit)
         size = width if fed else _slice_width(width, max(self.slice, unit), unit)
         count = ceil_div(width, size)
-        piece = next(columns for columns in (64, 48, 32, 16) if size % columns == 0 and columns % unit == 0)
+        pieces = (64, 32, 48, 16) if stage.outputs else (64, 48, 32, 16)  # 48 would be stored in boxes of 16
+        piece = next(columns for columns in pieces if size % columns == 0 and columns % unit == 0)
         promoted = tuple(matmul for matmul in stage.matmuls if self._promotes(matmul))
         blocking = promoted or any(self.holdings[matmul.left] == "deep" for matmul in stage.matmuls)
         overlap = self.overlap and count > 1 and bool(stage.matmuls) and not blocking
@@ -151,6 +152,18 @@ class Tiling:
                 if per_column and operand not in self.inputs and not isinstance(operand, Bits):
                     widths[operand] = max(widths.get(operand, 0), layer.padded)
         return widths
+
+    @cached_property
+    def biases(self) -> Mapping[Matmul, Operand]:
+        """The tables that sums may start from. Tensor cores cut their sums short, so this is only for layers
+        that are rounded to 16 bits or fewer straight after. Such a table takes twice the room."""
+        hidden = {matmul for stage in self.stages if not stage.kept and not stage.outputs for matmul in stage.matmuls}
+        return {
+            matmul: bias
+            for matmul, bias in sole_addends(self.problem.graph).items()
+            if matmul in hidden and self.holdings[matmul.left] in ("fragment", "parked")
+            if self.tables.get(bias, WIDEST_TABLE) <= WIDEST_TABLE // 2 and not matmul.weight.dtype.is_fp8
+        }
 
     def from_memory(self, index: int) -> list[Operand]:
         """The operands that this layer's epilogue loads as it goes."""
