@@ -41,6 +41,7 @@ MMA_SYNC_HIDDEN = 0.63  # the share of a warp's multiplying that overlaps its ow
 PAIRING = 21  # for each piece that goes straight into the next layer
 HIDDEN = 0.4  # the share of an epilogue that its own warpgroup's wgmma can cover
 EPILOGUE = 1.25  # clocks an instruction
+TABLE = 0.5  # instructions that an element's wait for a table is worth
 TILE = 68  # a tile's bookkeeping
 ROUND = 150  # waiting for the next tile's input, even if it has arrived
 SLICE = 9.3  # the fences around a slice
@@ -112,7 +113,8 @@ def _memory(plan: ChainPlan, waves: int) -> float:
     loaded, stored = (float(problem.rows * problem.batches * each) for each in bytes_a_row(problem.graph))
     if any(each.output.value.width * each.output.dtype.size % 32 for each in plan.stores):
         stored *= 1 + SPLIT_SECTORS * plan.warpgroups * plan.blocks_per_sm
-    stored *= DIRECT_STORES ** (gpu.has_tma and not plan.staging) * (1 + (IMBALANCE / waves**0.5 if waves else 0))
+    stored *= DIRECT_STORES ** (gpu.has_tma and not plan.staging and plan.gains_by_staging)
+    stored *= 1 + (IMBALANCE / waves**0.5 if waves else 0)
     loaded *= DIRECT_LOADS ** (not plan.stages)
     loaded += sum(part.weight.nbytes * problem.batches**part.per_batch for part in set(plan.weights.values()))
     short = any(each.width * each.dtype.size % 128 for each in plan.tiling.inputs)
@@ -159,7 +161,7 @@ def _streamed(plan: ChainPlan, start: float) -> float:
         (count / (plan.slots - 1.5) + latency / 2) * LOAD_LATENCY,
     )
     work = _joined(tile.alone, busy * tile.tensor, busy * tile.issue)
-    in_step = not plan.stagger and busy > 1 and (plan.parked or (busy == 2 and not plan.overlap))
+    in_step = not plan.stagger and busy > 1 and not plan.biases and (plan.parked or (busy == 2 and not plan.overlap))
     weights = sum(each.weight.nbytes for each in problem.graph.matmuls)
     work *= LONG_TILE if weights > 0.9 * gpu.shared_a_block else 1
     work *= LOCKSTEP**in_step * THIRD ** (busy > 2 and plan.stagger) * CLUSTER ** (plan.cluster > 1)
@@ -176,7 +178,8 @@ def _one_tile(plan: ChainPlan) -> Tile:
         steps = sum(ceil_div(matmul.weight.width * matmul.weight.dtype.size, 32) for matmul in stage.matmuls)
         multiply = 128 * plan.warp_rows * layer.padded * steps / gpu.flops_a_clock
         an_element = stage.cost + len(stage.results) / 2 + 3 * len(stage.norms)
-        an_element -= sum(matmul in plan.biases for matmul in stage.matmuls)
+        an_element += TABLE * sum(each in tiling.tables for each in stage.operands)
+        an_element -= (1 + TABLE) * sum(matmul in plan.biases for matmul in stage.matmuls)
         epilogue = EPILOGUE * strips * layer.padded / 2 * an_element
         special += SPECIAL * strips * layer.padded / 2 * stage.special
         pieces = layer.padded // layer.piece if index in plan.paired else 0

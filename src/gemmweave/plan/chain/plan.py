@@ -11,6 +11,7 @@ from gemmweave.plan.copies import Copy
 from gemmweave.plan.gpus import KIB
 from gemmweave.plan.kernel import Grid, KernelPlan, Scratch
 from gemmweave.plan.memory import BARRIER_BYTES, Store, Tile, choose_copy, choose_store, padded, place
+from gemmweave.plan.problem import Layout
 from gemmweave.plan.sums import Reduced, finishing_kernels
 
 MAX_STEPS = 24  # in one kernel: more would save little traffic, and outgrow the instruction cache
@@ -178,6 +179,17 @@ class ChainPlan(KernelPlan):
     def stores(self) -> tuple[Store, ...]:
         return tuple(
             choose_store(self.problem, output, self.warp_rows, layer.piece, self.staging)
+            for layer in self.layers
+            for output in layer.stage.outputs
+            if not output.reduction
+        )
+
+    @cached_property
+    def gains_by_staging(self) -> bool:
+        """Not where a row's width leaves TMA boxes one sector wide: lanes store those as fast themselves."""
+        return not all(
+            output.value.width * output.dtype.size % 64 == layer.piece * output.dtype.size % 64 == 32
+            and self.problem.layouts[output] == Layout("row", 16)
             for layer in self.layers
             for output in layer.stage.outputs
             if not output.reduction

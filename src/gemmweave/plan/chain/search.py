@@ -157,13 +157,13 @@ def _with_buffers(lean: ChainPlan, stages: list[int], stagings: list[int], slots
     a_stage = rows * sum(width * each.dtype.size for width, each in zip(widths, tiling.inputs, strict=True))
     rounds = ceil_div(lean.problem.rows * lean.problem.batches, rows * lean.problem.gpu.sms)
     ideal = ceil_div(BYTES_IN_FLIGHT, max(a_stage, 1))
-    ideal = ideal + 2 if deep else min(ideal, rounds)
+    ideal = ideal + 2 if deep else min(ideal, rounds if rounds > 2 else 1)  # a second tile would delay the first
 
     def preference(pair: tuple[int, int]) -> tuple[float, ...]:
         depth, staging = pair
         if rounds == 1 and not deep and not lean.streamed:
             return depth == 0, depth, staging  # with nothing to overlap, staging only adds latency
-        return depth == 0, staging == 0, abs(depth - ideal), -staging
+        return depth == 0, (staging == 0) == lean.gains_by_staging, abs(depth - ideal), -staging
 
     options = sorted((pair for pair in product(stages, stagings) if pair[0] >= lean.stages), key=preference)
     if not lean.ring:

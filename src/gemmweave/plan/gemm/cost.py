@@ -32,6 +32,7 @@ DIRECT = 5.2  # a column of a strip, stored from registers
 SPLIT = 2300  # the fences and the tally
 PARTIAL_BYTES_A_CLOCK = 68
 CLUSTER = 1.01  # its blocks wait for each other
+ASKEW = 1.25  # for x, and again for the result, if its rows end amid a sector of 32 bytes
 SWAP = 1.04
 PINGPONG = 0.955
 CONTENTION = 4  # the orders of the norms that join bounds: within a stage, and with device memory
@@ -59,7 +60,15 @@ def clocks(plan: GemmPlan) -> float:
     memory = (loaded + stored * (1 + NARROW * narrow)) / gpu.bytes_a_clock
 
     start = START + START_A_CLUSTER * (grid.cluster > 1) + START_A_LINE * plan.stage_bytes / 128
-    return start + START_LATE * late_start(plan, blocks) + joined(compute, memory + epilogue, order=APART)
+    total = start + START_LATE * late_start(plan, blocks) + joined(compute, memory + epilogue, order=APART)
+    return total * ASKEW ** _askew_sides(plan)
+
+
+def _askew_sides(plan: GemmPlan) -> int:
+    """The same for all of a problem's plans, so it decides only whether a chain is cut."""
+    weight, results = plan.stage.matmuls[0].weight, (store.output for store in plan.stores)
+    loads = weight.width * weight.dtype.size % 32 > 0
+    return loads + any(each.value.width * each.dtype.size % 32 for each in results)
 
 
 def _one_stage(plan: GemmPlan, busy_sms: int, sharing: int, turns: int) -> float:
