@@ -45,6 +45,10 @@ def test_too_few_rows_are_cut_and_explain_says_so():
     assert re.fullmatch(r"one kernel would take about [\d.]+ times as long, with too few rows.*", *reasons(compiled))
 
 
+def test_rows_that_end_amid_a_sector_count_against_a_cut():
+    assert kinds(gw.fuse(relu_chain).compile(*chain_specs(2371, [136, 232, 360]))) == ["Chain"]
+
+
 def test_a_norm_that_fits_no_gemm_has_a_kernel_of_its_own():
     shapes = (8192, 2048), (2048,), (2048,), (4096, 2048), (4096, 2048), (2048, 4096)
     assert kinds(gw.fuse(transition).compile(*specs(*shapes))) == ["Rows", "Gemm", "Gemm"]

@@ -265,3 +265,21 @@ def test_a_generated_file_is_short_and_holds_no_loop():
     source = branching_source()
     assert len(source.splitlines()) <= 150
     assert not re.search(r"\b(for|while) \(|\basm\b", source)
+
+
+@pytest.mark.parametrize(("width", "staged"), [(48, False), (56, True), (64, True), (96, True)])
+def test_rows_are_staged_unless_their_boxes_would_be_one_sector_wide(width, staged):
+    assert bool(compile_chain((64, 128, width), 1 << 20).plan.choices["staging"]) == staged
+
+
+@pytest.mark.parametrize(
+    ("pins", "starts"),
+    [
+        ({"warpgroups": 3, "stagger": False}, True),
+        ({"warpgroups": 3, "stagger": True}, False),
+        ({"warpgroups": 2}, False),
+    ],
+)
+def test_sums_start_from_a_bias_only_beside_two_free_warpgroups(pins, starts):
+    compiled = gw.fuse(biased_chain).compile(*biased_integers(Data(), 64, (64, 256, 64)), plan=pins)
+    assert ("gw::already_added" in compiled.source) == starts
