@@ -7,11 +7,12 @@ from dataclasses import replace
 import pytest
 from harness import packaged
 from programs import block, chain_specs, gated, linear, relu_chain
+from projects import needs_nvcc, run
 
 import gemmweave as gw
 from gemmweave.codegen.generate import generate
 from gemmweave.plan.gpus import GPUS
-from gemmweave.runtime.nvrtc import compile_kernel
+from gemmweave.runtime.nvrtc import INCLUDE, compile_kernel
 
 
 def specs(dtype, *shapes):
@@ -64,10 +65,13 @@ CASES = [
 ]
 
 
-def compiled_for(name, arch):
+def kernels_for(name, arch):
     program, arguments = (ANYWHERE | ON_HOPPER)[name]
-    kernels = generate(gw.fuse(program).compile(*arguments, arch=arch).plan)
-    return [compile_kernel(kernel, GPUS[arch].version) for kernel in kernels]
+    return generate(gw.fuse(program).compile(*arguments, arch=arch).plan)
+
+
+def compiled_for(name, arch):
+    return [compile_kernel(kernel, GPUS[arch].version) for kernel in kernels_for(name, arch)]
 
 
 @pytest.mark.parametrize(("name", "arch"), CASES)
@@ -75,6 +79,18 @@ def test_no_spill_and_no_serialised_wgmma(name, arch):
     for binary in compiled_for(name, arch):
         assert binary.registers, "ptxas's report is missing, so nothing was checked"
         assert binary.flaw is None
+
+
+@needs_nvcc
+@pytest.mark.parametrize("name", ANYWHERE | ON_HOPPER)
+def test_nvcc_takes_the_same_kernels(name, tmp_path):
+    """It compiles exports. Unlike NVRTC, it keeps whatever is not marked for the device on the host."""
+    for kernel in kernels_for(name, "sm_90"):
+        for path, text in {"kernel.cu": kernel.source, **kernel.headers}.items():
+            (tmp_path / path).parent.mkdir(exist_ok=True)
+            (tmp_path / path).write_text(text)
+        run("nvcc", "-ptx", "-arch=sm_90a", "-std=c++17", "-I.", f"-I{INCLUDE}", "kernel.cu", cwd=tmp_path)
+        assert f".entry {kernel.name}" in (tmp_path / "kernel.ptx").read_text()
 
 
 def test_the_gate_sees_a_kernel_that_is_short_of_registers():

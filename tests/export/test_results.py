@@ -45,6 +45,13 @@ def test_a_config_serves_any_m_batch_and_first_k(exports, data, tmp_path):
         np.testing.assert_array_equal(y, gw.fuse(programs.biased_chain)(x, w0, b0[:, None], w1, b1[:, None]))
 
 
+def test_a_pinned_plan_whose_sums_start_from_a_bias(exports, data):
+    arrays = programs.biased_integers(data, 450, [40, 328, 24])
+    library = exports.export(programs.biased_chain, *arrays, plan={"warpgroups": 3, "streamed": [], "cuts": []})
+    assert "which the sums start from" in library.compiled.explain()
+    exports.check(library, *arrays, exact=True)
+
+
 def test_a_gated_fp8_gemm(exports):
     data = Data(dtype="e4m3")
     x, gate, up = data.normal(150, 256), data.normal(80, 256), data.normal(80, 256)

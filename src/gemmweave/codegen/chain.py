@@ -212,7 +212,7 @@ class _ChainFile(KernelFile):
             )
         assert isinstance(node, Operand)
         if node in self.plan.biases.values():
-            return "gw::already_added"
+            return "gw::already_added()"
         if node in self.tiling.from_memory(index):
             return self.load_matrix(node)
         return self.names[node] if node.width == 1 else f"{self.names[node]}.read(at)"

@@ -6,7 +6,7 @@
 namespace gw {
 
 // What an epilogue gets for a bias that its sums started from. Adding it changes nothing, so that is compiled out.
-constexpr float already_added = -0.0f;
+GW_DEVICE float already_added() { return -0.0f; }
 
 // It is widened once, and ordered so that a lane gets its four values of 16 columns with one load. If sums start
 // from it, each pair is held for both of a lane's rows, so that a load fills four sums as they lie in registers.
