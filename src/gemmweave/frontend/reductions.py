@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.functions import traced
+from gemmweave.frontend.integers import EXACT_INTEGERS
 from gemmweave.frontend.rearrange import axis_of, reshape, whole_number
 from gemmweave.frontend.tensor import Number, Tensor
-from gemmweave.frontend.types import EXACT_INTEGERS
 from gemmweave.ir import composites, ops
 from gemmweave.ir.composites import Composite, CompositeOp
 from gemmweave.ir.dtypes import INT64, INTEGERS

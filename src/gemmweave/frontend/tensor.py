@@ -13,7 +13,7 @@ import numpy as np
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.answers import OwnDevice, TypeName, WatchedShape, is_array_class
 from gemmweave.frontend.recorder import Recorder
-from gemmweave.frontend.types import check_integers, eager_type, has_own_type
+from gemmweave.frontend.types import eager_type, has_own_type
 from gemmweave.ir import nodes, ops
 from gemmweave.ir.check import check_factors
 from gemmweave.ir.dtypes import FP32, UINT8, DType, as_dtype
@@ -218,7 +218,6 @@ class Tensor(ops.Symbolic):
 
     def _apply(self, op: ops.Op, operands: Sequence[object]) -> "Tensor":
         node = self.recorder.checked(Apply(op, tuple(self.recorder.node_of(each, op.name) for each in operands)))
-        check_integers(node)
         if all(isinstance(each, Number) or not isinstance(each, Tensor) for each in operands):
             return Number(self.recorder, node, example=_example(op, operands))
         return Tensor(self.recorder, node)

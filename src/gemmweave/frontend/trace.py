@@ -3,16 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend import calls
 from gemmweave.frontend.answers import is_torch_type
 from gemmweave.frontend.guards import Guard
+from gemmweave.frontend.integers import SMALL_INTEGERS, check_integers
 from gemmweave.frontend.recorder import Caller, Recorder
 from gemmweave.frontend.signature import Branch, Signature
 from gemmweave.frontend.tensor import Number, Tensor
-from gemmweave.frontend.types import check_returned_integers, has_own_type, returned_type
+from gemmweave.frontend.types import has_own_type, returned_type
 from gemmweave.ir.graph import Graph, Output, fingerprint
 from gemmweave.ir.nodes import Argument, Load, Scalar, ancestors
 from gemmweave.ir.shapes import Shapes
@@ -39,6 +41,7 @@ class Trace:
     guards: tuple[Guard, ...] = ()
     types: Mapping[int, type] = field(default_factory=dict)  # of the numbers that it asked about, by their index
     pinned: Mapping[int, int] = field(default_factory=dict)  # the integers that it used as sizes
+    small: frozenset[int] = frozenset()  # the integers that must stay within SMALL_INTEGERS
     follows_autocast: bool = False
     dialect: str | None = None  # of the arrays that it was made for, if it used a method that depends on that
     phases: tuple[Phase, ...] = ()  # if there are several. Otherwise the graph is the one phase, and can be lowered
@@ -55,7 +58,8 @@ class Trace:
         """Whether these arguments select the trace. Their ranks and element types must be the traced ones."""
         same_types = (type(arguments[index].original) is kind for index, kind in self.types.items())
         same_sizes = (arguments[index] == value for index, value in self.pinned.items())
-        return self.graph.accepts(shapes_of(arguments)) and all(same_types) and all(same_sizes)
+        still_small = (abs(arguments[index]) <= SMALL_INTEGERS for index in self.small)
+        return self.graph.accepts(shapes_of(arguments)) and all(same_types) and all(same_sizes) and all(still_small)
 
 
 def shapes_of(arguments: Sequence[Any]) -> Shapes:
@@ -88,14 +92,22 @@ def trace(
     several = isinstance(returned, tuple | list)
     graph = Graph(signature.name, _outputs(signature.name, recorder, returned), several, inspected)
     numbers = {index: each.original for index, each in enumerate(arguments) if isinstance(each, Given)}
-    types = {index: type(numbers[index]) for index in recorder.typed | recorder.pinned}
-    pinned = {index: numbers[index] for index in recorder.pinned}
+    ints = {index: int(each) for index, each in numbers.items() if isinstance(each, Integral)}
     graph = specialize(graph, recorder.read_axes, recorder.shapes)
+    beside_integers = check_integers(graph, ints)
     phases = phases_of(graph, len(arguments))
     if len(phases) == 1:
         graph, phases = phases[0].graph, ()
-    dialect = caller.dialect if recorder.asked_for_dialect else None
-    return Trace(graph, recorder.watcher.guards, types, pinned, recorder.asked_for_autocast, dialect, phases)
+    return Trace(
+        graph,
+        recorder.watcher.guards,
+        types={index: type(numbers[index]) for index in recorder.typed | recorder.pinned | beside_integers},
+        pinned={index: numbers[index] for index in recorder.pinned},
+        small=frozenset(index for index in beside_integers & ints.keys() if abs(ints[index]) <= SMALL_INTEGERS),
+        follows_autocast=recorder.asked_for_autocast,
+        dialect=caller.dialect if recorder.asked_for_dialect else None,
+        phases=phases,
+    )
 
 
 def _check_unchanged(signature: Signature, before: Sequence[Any], after: Sequence[Any]) -> None:
@@ -115,7 +127,6 @@ def _outputs(name: str, recorder: Recorder, returned: object) -> tuple[Output, .
         value = result.untransposed.node
         keeps_type = result.keeps_type if isinstance(value, Load) else has_own_type(value)
         dtype = value.dtype if keeps_type else returned_type(value, recorder.first_matmul)
-        check_returned_integers(result.node)
         return Output(result.node, dtype, order=result.order, name=field_name)
 
     return tuple(map(output, results, getattr(returned, "_fields", [""] * len(results))))  # a named tuple's

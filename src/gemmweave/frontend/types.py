@@ -2,27 +2,23 @@
 
 from collections.abc import Sequence
 
-from gemmweave.errors import ProgramError
 from gemmweave.ir import ops
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import BF16, BOOL, FP32, INTEGERS, DType
-from gemmweave.ir.formula import formula
 from gemmweave.ir.nodes import Apply, Cast, Constant, Contract, Load, Node, Reduce, Transpose, ancestors
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 
-_COMPARISONS = (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
+COMPARISONS = (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
 _KEEP_INTEGERS = (ops.add, ops.subtract, ops.multiply, ops.negative, ops.where, ops.maximum, ops.minimum, ops.clamp)
-EXACT_INTEGERS = 1 << 24  # fp32 holds each integer up to here
-_INEXACT = "would be computed in fp32, which is exact only up to 2^24; if the integers are that small, write .float()"
 
 
-def _rearranges(node: Node) -> bool:
+def rearranges(node: Node) -> bool:
     return isinstance(node, Transpose | Viewed | Merge | Concat)
 
 
 def _origins(value: Node) -> list[Node]:
     """The values whose elements this one has, in whatever arrangement."""
-    return [node for node in ancestors([value], stop=lambda node: not _rearranges(node)) if not _rearranges(node)]
+    return [node for node in ancestors([value], stop=lambda node: not rearranges(node)) if not rearranges(node)]
 
 
 def has_own_type(value: Node) -> bool:
@@ -68,7 +64,7 @@ def _terms(value: Node) -> list[Node]:
         if isinstance(node, Apply) and node.op in _KEEP_INTEGERS:
             return node.inputs[1:] if node.op is ops.where else node.inputs
         is_among_integers = isinstance(node, Cast) and node.dtype in INTEGERS and _integer_type(node.value)
-        return node.inputs if _rearranges(node) or is_among_integers else ()
+        return node.inputs if rearranges(node) or is_among_integers else ()
 
     return [node for node in ancestors([value], inputs_of=operands) if not operands(node)]
 
@@ -84,30 +80,10 @@ def is_condition(value: Node) -> bool:
     """Whether PyTorch would take the value for bools. Here `&` is a product of those, and `|` their maximum."""
 
     def passes_on(node: Node) -> bool:
-        return _rearranges(node) or (isinstance(node, Apply) and node.op in (ops.multiply, ops.maximum))
+        return rearranges(node) or (isinstance(node, Apply) and node.op in (ops.multiply, ops.maximum))
 
     def is_bool(node: Node) -> bool:
-        is_comparison = isinstance(node, Apply) and node.op in _COMPARISONS
+        is_comparison = isinstance(node, Apply) and node.op in COMPARISONS
         return is_comparison or node.dtype is BOOL or (isinstance(node, Constant) and node.value in (0, 1))
 
     return all(is_bool(node) or passes_on(node) for node in ancestors([value], stop=lambda node: not passes_on(node)))
-
-
-def check_integers(node: Node) -> None:
-    """Integers are read as fp32. That keeps their order beside small numbers, but may make two large ones equal."""
-
-    def is_array(value: Node) -> bool:
-        return value.dtype in INTEGERS and any(isinstance(each, Load) for each in _origins(value))
-
-    def may_be_large(value: Node) -> bool:
-        return is_array(value) or (isinstance(value, Constant) and abs(value.value) >= EXACT_INTEGERS)
-
-    compares = isinstance(node, Apply) and node.op in (*_COMPARISONS, ops.subtract)
-    if compares and any(map(is_array, node.inputs)) and all(map(may_be_large, node.inputs)):
-        raise ProgramError(f"`{formula(node)}` {_INEXACT}")
-
-
-def check_returned_integers(value: Node) -> None:
-    """An array of integers that only passes through would lose the low digits of its large ones on the way."""
-    if _integer_type(value) and any(isinstance(node, Load) and node.dtype in INTEGERS for node in _terms(value)):
-        raise ProgramError(f"`{formula(value)}` {_INEXACT}")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from gemmweave.errors import UnsupportedError
+from gemmweave.frontend.integers import SMALL_INTEGERS
 from gemmweave.frontend.signature import Branch, Place
 from gemmweave.frontend.trace import Trace
 from gemmweave.ir.graph import Graph
@@ -69,6 +70,7 @@ class _Slot(ctypes.Structure):
         *((name, py_object) for name in ("allocate", "before_write")),
         ("axes", POINTER(_Term)),
         *_int64s("parent", "position", "kind", "rank", "type_code", "type_bits", "device", "misalignment", "alias"),
+        ("largest", c_int64),
     )
 
 
@@ -180,6 +182,7 @@ def _slot(example: Example, index: int, axes: Sequence[Term]) -> dict[str, Any]:
         keys = {"expected": array.keys} if array.is_mapping else {}
         return slot | {"kind": _BRANCH, "type": array.kind, "rank": len(array.keys), **keys}
     if isinstance(array, float):
+        slot["largest"] = SMALL_INTEGERS if index in example.trace.small else 0
         return slot | {"kind": _NUMBER} | ({"expected": given} if index in example.trace.pinned else {})
     if not isinstance(array, Array):
         return slot | {"kind": _CONSTANT, "expected": given}

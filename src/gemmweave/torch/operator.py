@@ -14,6 +14,7 @@ from gemmweave.api.arguments import read_arguments
 from gemmweave.api.fused import Fused, TracedFunction
 from gemmweave.api.traces import Choice, FixedTrace
 from gemmweave.errors import ArgumentError
+from gemmweave.frontend.integers import SMALL_INTEGERS
 from gemmweave.frontend.recorder import Caller
 from gemmweave.frontend.signature import Place
 from gemmweave.frontend.trace import Trace
@@ -79,6 +80,8 @@ def bind(function: Fused, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
         function._phases_of(trace).outputs(values)  # which raises if a phase cannot be lowered
     for index in trace.pinned:
         int(given[index])  # which guards a symbol
+    for index in trace.small:
+        bool(abs(given[index]) <= SMALL_INTEGERS)  # and so does this
     kinds = tuple(_kind(each) if index in graph.slots_read else UNUSED for index, each in enumerate(given))
     places = tuple(function._signature.places(given, len(args), named))
     return Binding(register(function, graph, kinds, trace.phases), places, kinds, graph.returns_tuple), trace

@@ -178,6 +178,7 @@ static int match_slot(attempt* call, int64_t index, PyObject* value) {
   const int as_expected = slot->expected ? PyObject_RichCompareBool(value, slot->expected, Py_EQ) : MATCHED;
   if (slot->kind == GW_CONSTANT || as_expected != MATCHED) return as_expected;
   seen->number = (float)PyFloat_AsDouble(value);
+  if (slot->largest && (seen->number > slot->largest || -seen->number > slot->largest)) return MISSED;
   if (seen->number != -1 || !PyErr_Occurred()) return MATCHED;
   PyErr_Clear();
   return MISSED;

@@ -45,7 +45,8 @@ typedef struct {
   int64_t parent;                 /* the slot of the branch that `position` counts in, or -1 for the call itself */
   int64_t position, kind, rank, type_code, type_bits, device; /* a branch's rank is its length */
   int64_t misalignment;                                       /* its address modulo 16 */
-  int64_t alias; /* the slot of an output that may lie exactly on this argument, or -1 */
+  int64_t alias;   /* the slot of an output that may lie exactly on this argument, or -1 */
+  int64_t largest; /* if not 0, a number's greatest magnitude */
 } gw_slot;
 
 /* Where one of the kernels' ports lies. */
