@@ -45,7 +45,8 @@ def test_numpy_gives_the_limits(name):
 
 
 def test_sin_and_cos_keep_their_accuracy_for_large_arguments(bench, data):
-    angles = (np.geomspace(1e-3, 1e6, 4096) * data.random.choice([-1, 1], 4096)).astype(np.float32).reshape(-1, 64)
+    sizes = np.concatenate([np.geomspace(1e-3, 1e6, 2048), np.geomspace(1e5, 3.4e38, 2048)])
+    angles = (sizes * data.random.choice([-1, 1], 4096)).astype(np.float32).reshape(-1, 64)
     x, w = np.zeros((64, 16), np.float16), np.zeros((64, 16), np.float16)
     results = bench.check(lambda a, x, w: [f(a + x @ w.T).to("fp32") for f in (gw.sin, gw.cos)], angles, x, w)
     for got, function in zip(results, (np.sin, np.cos), strict=True):

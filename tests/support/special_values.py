@@ -14,8 +14,7 @@ POINTS = np.array([NAN, INF, -INF, 0.0, -0.0, 1, -1, 2.5, -3, 20, -20, 200, -200
 def every_operation(a, b, x, w):
     """Each row of the table, on every pair of points. A third operand is 2.5."""
     a = a - x @ w.T  # subtracting +0 changes nothing, not even -0
-    in_range = gw.where((gw.abs(a) > 1e6) * (gw.abs(a) < INF), 1e6, a)  # which sin and cos promise their accuracy for
-    operands = {ops.sin: (in_range,), ops.cos: (in_range,), ops.power: (a, 1.5), ops.softplus: (a, 2, 20)}
+    operands = {ops.power: (a, 1.5), ops.softplus: (a, 2, 20)}
     results = (op(*operands.get(op, (a, b, 2.5)[: op.numpy.__code__.co_argcount])) for op in OPERATIONS.values())
     return tuple(each.to("fp32") for each in results)
 

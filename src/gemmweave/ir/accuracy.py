@@ -24,4 +24,4 @@ HALF_ULP = 2.0**-24  # one rounding to fp32
 ARITHMETIC = Accuracy("arithmetic", 2.0**-22)
 # What is built on the GPU's approximate exp2 and reciprocal. It may flush or clamp what fp16 could not hold.
 APPROXIMATE = Accuracy("activation", 2.0**-15, absolute=2.0**-24)
-PERIODIC = Accuracy("periodic", 0, absolute=2.0**-18)  # sin and cos, of arguments up to 1e6
+PERIODIC = Accuracy("periodic", 0, absolute=2.0**-18)  # sin and cos

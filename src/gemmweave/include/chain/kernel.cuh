@@ -8,6 +8,7 @@
 #include <chain/layer.cuh>
 #include <chain/table.cuh>
 #include <chain/weights.cuh>
+#include <epilogue/angles.cuh>
 #include <epilogue/bits.cuh>
 #include <epilogue/operand.cuh>
 #include <epilogue/reductions.cuh>

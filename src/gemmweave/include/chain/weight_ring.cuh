@@ -78,7 +78,9 @@ class WeightRing {
   }
 
  private:
-  typename Stages::Place next_;
+  // The compiler cannot tell that this starts at 0. If it could, and a tile took whole turns of the ring, it would keep
+  // each stage's descriptors in registers from one layer to the next.
+  typename Stages::Place next_ = {warp_index() >> 8};
   u32 held_ = 0;  // the ticket of a stage that a wgmma may still be reading
   const int group_ = warp_index() / 4;
   int turn_phase_ = group_ != 0;  // the first warpgroup's first wait passes at once

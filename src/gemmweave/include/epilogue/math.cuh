@@ -38,6 +38,9 @@ GW_DEVICE float rounded(float x) {
 // out.
 GW_DEVICE float already_added() { return -0.0f; }
 
+// As a function it computes both sides. An operator might become a branch for each element.
+GW_DEVICE float where(float condition, float a, float b) { return condition != 0.0f ? a : b; }
+
 GW_DEVICE float relu(float x) { return maximum(x, 0.0f); }
 GW_DEVICE float leaky_relu(float x, float slope) { return ptx::scale_if_negative(x, slope); }
 GW_DEVICE float clamp(float x, float low, float high) { return minimum(maximum(x, low), high); }
@@ -58,16 +61,6 @@ GW_DEVICE float log1p(float x) { return logarithm(1.0f + x, x); }
 GW_DEVICE float power(float x, float exponent) {
   return ptx::exp2(exponent * ptx::log2(x == -infinity() ? infinity() : x));
 }
-
-// x less its whole turns. A float of 2 pi is too short for that, so it is taken as a sum of two (Cody and Waite).
-GW_DEVICE float within_a_turn(float x) {
-  constexpr float rounder = 12582912.0f;  // 1.5 * 2^23: a sum with it has no bits left for a fraction
-  const float turns = ptx::fma(x, 0.159154943f, rounder) - rounder;
-  return ptx::fma(turns, -3.01991598e-7f, ptx::fma(turns, -6.28318501f, x));
-}
-
-GW_DEVICE float sin(float x) { return ptx::sin(within_a_turn(x)); }
-GW_DEVICE float cos(float x) { return ptx::cos(within_a_turn(x)); }
 
 GW_DEVICE float softplus(float x, float beta, float threshold) {
   const float scaled = x * beta;

@@ -18,7 +18,9 @@ GW_DEVICE RowValues<Rows> load_rows(const Tensor<T>& from, Patch<Rows, Cols> pat
 // A row that is known when the kernel is compiled: value(column) gives each element.
 template <int Rows, int Cols, class Value>
 GW_DEVICE Values<Rows, Cols> by_column(Patch<Rows, Cols> patch, Value value) {
-  return Values<Rows, Cols>::from([&](int, int i) { return value(patch.col_of(i)); });
+  // The compiler cannot tell that this is 0. Otherwise it loads a table once for all tiles, and keeps it in registers.
+  const int zero = u32(patch.row) >> 31;
+  return Values<Rows, Cols>::from([&](int, int i) { return value(patch.col_of(i) + zero); });
 }
 
 // An operand of the patch's own shape, as it arrives. Nothing waits for memory before `widened`.

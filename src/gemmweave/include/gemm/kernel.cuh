@@ -1,6 +1,7 @@
 // The gemm kernel: x times one weight, or times several that share it, and an epilogue on the products.
 #pragma once
 
+#include <epilogue/angles.cuh>
 #include <epilogue/bits.cuh>
 #include <epilogue/reductions.cuh>
 #include <epilogue/store.cuh>

@@ -3,6 +3,7 @@
 // first.
 #pragma once
 
+#include <epilogue/angles.cuh>
 #include <epilogue/monoids.cuh>
 #include <epilogue/statistics.cuh>
 

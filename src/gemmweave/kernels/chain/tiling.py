@@ -128,7 +128,9 @@ class Tiling:
         width = padded(level.width, unit)
         size = width if running else _slice_width(width, max(self.slice, unit), unit)
         count = ceil_div(width, size)
-        subtiles = (64, 32, 48, 16) if level.outputs else (64, 48, 32, 16)  # 48 would be stored in boxes of 16
+        subtiles = [64, 32, 48, 16] if level.outputs else [64, 48, 32, 16]  # 48 would be stored in boxes of 16
+        if len(level.constant_rows) > 1:  # as in an encoding. Each takes as many registers as a subtile
+            subtiles = [16, 32]
         promoted = tuple(matmul for matmul in level.matmuls if self._promotes(matmul))
         waits = promoted or any(self.residences[matmul.left] == "deep" for matmul in level.matmuls)
         overlap = self.overlap and count > 1 and bool(level.matmuls) and not waits

@@ -31,7 +31,8 @@ def epilogue_function(
     results = [bare(texts[node]) for node in level.results]
     several = len(results) > 1
     returned = f"gw::Results<float, {len(results)}>" if several else "float"
-    parameters = [f"float {inputs[node]}" for node in level.inputs]
+    parameters = ["gw::Angles angles"] if level.is_periodic else []
+    parameters += [f"float {inputs[node]}" for node in level.inputs]
     parameters += [f"{each.cuda} {variable}" for each, variable in statistics.items()]
     value = f"{{{', '.join(results)}}}" if several else results[0]
     return [f"GW_DEVICE {returned} {name}({', '.join(parameters)}) {{", *lines, f"  return {value};", "}"]

@@ -14,7 +14,7 @@ RESERVED = frozenset(
     template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
     volatile wchar_t while xor xor_eq
     assert errno linux main offsetof stderr stdin stdout unix
-    at column gw p params plan results row size tiles walk
+    angles at column gw p params plan results row size tiles walk
     """.split()  # noqa: SIM905
 )
 

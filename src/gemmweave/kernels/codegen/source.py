@@ -73,7 +73,7 @@ class KernelSource:
             *map(self.parameters.scalar, level.scalars),
             *statistics.values(),
         ]
-        return f"gw::map<{function}>({', '.join(['at', *arguments])})"
+        return f"gw::{'map_periodic' if level.is_periodic else 'map'}<{function}>({', '.join(['at', *arguments])})"
 
     def epilogue(self, level: Level, reads: Mapping[Node, str], sinks: Sequence[tuple[Node, str]]) -> list[str]:
         """A lambda of a patch and its accumulators, which writes each of the level's results to its sinks."""

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from gemmweave.ir.composites import Composite, Statistics, elementwise_inputs
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import Apply, Cast, Contract, Iota, Literal, Load, Node, Scalar, ancestors
-from gemmweave.ir.ops import add, relu
+from gemmweave.ir.ops import add, cos, relu, sin
 
 T = TypeVar("T")
 End = Cast | Output | None  # why a level must finish a value: as a left operand, as an output, or to keep it whole
@@ -88,6 +88,11 @@ class Level:
         return tuple(
             node for node in ancestors(self.results, inputs.__contains__, elementwise_inputs) if node not in inputs
         )
+
+    @property
+    def is_periodic(self) -> bool:
+        """Whether the epilogue takes a sine or a cosine."""
+        return any(isinstance(node, Apply) and node.op in (sin, cos) for node in self.computed)
 
     @cached_property
     def cost(self) -> int:
