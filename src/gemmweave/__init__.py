@@ -1,7 +1,7 @@
 """gemmweave turns a few lines of matrix algebra into fused tensor-core kernels."""
 
 from gemmweave.api.compiled import Compiled
-from gemmweave.api.fused import Fused, fuse, load
+from gemmweave.api.fused import Fused, fuse, load, vjp
 from gemmweave.errors import (
     ArgumentError,
     CompileError,
@@ -92,5 +92,6 @@ __all__ = [
     "tanh",
     "topk",
     "unpackbits",
+    "vjp",
     "where",
 ]

@@ -10,6 +10,7 @@ import pytest
 import gemmweave as gw
 from gemmweave.api.arguments import read_arguments
 from gemmweave.emulator import emulator
+from gemmweave.frontend.signature import leaves
 from gemmweave.ir import ops
 from gemmweave.ir.dtypes import as_dtype
 from gemmweave.ir.nodes import Apply
@@ -137,8 +138,11 @@ class Bench:
         function = program._function if isinstance(program, gw.Fused) else program
         return gw.fuse(function, **self.defaults | options, device="emulator" if self.device == "emulator" else "auto")
 
-    def check(self, program, *args, exact=False, out=None, out_layout=None, **options):
+    def check(self, program, *args, keywords=None, exact=False, out=None, out_layout=None, **options):
         """Returns the results. `exact` demands NumPy's very values, for inputs whose sums are exact."""
+        if keywords:  # they become the last argument, and nested results one tuple
+            function, args = program._function, (*args, keywords)
+            program = lambda *args: tuple(filter(_is_given, leaves(function(*args[:-1], **args[-1]))))  # noqa: E731
         fused = self.fuse(program, **options)
         meaning = gw.fuse(fused._function)
         if meaning._traces.find(meaning._read(args, {})).phases:
@@ -209,6 +213,10 @@ class Bench:
         fused(*given, out=tuple(map(mirror, outs)))
         for each in outs:
             _bytes(each)[:] = mirrors[id(_root(each))].download().view(np.uint8)
+
+
+def _is_given(value):
+    return value is not None
 
 
 def _check_guards(outs, before):

@@ -135,3 +135,15 @@ def branching_source():
 
     shapes = [(4096, 32), (32, 32), (32, 32), (32, 32), (32,)]
     return branching.compile(*(gw.Spec(shape, "fp16") for shape in shapes), 2.0).source
+
+
+def layers_with(activation):
+    """An MLP with this activation between its layers. `biases` may be None."""
+
+    def layers(x, weights, biases):
+        for index, w in enumerate(weights):
+            x = (activation(x) if index else x) @ w.T
+            x = x + biases[index] if biases else x
+        return x
+
+    return layers

@@ -26,6 +26,18 @@ BOUNDED = [
     lambda h: (h.sigmoid() + 0.5) ** 1.5 - h.tanh() ** 3,
 ]
 
+COMMON = [
+    functional.relu,
+    functional.silu,
+    functional.gelu,
+    functional.leaky_relu,
+    functional.relu6,
+    lambda h: functional.gelu(h, approximate="tanh"),
+    lambda h: h.clamp(-0.7, 0.9) * (-h.square()).exp(),
+    lambda h: torch.where(h > 0.3, h, 2 * h) * h.detach().cos(),
+    lambda h: h - h.max(-1, keepdim=True).values,
+]
+
 
 class Writer:
     """Writes a function a step at a time. Each step is tried on zeros, to learn the next one's shape."""
@@ -128,6 +140,43 @@ class Writer:
 
             self.add(modulated)
 
+    # These matter only to gradients.
+
+    def broadcast(self, *leading, width):
+        shape = [self.random.choice([size, 1]) for size in (*leading, width)]
+        other = self.array(*shape[self.random.randint(0, len(shape)) :])
+        function = self.random.choice([torch.add, torch.mul, torch.maximum, lambda h, c: h / (2 + c * c)])
+        self.add(lambda v, a, _: function(v[-1], a[other]))
+
+    def norm(self, *leading, width):
+        scale, shift = self.array(width), self.array(width)
+        self.add(lambda v, a, _: functional.layer_norm(v[-1], [width], a[scale], a[shift], eps=0.1))
+
+    def common_activation(self, *leading, width):
+        function = self.random.choice(COMMON)
+        self.add(lambda v, a, _: function(v[-1]))
+
+    def tied(self, *leading, width):
+        w = self.array(self.random.choice(WIDTHS), width)
+        self.add(lambda v, a, rounded: v[-1] + rounded(functional.linear(rounded(v[-1]), a[w]).tanh()) @ a[w])
+
+    def batched(self, *leading, width):
+        if len(leading) > 1:
+            w = self.array(*(self.random.choice([size, 1]) for size in leading[:-1]), 5, width)
+            self.add(lambda v, a, rounded: rounded(v[-1]) @ a[w].mT / 4)
+
+    def part_of_a_weight(self, *leading, width):
+        w, half = self.array(12, 2 * width), self.random.randrange(2)
+        view = self.random.choice(
+            [
+                lambda w: w[2:9, half::2],
+                lambda w: w.view(6, 2, 2 * width)[:, half, width:],
+                lambda w: w.view(24, width)[1::5],
+                lambda w: w[:1, :width].expand(3, width),
+            ]
+        )
+        self.add(lambda v, a, rounded: functional.linear(rounded(v[-1]), view(a[w])))
+
     def ending(self, *leading, width):
         labels = self.data.random.integers(0, width, leading)
         labels = self.integers(np.where(self.data.random.random(leading) < 0.2, -100, labels))
@@ -155,20 +204,26 @@ def as_float64(arrays):
     return [torch.tensor(each).double() if each.dtype == np.float16 else torch.tensor(each) for each in arrays]
 
 
-def random_function(seed):
-    """A function of a list of arrays, that list, and the results of the function when it runs unfused in float64."""
-    writer = Writer(seed)
-    kinds = writer.random.choices(KINDS.split(), ODDS, k=writer.random.randint(2, 6))
+def random_steps(seed, more_kinds=""):
+    """A function of a list of arrays and of what rounds a matmul's operand, and that list."""
+    writer, more = Writer(seed), more_kinds.split()
+    kinds = writer.random.choices([*KINDS.split(), *more], [*ODDS, *[2] * len(more)], k=writer.random.randint(2, 6))
     for kind in [*kinds, *["ending"] * (writer.random.random() < 0.5)]:
         *leading, width = writer.shapes[-1]
         getattr(writer, kind)(*leading, width=width)
     steps, also = tuple(writer.steps), writer.random.randrange(-6, len(writer.shapes))
 
-    def function(arrays, rounded=lambda h: h.half()):
+    def function(arrays, rounded):
         values = [arrays[0]]
         for step in steps:
             values.append(step(values, arrays, rounded))
-        return tuple((each * 1).float() for each in (values[-1], *([values[also]] if also > 0 else [])))
+        return tuple(each * 1 for each in (values[-1], *([values[also]] if also > 0 else [])))
 
-    wanted = function(as_float64(writer.arrays), lambda h: h.half().double())
-    return (lambda arrays: function(arrays)), writer.arrays, [each.numpy() for each in wanted]
+    return function, writer.arrays
+
+
+def random_function(seed):
+    """A function of a list of arrays, that list, and the results of the function when it runs unfused in float64."""
+    function, arrays = random_steps(seed)
+    wanted = [each.float().numpy() for each in function(as_float64(arrays), lambda h: h.half().double())]
+    return (lambda arrays: tuple(each.float() for each in function(arrays, lambda h: h.half()))), arrays, wanted

@@ -28,7 +28,7 @@ def _read(argument: Any, name: str) -> Value:
     if isinstance(argument, Symbolic):
         raise ArgumentError(f"{name} is a traced value; inside a fused function, call the plain one (`.__wrapped__`)")
     if library := library_of(argument):
-        return library.read(argument, name)
+        return library.describe(argument, name)
     if argument is None or isinstance(argument, str | bool | Branch | Spec | Given):
         return argument
     if isinstance(argument, numbers.Real) or any(type(argument) is dtype.numpy.type for dtype in DTYPES):
@@ -40,6 +40,12 @@ def _read(argument: Any, name: str) -> Value:
         return bool(argument)
     wanted = "an array, a number, or a plain list, tuple or dict of those, with strings or ints for keys"
     raise ArgumentError(f"{name} is a {type(argument).__name__}; pass {wanted}")
+
+
+def wanting_gradients(arguments: Sequence[Any]) -> tuple[int, ...]:
+    """The places of the arrays that their library wants a gradient for."""
+    libraries = enumerate(map(library_of, arguments))
+    return tuple(index for index, library in libraries if library and library.wants_gradient(arguments[index]))
 
 
 def read_sizes(m: object) -> list[int]:

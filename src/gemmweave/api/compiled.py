@@ -9,11 +9,12 @@ from typing import Any, Self
 
 from gemmweave.api.arguments import Value, described, read_sizes
 from gemmweave.api.dispatcher import Dispatcher, untraced
-from gemmweave.api.explain import explain
+from gemmweave.api.explain import explain, explain_step
 from gemmweave.api.traces import caller_of, several_phases
 from gemmweave.api.tuning import tune_each, tuners_for
 from gemmweave.errors import ArgumentError, UnsupportedError
 from gemmweave.frontend.recorder import Caller
+from gemmweave.ir.dtypes import BF16, FP16, FP32
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.spec import Spec
 from gemmweave.partition.plan import PhasedPlan, Plan
@@ -30,6 +31,8 @@ def _frozen(caller: Caller) -> Caller:
 
 class Compiled(Dispatcher):
     """A fused function, with the kernels that it has for one set of arguments. Call it as you would the function."""
+
+    _wanted: tuple[int, ...] = ()  # the arguments that needed a gradient when it was compiled
 
     def __init__(self, function: Any, graph: Graph, values: Sequence[Value], outs: Sequence[Any], lead: Array | None):
         self._function, self._arguments = function, list(map(described, values))
@@ -70,8 +73,20 @@ class Compiled(Dispatcher):
         """The generated CUDA C++."""
         return "\n".join(kernel.source for kernel in self._variant.kernels)
 
-    def explain(self) -> str:
-        """What was fused, and how: tiles, copies, shared memory and registers."""
+    def explain(self, backward: bool = False) -> str:
+        """What was fused, and how: tiles, copies, shared memory and registers.
+
+        With `backward`, the same for a training step. It has the gradients of the arguments that required one, or else
+        of all that can have one.
+        """
+        if not backward:
+            return self._explain()
+        function, values = self._function, self._arguments
+        floats = (at for at, each in enumerate(values) if isinstance(each, Spec) and each.dtype in (FP16, BF16, FP32))
+        trace = function._traces.find(values, self._caller._replace(trains=True))
+        return explain_step(function._step(trace, self._wanted or tuple(floats), values), values)
+
+    def _explain(self) -> str:
         return explain(self._variant, self._geometry)
 
     def tune(
@@ -154,7 +169,7 @@ class CompiledPhases(Compiled):
     def source(self) -> str:
         return "\n".join(part.source for part, _ in self._parts)
 
-    def explain(self) -> str:
+    def _explain(self) -> str:
         heading = (
             f"{self._trace.graph.name} runs in {len(self._parts)} phases, with {len(self.plan.kernels)} kernels. "
             "Each temporary is an array that one phase writes and later ones read."

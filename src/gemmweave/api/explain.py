@@ -1,5 +1,9 @@
 """A compiled variant, in words."""
 
+from collections.abc import Sequence
+
+from gemmweave.api.arguments import Value
+from gemmweave.api.training import Step
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.families import family_of
 from gemmweave.kernels.family import Description
@@ -35,11 +39,25 @@ def explain(variant: Variant, geometry: Geometry) -> str:
             if len(whole.main_kernels) > 1:
                 facts = [("computes", formula) for formula in outline.formulas()] + facts
             facts += _resources(plan, binary)
-        multiplies = family.on_tensor_cores and outline.graph.matmuls
+        multiplies = family.on_tensor_cores and outline.graph.factors
         units = plan.problem.gpu.instruction.name if multiplies else "CUDA cores"
         width = max(len(label) for label, _ in facts)
         lines += ["", f"{kernel.name}, on {units}", *(f"  {label:{width}}  {text}" for label, text in facts)]
     return "\n".join(lines)
+
+
+def explain_step(step: Step, values: Sequence[Value]) -> str:
+    passes = step.passes(values)
+    (forward, inputs), results = passes[0], len(step.differentiable)
+    saved = forward.function.outputs(*inputs)[results:]
+    compiled = [each.function.compile(*given) for each, given in passes]
+    counts = [len(each.plan.kernels) for each in compiled] + [0]
+    heading = (
+        f"A training step of {step.trace.graph.name} takes {counts[0]} + {counts[1]} kernels. Beside its arguments and "
+        f"results it saves {sum(each.nbytes for each in saved)} bytes, in {len(saved)} arrays."
+    )
+    parts = (f"{title}: {each.explain()}" for title, each in zip(("Forward", "Backward"), compiled, strict=False))
+    return "\n\n".join([heading, *parts])
 
 
 def _resources(plan: KernelPlan, binary: Binary) -> Description:

@@ -3,27 +3,38 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, fields
 from typing import Any, overload
 
-from gemmweave.api.arguments import Value, given_outs, lead_array, out_names, read_arguments, read_outs
+from gemmweave.api.arguments import (
+    Value,
+    given_outs,
+    lead_array,
+    out_names,
+    read_arguments,
+    read_outs,
+    wanting_gradients,
+)
 from gemmweave.api.compiled import Compiled, CompiledPhases
 from gemmweave.api.copies import deep_copy, portable
 from gemmweave.api.dispatcher import Dispatcher, untraced
 from gemmweave.api.kernels import Kernels
 from gemmweave.api.phases import Phases
-from gemmweave.api.traces import FixedTrace, Traces, caller_of, lists
+from gemmweave.api.traces import FixedTrace, Traces, caller_of, lists, remember
+from gemmweave.api.training import Step
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.config import read_config
 from gemmweave.frontend.signature import Signature
 from gemmweave.frontend.trace import Trace
+from gemmweave.frontend.vjp import VectorJacobianProduct
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import evaluate
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
+from gemmweave.partition.search import partition
 from gemmweave.runtime.aliasing import check_overlap
-from gemmweave.runtime.arrays import HOST, Array
+from gemmweave.runtime.arrays import HOST, Array, Library
 from gemmweave.runtime.launcher import native
 from gemmweave.runtime.libraries import library_of
 from gemmweave.runtime.route import Example, route_to_phases
@@ -40,6 +51,7 @@ class Fused(Dispatcher):
         self._signature = Signature(function)
         self._traces, self._kernels = Traces(self._signature), Kernels(options)
         self._phases: Callable[[str], list[Phases]] = lists()  # by a trace's fingerprint
+        self._steps: Callable[[Hashable], list[Step]] = lists()  # by a trace, and the arguments that need a gradient
 
     def __repr__(self) -> str:
         return f"<fused {self._signature.name}{self._signature.python}>"
@@ -59,17 +71,27 @@ class Fused(Dispatcher):
         lead = lead_array(self._signature, values)
         if lead is None or any(isinstance(value, Spec) for value in values):
             raise ArgumentError(f"{self._signature.name} needs arrays to compute with; a gw.Spec serves only compile()")
-        trace = self._traces.find(values)
+        wanted = wanting_gradients(arguments)
+        trace = self._traces.find(values, caller_of(values)._replace(trains=bool(wanted)))
         places, names = self._signature.places(arguments, len(args), kwargs), self._signature.names(values)
         example = Example(trace, trace.graph, arguments, places, values, names, defaults=self._signature.defaults)
         runs_in_numpy = lead.device == HOST and self._options.device == "auto"
+        if wanted:
+            if any(isinstance(each, Array) and each.library is not lead.library for each in values):
+                raise ArgumentError(f"{names[wanted[0]]} requires a gradient, so all arrays must be of its library")
+            step = self._step(trace, wanted, values)
+            train = functools.partial(_train, lead.library, step, names[wanted[0]])
+            if not runs_in_numpy:
+                example = example._replace(trace=step.trace, graph=step.trace.graph, wanted=wanted)
+                self._kernels.remember(route_to_phases(example, train))
+            return trace.returned(train(arguments, out))
         if trace.phases:
             phases = self._phases_of(trace)
             phases.check(values, out)
             results = phases.run(arguments, None if out is None else given_outs(trace.graph, out))
             if not runs_in_numpy:
                 self._kernels.remember(route_to_phases(example, phases.run))
-            return results if trace.graph.returns_tuple else results[0]
+            return trace.returned(results)
 
         _, graph, specs = self._traces.choose(values, trace)
         if out is None:
@@ -84,7 +106,7 @@ class Fused(Dispatcher):
             numbers = [value.as_numpy() if isinstance(value, Array) else value for value in values]
             for array, result in zip(outs, evaluate(graph, numbers), strict=True):
                 array.as_numpy()[...] = result
-            return results if graph.returns_tuple else results[0]
+            return trace.returned(results)
 
         if out is not None:
             check_overlap(graph, values, outs, out_names(graph))
@@ -96,7 +118,7 @@ class Fused(Dispatcher):
             route = self._kernels.learn(example)
             if route and native().dispatch_checked((route,), args, kwargs, results) is None:
                 raise ArgumentError(f"{graph.name}: an argument's shape or strides changed during the call")
-        return results if graph.returns_tuple else results[0]
+        return trace.returned(results)
 
     def compile(self, *args: Any, **kwargs: Any) -> Compiled:
         """Plans and compiles for these arrays or Specs. Takes the options of `fuse` too. Needs no GPU.
@@ -109,7 +131,9 @@ class Fused(Dispatcher):
             return self._with_options(**changes).compile(*args, **kwargs)
         out, max_m = kwargs.pop("out", None), None if "max_m" in parameters else kwargs.pop("max_m", None)
         values = self._read(args, kwargs)
-        return self._compile(values, lead_array(self._signature, values), out, max_m)
+        compiled = self._compile(values, lead_array(self._signature, values), out, max_m)
+        compiled._wanted = wanting_gradients(self._signature.flatten(args, kwargs))
+        return compiled
 
     def _compile(self, values: Sequence[Value], lead: Array | None, out: Any, max_m: object) -> Compiled:
         trace = self._traces.find(values)
@@ -132,10 +156,28 @@ class Fused(Dispatcher):
     def _phases_of(self, trace: Trace) -> Phases:
         phases = self._phases(trace.fingerprint)
         if not phases:
-            phases.append(Phases(trace, self._options, TracedFunction))
-            for each in phases[0].functions:
-                self._kernels.share_tunings(each._kernels)
+            phases.append(Phases(trace, self._options, self._part))
         return phases[0]
+
+    def _step(self, trace: Trace, wanted: tuple[int, ...], values: Sequence[Value]) -> Step:
+        steps = self._steps((trace, wanted))
+        step = next((each for each in steps if each.trace.takes(values)), None)
+        return step or remember(steps, Step(trace, wanted, values, self._options, self._part))
+
+    def _part(self, trace: Trace, options: Options) -> "TracedFunction":
+        """A function for a phase or a pass of this one. It takes this one's tunings."""
+        part = TracedFunction(trace, options)
+        self._kernels.share_tunings(part._kernels)
+        return part
+
+    def _clocks(self, values: Sequence[Value], lead: Array | None) -> float:
+        """What the cost model expects a call to take. Nothing is compiled."""
+        trace = self._traces.find(values)
+        if trace.phases:
+            return float(sum(part._clocks(given, lead) for part, given, _ in self._phases_of(trace).calls(values)))
+        _, graph, specs = self._traces.choose(values, trace)
+        executable, geometry = self._kernels.prepare(graph, values, specs, lead)
+        return partition(executable.problem(geometry)).clocks
 
     def _with_options(self, **changes: Any) -> "Fused":
         return Fused(self._function, self._options.changed(**changes))
@@ -169,6 +211,12 @@ class Fused(Dispatcher):
         self._kernels.tuned += tuned
 
 
+def _train(library: Library, step: Step, name: str, arguments: Sequence[Any], out: Any) -> tuple[Any, ...]:
+    if out is not None:
+        raise ArgumentError(f"{name} requires a gradient, and out= has none; leave that out, or use no_grad")
+    return library.train(step, arguments)
+
+
 class TracedFunction(Fused):
     """A function that is one trace, such as a phase of a program. It takes None for what the trace does not read."""
 
@@ -187,10 +235,20 @@ def fuse(**options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Turns a function of matrix algebra into fused kernels. Use it as `@fuse` or `@fuse(options)`.
 
-    The options are `arch`, `copy`, `fast_accum`, `device` and `plan`.
+    The options are `arch`, `copy`, `fast_accum`, `recompute`, `device` and `plan`.
     """
     chosen = Options().changed(**options)
     return functools.partial(Fused, options=chosen) if function is None else Fused(function, chosen)
+
+
+def vjp(function: Callable[..., Any], wrt: str | Sequence[str], grad_name: str = "grad") -> Fused:
+    """The backward pass of a function, as a fused function with the same options.
+
+    It takes the function's arguments, and the gradients of its results by the keyword `grad_name`. It returns a tuple
+    with the gradient of each parameter that `wrt` names.
+    """
+    forward = function._fused() if isinstance(function, Dispatcher) else Fused(function, Options())
+    return Fused(VectorJacobianProduct(forward._function, wrt, grad_name), forward._options.changed(plan={}))
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Fused:

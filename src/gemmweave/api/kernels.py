@@ -62,7 +62,7 @@ class Kernels:
     def prepare(
         self, graph: Graph, values: Sequence[Any], outs: Sequence[Any], lead: Array | None
     ) -> tuple[Executable, Geometry]:
-        target, geometry = self._target(lead), fold(graph, values, outs)
+        target, geometry = self.target(lead), fold(graph, values, outs)
         layouts = geometry.layouts([getattr(each, "address", 0) for each in (*values, *outs)])
         return self.executable(graph, layouts, target), geometry
 
@@ -98,7 +98,7 @@ class Kernels:
         for each in list(self.followers):
             each.adopt(entry)
 
-    def _target(self, lead: Array | None) -> Target:
+    def target(self, lead: Array | None) -> Target:
         if lead is not None and lead.device != HOST:
             if self.options.device == "emulator":
                 raise ArgumentError(f"device='emulator' takes host arrays, and these are on {lead.place}")

@@ -48,12 +48,12 @@ class Traces:
     def find(self, values: Sequence[Value], caller: Caller | None = None) -> Trace:
         """Traces the function, unless an earlier trace still holds. The caller is by default the arrays' library."""
         caller = caller or caller_of(values)
-        traces = self._traces_of_kind((caller.autocast(), *map(_kind, values)))
+        traces = self._traces_of_kind((caller.autocast(), caller.trains, *map(_kind, values)))
         taking = [each for each in traces if each.dialect in (None, caller.dialect) and each.takes(values)]
         chosen = next((each for each in taking if not each.changed()), None)
         if chosen is None:
             self._count_change(taking[0].changed() if taking else None)
-            chosen = _remember(traces, trace(self._signature, list(map(described, values)), caller))
+            chosen = remember(traces, trace(self._signature, list(map(described, values)), caller))
         return chosen
 
     def choose(self, values: Sequence[Value], chosen: Trace | None = None) -> Choice:
@@ -63,7 +63,7 @@ class Traces:
             raise UnsupportedError(several_phases(chosen))
         graphs = self._lowered(chosen.fingerprint)
         graph = next((each for each in graphs if each.accepts(shapes)), None)
-        graph = graph or _remember(graphs, lower(chosen.graph, shapes))
+        graph = graph or remember(graphs, lower(chosen.graph, shapes))
         return Choice(chosen, graph, self._outputs(graph, tuple(shapes.items())))
 
     def _count_change(self, guard: Guard | None) -> None:
@@ -111,7 +111,7 @@ def lists() -> Callable[[Hashable], list[T]]:
     return lru_cache(REMEMBERED)(lambda key: [])
 
 
-def _remember(newest_first: list[T], item: T) -> T:
+def remember(newest_first: list[T], item: T) -> T:
     newest_first[:] = [item, *newest_first[: REMEMBERED_PER_KIND - 1]]
     return item
 

@@ -53,7 +53,7 @@ def check_exportable(graph: Graph) -> None:
         if not dtype.is_float and dtype is not UINT8:
             refuse(f"an array of {dtype}", "use a float type, or a mask of bits")
     for node in graph.nodes:
-        if isinstance(node, Composite) and node.op.is_monoid:
+        if isinstance(node, Composite) and (node.op.is_monoid or node.op.reduces):
             refuse(node.op.name, in_python)
         if isinstance(node, Reduce) and node.monoid not in (SUM, ABSMAX):
             refuse(node.monoid.name, in_python)

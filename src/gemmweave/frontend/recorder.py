@@ -36,6 +36,7 @@ class Caller(NamedTuple):
 
     autocast: Callable[[], DType | None] = lambda: None  # the type that it rounds to now, if it is on
     dialect: str = ""  # "torch" or "numpy", where their methods differ. Specs have none
+    trains: bool = False  # its autograd is on, so the trace can tell where the function turns that off
 
 
 class Recorder:
@@ -52,10 +53,13 @@ class Recorder:
         self.pinned: set[int] = set()  # the numbers whose value was read
         self.torch_types = torch_types  # whether `.dtype` gives PyTorch's own objects
         self.gave_type_names = False
+        self.takes_gradient = False  # then no size that stays a run-time one may be 1
+        self.changed_grad_mode, self._grad_mode = False, _grad_mode()
 
     def checked(self, node: Node) -> Node:
         """Raises at once if the node's inputs do not go together, so that the traceback shows the user's line."""
         check_shapes(node, self.shapes)
+        self.changed_grad_mode |= _grad_mode() != self._grad_mode
         if isinstance(node, Contract):
             self.first_matmul = self.first_matmul or node
             left, right = node.factors
@@ -76,6 +80,11 @@ class Recorder:
         for axis in axes:
             self.read_size(node.shape[axis])
         return rewrite_nodes([node], specializing(self.read_axes, self.shapes))[node]
+
+    @property
+    def stops_gradients(self) -> bool:
+        """Whether the function may have computed something under `torch.no_grad`, which a graph does not show."""
+        return self.changed_grad_mode or self.watcher.has_seen(_is_grad_mode)
 
     def autocast(self) -> DType | None:
         self.asked_for_autocast = True
@@ -122,6 +131,14 @@ class Recorder:
                 raise ProgramError(f"type({names[0]}) is not known while a function is traced; use isinstance")
             if len({each.made.argument for each in traced if isinstance(each.made, Load)}) == 2:
                 raise ProgramError(f"`{' is '.join(names)}` is not known while a function is traced; pass a bool")
+
+
+def _grad_mode() -> bool:
+    return "torch" not in sys.modules or bool(sys.modules["torch"].is_grad_enabled())
+
+
+def _is_grad_mode(value: Any) -> bool:
+    return issubclass(type(value), type) and value.__module__ == "torch.autograd.grad_mode"
 
 
 def is_host_number(value: Any) -> bool:

@@ -65,12 +65,12 @@ def mean(x: Tensor, axis: Any = None, keepdims: bool = False) -> Any:
     return total(x, None, keepdims) / _total_of_rows(ops.where(sums, count, count))  # M stays a run-time size
 
 
-def amax(x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return _along_rows(x, MAX, axis, keepdims)
+def amax(x: Tensor, axis: Any = None, keepdims: bool = False, monoid: Monoid = MAX) -> Tensor:
+    return _along_rows(x, monoid, axis, keepdims)
 
 
-def amin(x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return -amax(-x, axis, keepdims)
+def amin(x: Tensor, axis: Any = None, keepdims: bool = False, monoid: Monoid = MAX) -> Tensor:
+    return -amax(-x, axis, keepdims, monoid)
 
 
 def argmax(x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:

@@ -32,12 +32,46 @@ class Branch:
         return self.kind(members) if self.kind in (list, tuple) else self.kind(*members)
 
 
-def _branch_of(value: Any) -> Branch | None:
+def branch_of(value: Any) -> Branch | None:
     kind = type(value)
     if kind in (dict, OrderedDict) and all(type(key) in (int, str) for key in value):
         return Branch(kind, tuple(value))
     is_sequence = kind in (list, tuple) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
     return Branch(kind, tuple(range(len(value)))) if is_sequence else None
+
+
+def flattened(values: Sequence[Any]) -> list[Any]:
+    """The values with a Branch in place of each list, tuple or dict, and then the members of each of those in turn."""
+    flat = list(values)
+    for index, value in enumerate(flat):  # which grows meanwhile
+        if branch := branch_of(value):
+            flat[index] = branch
+            flat += [value[key] for key in branch.keys]
+            if len(flat) > MOST_ARGUMENTS:
+                raise ArgumentError(f"got more than {MOST_ARGUMENTS} values, or a list that holds itself")
+    return flat
+
+
+def unflattened(flat: Sequence[Any]) -> list[Any]:
+    values = list(flat)
+    for index in reversed(range(len(flat))):
+        if type(branch := flat[index]) is Branch:
+            start = len(values) - len(branch.keys)
+            values[index] = branch.rebuilt(values[start:])
+            del values[start:]
+    return values
+
+
+def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    """The same lists, tuples and dicts, with the function applied to all else in them, from left to right."""
+    branch = branch_of(value)
+    return branch.rebuilt([mapped(value[key], function) for key in branch.keys]) if branch else function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    mapped(value, found.append)
+    return found
 
 
 def _members(flat: Sequence[Any]) -> list[tuple[int, int | str]]:
@@ -67,16 +101,7 @@ class Signature:
             raise ArgumentError(f"{self.name}{self.python}: {error}") from None
         bound.apply_defaults()
         named = [bound.arguments[name] for name in (*self._positional, *self._keywords)]
-        flat = [*named, *(bound.arguments[self._rest] if self._rest else ())]
-        for index, value in enumerate(flat):  # which grows meanwhile
-            if branch := _branch_of(value):
-                flat[index] = branch
-                flat += [value[key] for key in branch.keys]
-                if len(flat) > MOST_ARGUMENTS:
-                    raise ArgumentError(
-                        f"{self.name} got more than {MOST_ARGUMENTS} values, or a list that holds itself"
-                    )
-        return flat
+        return flattened([*named, *(bound.arguments[self._rest] if self._rest else ())])
 
     @property
     def defaults(self) -> tuple[Any, ...]:
@@ -90,12 +115,7 @@ class Signature:
         return [*range(min(count, first)), *named, *range(first, count), *_members(flat)]
 
     def unflatten(self, flat: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        values = list(flat)
-        for index in reversed(range(len(flat))):
-            if type(branch := flat[index]) is Branch:
-                start = len(values) - len(branch.keys)
-                values[index] = branch.rebuilt(values[start:])
-                del values[start:]
+        values = unflattened(flat)
         first, rest = len(self._positional), len(self._positional) + len(self._keywords)
         return [*values[:first], *values[rest:]], dict(zip(self._keywords, values[first:rest], strict=True))
 

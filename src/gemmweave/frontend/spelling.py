@@ -17,8 +17,10 @@ from gemmweave.frontend.rearrange import axis_of, whole_number
 from gemmweave.frontend.recorder import is_host_number
 from gemmweave.frontend.reductions import Selected
 from gemmweave.frontend.tensor import Number, Tensor
-from gemmweave.frontend.types import is_condition
+from gemmweave.frontend.types import has_own_type, is_condition
 from gemmweave.ir import ops
+from gemmweave.ir.nodes import Cast
+from gemmweave.transforms import marks
 
 Table = Mapping[str, Callable[..., Any]]
 
@@ -58,8 +60,8 @@ ELEMENTWISE: Table = {
     "minimum": _binary(ops.minimum),
     "clamp_min": lambda input, min: _clamp(input, min=min),
     "clamp_max": lambda input, max: _clamp(input, max=max),
-    "hardtanh": lambda input, min_val=-1, max_val=1: _clamp(input, min_val, max_val),
-    "relu6": lambda input: _clamp(input, 0, 6),
+    "hardtanh": lambda input, min_val=-1, max_val=1: marks.hardtanh(input, min_val, max_val),
+    "relu6": lambda input: marks.hardtanh(input, 0, 6),
     "leaky_relu": lambda input, negative_slope=0.01: ops.leaky_relu(input, negative_slope),
     "gelu": lambda input, approximate="none": gelu(input, approximate),
     "softplus": lambda input, beta=1, threshold=20: ops.softplus(input, beta, threshold),
@@ -180,8 +182,9 @@ def _extreme(elementwise: ops.Op, values: Callable[..., Any], indices: Callable[
     def extreme(input: Any, dim: Any = None, keepdim: bool = False) -> Any:
         if (isinstance(dim, Tensor) and not isinstance(dim, Number)) or is_host_number(dim):
             return elementwise(input, dim)
-        result = values(input, dim, keepdim)
-        return result if dim is None else Selected(result, indices(input, dim, keepdim))
+        if dim is None:
+            return values(input, dim, keepdim)
+        return Selected(values(input, dim, keepdim, monoid=marks.FIRST_MAX), indices(input, dim, keepdim))
 
     return extreme
 
@@ -274,6 +277,14 @@ def _clone(input: Tensor) -> Tensor:
     return input.alias(made=input.untransposed.node, writes=[], seen=0, cast_to=None, keeps_type=True)
 
 
+def _detach(input: Tensor) -> Tensor:
+    value = input.untransposed.node
+    if not value.dtype.is_float:
+        return input
+    detached = marks.detach(input.untransposed).node
+    return input.alias(made=Cast(detached, value.dtype) if has_own_type(value) else detached, seen=len(input.writes))
+
+
 _CASTS = {"float": "fp32", "half": "fp16", "bfloat16": "bf16", "bool": "bool", "int": "int32", "long": "int64"}
 
 PYTORCH: Table = {
@@ -324,7 +335,7 @@ PYTORCH: Table = {
     "broadcast_to": lambda input, shape: rearrange.expand(input, shape),
     "expand_as": lambda input, other: rearrange.expand(input, other.shape),
     "contiguous": lambda input: _clone(input).alias(order="row") if input.is_transposed else input,
-    "detach": lambda input: input,
+    "detach": _detach,
     "clone": _clone,
 }
 

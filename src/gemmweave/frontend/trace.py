@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend import calls
@@ -12,7 +12,7 @@ from gemmweave.frontend.answers import is_torch_type
 from gemmweave.frontend.guards import Guard
 from gemmweave.frontend.integers import SMALL_INTEGERS, check_integers
 from gemmweave.frontend.recorder import Caller, Recorder
-from gemmweave.frontend.signature import Branch, Signature
+from gemmweave.frontend.signature import Branch, Signature, flattened, leaves, mapped, unflattened
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.frontend.types import has_own_type, returned_type
 from gemmweave.ir.graph import Graph, Output, fingerprint
@@ -21,9 +21,12 @@ from gemmweave.ir.shapes import Shapes
 from gemmweave.ir.spec import Spec
 from gemmweave.ir.views import View
 from gemmweave.transforms.arguments import specialize
+from gemmweave.transforms.marks import unmarked
 from gemmweave.transforms.phases import Phase, phases_of
+from gemmweave.transforms.rewrite import rewrite
 
 Static = str | bool | Branch | None  # arguments that choose what is traced, and reach no kernel
+Nesting = tuple[Branch | int | None, ...]  # what a function returns, flattened, with each output's index in its place
 
 
 class Given(float):
@@ -45,6 +48,17 @@ class Trace:
     follows_autocast: bool = False
     dialect: str | None = None  # of the arrays that it was made for, if it used a method that depends on that
     phases: tuple[Phase, ...] = ()  # if there are several. Otherwise the graph is the one phase, and can be lowered
+    nesting: Nesting = ()  # empty for one result, or a tuple of them
+    written: Graph | None = None  # as the function wrote it, to differentiate. None if it turns gradients off
+    is_gradient: bool = False  # then it serves no call in which a run-time size is 1, and so might broadcast
+
+    @classmethod
+    def of(cls, graph: Graph, argument_count: int, *, is_gradient: bool = False, **fields: Any) -> Self:
+        """The trace of a graph that is not yet split into phases."""
+        phases, fields = phases_of(graph, argument_count, is_gradient), {"written": graph} | fields
+        if len(phases) == 1:
+            return cls(phases[0].graph, is_gradient=is_gradient, **fields)
+        return cls(graph, phases=phases, is_gradient=is_gradient, **fields)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -59,7 +73,20 @@ class Trace:
         same_types = (type(arguments[index].original) is kind for index, kind in self.types.items())
         same_sizes = (arguments[index] == value for index, value in self.pinned.items())
         still_small = (abs(arguments[index]) <= SMALL_INTEGERS for index in self.small)
-        return self.graph.accepts(shapes_of(arguments)) and all(same_types) and all(same_sizes) and all(still_small)
+        shapes = shapes_of(arguments)
+        if self.is_gradient and any(shapes[index][axis] < 2 for index, axis in self.graph.free_axes):
+            return False
+        return self.graph.accepts(shapes) and all(same_types) and all(same_sizes) and all(still_small)
+
+    def returned(self, results: Sequence[Any]) -> Any:
+        """The outputs' arrays, as the function returns them."""
+        if self.nesting:
+            return nested(self.nesting, results)
+        return tuple(results) if self.graph.returns_tuple else results[0]
+
+
+def nested(nesting: Nesting, results: Sequence[Any]) -> Any:
+    return unflattened([results[each] if isinstance(each, int) else each for each in nesting])[0]
 
 
 def shapes_of(arguments: Sequence[Any]) -> Shapes:
@@ -89,24 +116,24 @@ def trace(
         return trace(signature, arguments, caller, torch_types=True)
 
     inspected = tuple(values[index].made.argument for index in sorted({index for index, _ in recorder.read_axes}))
-    several = isinstance(returned, tuple | list)
-    graph = Graph(signature.name, _outputs(signature.name, recorder, returned), several, inspected)
+    outputs, nesting = _outputs(signature.name, recorder, returned)
+    graph = Graph(signature.name, outputs, returns_tuple=not isinstance(returned, Tensor), inspected=inspected)
     numbers = {index: each.original for index, each in enumerate(arguments) if isinstance(each, Given)}
     ints = {index: int(each) for index, each in numbers.items() if isinstance(each, Integral)}
     graph = specialize(graph, recorder.read_axes, recorder.shapes)
-    beside_integers = check_integers(graph, ints)
-    phases = phases_of(graph, len(arguments))
-    if len(phases) == 1:
-        graph, phases = phases[0].graph, ()
-    return Trace(
+    beside_integers = check_integers(rewrite(graph, unmarked), ints)
+    return Trace.of(
         graph,
-        recorder.watcher.guards,
+        len(arguments),
+        guards=recorder.watcher.guards,
         types={index: type(numbers[index]) for index in recorder.typed | recorder.pinned | beside_integers},
         pinned={index: numbers[index] for index in recorder.pinned},
         small=frozenset(index for index in beside_integers & ints.keys() if abs(ints[index]) <= SMALL_INTEGERS),
         follows_autocast=recorder.asked_for_autocast,
         dialect=caller.dialect if recorder.asked_for_dialect else None,
-        phases=phases,
+        nesting=nesting,
+        written=None if recorder.stops_gradients else graph,
+        is_gradient=recorder.takes_gradient,
     )
 
 
@@ -117,10 +144,12 @@ def _check_unchanged(signature: Signature, before: Sequence[Any], after: Sequenc
             raise ProgramError(f"{signature.name} changes `{name}`, which is its caller's; let it change a copy")
 
 
-def _outputs(name: str, recorder: Recorder, returned: object) -> tuple[Output, ...]:
-    results: list[Any] = list(returned) if isinstance(returned, tuple | list) else [returned]
-    is_traced = all(isinstance(each, Tensor) and each.recorder is recorder for each in results)
-    if not (results and is_traced and any(isinstance(node, Load) for node in ancestors(each.node for each in results))):
+def _outputs(name: str, recorder: Recorder, returned: object) -> tuple[tuple[Output, ...], Nesting]:
+    """The outputs in the order in which they are written, and how they are nested unless they are one plain tuple."""
+    results: list[Any] = leaves(returned)
+    given = [each for each in results if each is not None]
+    is_traced = all(isinstance(each, Tensor) and each.recorder is recorder for each in given)
+    if not (given and is_traced and any(isinstance(node, Load) for node in ancestors(each.node for each in given))):
         raise ProgramError(f"{name} returned {returned!r}; return a value computed from the arguments")
 
     def output(result: Tensor, field_name: str) -> Output:
@@ -129,4 +158,9 @@ def _outputs(name: str, recorder: Recorder, returned: object) -> tuple[Output, .
         dtype = value.dtype if keeps_type else returned_type(value, recorder.first_matmul)
         return Output(result.node, dtype, order=result.order, name=field_name)
 
-    return tuple(map(output, results, getattr(returned, "_fields", [""] * len(results))))  # a named tuple's
+    members = returned if isinstance(returned, tuple | list) else [returned]
+    if all(isinstance(each, Tensor) for each in members):
+        return tuple(map(output, given, getattr(returned, "_fields", [""] * len(given)))), ()  # a named tuple's
+    places = iter(range(len(given)))
+    nesting = tuple(flattened([mapped(returned, lambda each: None if each is None else next(places))]))
+    return tuple(output(each, "") for each in given), nesting

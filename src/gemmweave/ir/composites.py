@@ -5,7 +5,7 @@ statistics of each row, and then a function of one element and those statistics.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -79,12 +79,16 @@ def _mean(rows: Node) -> Node:
     return _apply(ops.divide, _reduced(rows, SUM), rows.width)
 
 
-def _rms_norm(rows: Node, eps: Node) -> Node:
-    return _apply(ops.multiply, rows, _apply(ops.rsqrt, _apply(ops.add, _mean(_apply(ops.square, rows)), eps)))
+def _deviations(rows: Node, centered: bool) -> Node:
+    return _apply(ops.subtract, rows, _mean(rows)) if centered else rows
 
 
-def _layer_norm(rows: Node, eps: Node) -> Node:
-    return _rms_norm(_apply(ops.subtract, rows, _mean(rows)), eps)
+def _inverse_deviation(rows: Node, eps: Node, *, centered: bool) -> Node:
+    return _apply(ops.rsqrt, _apply(ops.add, _mean(_apply(ops.square, _deviations(rows, centered))), eps))
+
+
+def _normalized(rows: Node, eps: Node, *, centered: bool) -> Node:
+    return _apply(ops.multiply, _deviations(rows, centered), _inverse_deviation(rows, eps, centered=centered))
 
 
 def _norm_allowance(result: Numbers, rows: Estimate, eps: Estimate, *, centered: bool) -> Any:
@@ -101,14 +105,34 @@ def _norm_allowance(result: Numbers, rows: Estimate, eps: Estimate, *, centered:
     return (moved + np.sqrt(mean_square(moved)) * (1 + np.abs(result))) / np.sqrt(variance + eps.value)
 
 
-def _norm(name: str, expansion: Callable[..., Node], *, centered: bool, passes: int) -> CompositeOp:
+def _inverse_deviation_allowance(result: Numbers, rows: Estimate, eps: Estimate, *, centered: bool) -> Any:
+    """It moves, for its size, no more than a normalised element does."""
+    moved = _norm_allowance(np.zeros(()), rows, eps, centered=centered).max(-1, keepdims=True, initial=0)
+    return result * (moved + ARITHMETIC.relative)
+
+
+def _norm(name: str, *, centered: bool, passes: int) -> CompositeOp:
     statistics = f"gw::Moments</*Centered=*/{'true' if centered else 'false'}>"
     allowance, cuda = partial(_norm_allowance, centered=centered), "gw::normalized({0}, {row}, {1})"
+    expansion = partial(_normalized, centered=centered)
     return CompositeOp(name, expansion, allowance, statistics, cuda, is_monoid=False, passes=passes)
 
 
-layer_norm = _norm("layer_norm", _layer_norm, centered=True, passes=2)
-rms_norm = _norm("rms_norm", _rms_norm, centered=False, passes=1)
+def _scale_of(norm: CompositeOp, *, centered: bool) -> CompositeOp:
+    return replace(
+        norm,
+        name=f"{norm.name}_scale",
+        expansion=partial(_inverse_deviation, centered=centered),
+        allowance=partial(_inverse_deviation_allowance, centered=centered),
+        cuda="gw::inverse_deviation({row}, {0})",
+        reduces=True,
+    )
+
+
+layer_norm = _norm("layer_norm", centered=True, passes=2)
+rms_norm = _norm("rms_norm", centered=False, passes=1)
+# What each norm multiplies a row by, which its gradient needs.
+SCALES = {layer_norm: _scale_of(layer_norm, centered=True), rms_norm: _scale_of(rms_norm, centered=False)}
 
 
 # The k largest of each row, in falling order. Of equals the first comes first, and NaN is the largest.

@@ -13,6 +13,7 @@ from gemmweave.ir.nodes import (
     Literal,
     Load,
     Node,
+    OuterSum,
     Over,
     Reduce,
     Scalar,
@@ -49,7 +50,7 @@ def bare(text: str) -> str:
 def _text(node: Node, inputs: list[str]) -> str:
     # `@` is printed without brackets, so it needs them before a method, and after `*` or `/`.
     pairs = zip(node.inputs, inputs, strict=True)
-    atoms = [f"({text})" if isinstance(child, Contract) and " @ " in text else text for child, text in pairs]
+    atoms = [f"({text})" if isinstance(child, Contract | OuterSum) and " @ " in text else text for child, text in pairs]
     match node:
         case Constant():
             return f"{node.value:g}"
@@ -77,10 +78,12 @@ def _text(node: Node, inputs: list[str]) -> str:
             return f"concat([{', '.join(map(bare, inputs))}])"
         case Contract(over=Over.COLS):
             return f"{inputs[0]} @ {atoms[1]}.T".removesuffix(".T.T")
-        case Contract():
+        case Contract() | OuterSum():
             return f"{atoms[0]}.T @ {atoms[1]}"
         case Reduce(over=Over.ALL):
             return f"{node.monoid.name}({bare(inputs[0])})"
+        case Reduce(over=Over.LEADING):
+            return f"{atoms[0]}.sum({', '.join(map(str, node.over.axes(len(node.value.shape))))})"
         case Reduce():
             return f"{atoms[0]}.{node.monoid.name}({node.over.value}{_KEPT if node.keeps_axis else ')'}"
         case Composite():

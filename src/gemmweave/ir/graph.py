@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from gemmweave.ir.dtypes import UINT8, DType
-from gemmweave.ir.nodes import Argument, Contract, Load, Monoid, Node, Over, Reduce, Scalar, Weight, ancestors
+from gemmweave.ir.nodes import Argument, Contract, Load, Monoid, Node, OuterSum, Over, Reduce, Scalar, Weight, ancestors
 from gemmweave.ir.ops import Op
-from gemmweave.ir.shapes import Dim, Shapes
+from gemmweave.ir.shapes import ArgumentAxis, Dim, Shapes, SymbolicShape, broadcast
 from gemmweave.ir.shaping import Counts
 
 
@@ -32,6 +32,8 @@ class Output:
     @property
     def over(self) -> Over | None:
         """What the output is reduced along, if anything. Each tile of its kernel then leaves a partial result."""
+        if isinstance(self.value, OuterSum):
+            return Over.LEADING
         return self.value.over if isinstance(self.value, Reduce) else None
 
     @property
@@ -49,6 +51,21 @@ class Output:
         return self.mainloop or self.source
 
     @property
+    def is_outer_sum(self) -> bool:
+        return isinstance(self.value, OuterSum)
+
+    @property
+    def leading(self) -> SymbolicShape:
+        """The (..., M) of what the output is made from."""
+        sources = self.value.inputs if self.is_outer_sum else [self.anchor]
+        return broadcast(*(each.shape[:-1] for each in sources))
+
+    @property
+    def height(self) -> int:
+        """The rows of an outer sum, which are not the program's."""
+        return self.value.inputs[0].width
+
+    @property
     def is_plain(self) -> bool:
         """Whether the output holds a number for each element: it is neither reduced, nor packed into a mask."""
         return self.over is None and self.dtype is not UINT8
@@ -61,7 +78,7 @@ class Output:
     @property
     def has_columns(self) -> bool:
         """Whether the output has an element for each of the anchor's columns."""
-        return self.over in (None, Over.ROWS) or isinstance(self.source, Weight)
+        return self.over in (None, Over.ROWS, Over.LEADING) or isinstance(self.source, Weight)
 
     @property
     def cols(self) -> int:
@@ -102,6 +119,16 @@ class Graph:
         return tuple(node for node in self.nodes if isinstance(node, Contract))
 
     @cached_property
+    def outer_sums(self) -> tuple[Output, ...]:
+        return tuple(output for output in self.outputs if output.is_outer_sum)
+
+    @cached_property
+    def factors(self) -> tuple[Node, ...]:
+        """The values with rows that tensor cores read: left operands, and both operands of each outer sum."""
+        summed = (each for output in self.outer_sums for each in output.value.inputs)
+        return tuple(dict.fromkeys((*(matmul.left for matmul in self.matmuls), *summed)))
+
+    @cached_property
     def ports(self) -> tuple[Port, ...]:
         return *self.loads, *self.scalars, *self.outputs
 
@@ -115,6 +142,12 @@ class Graph:
         """The axis that is M, in each argument that has one. Empty if the program fixes M."""
         axes = {load.argument: load.view.axes[-2].source or 0 for load in self.loads if load.by_row}
         return axes if all(isinstance(argument.shape[axis], Dim) for argument, axis in axes.items()) else {}
+
+    @cached_property
+    def free_axes(self) -> tuple[ArgumentAxis, ...]:
+        """The arguments' axes whose sizes are known only at run time."""
+        sizes = ((each.index, axis, size) for each in self.arguments for axis, size in enumerate(each.shape))
+        return tuple((index, axis) for index, axis, size in sizes if isinstance(size, Dim))
 
     def name_of(self, output: Output) -> str:
         return output.name or (f"y{self.outputs.index(output)}" if len(self.outputs) > 1 else "y")

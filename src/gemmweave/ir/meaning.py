@@ -18,6 +18,7 @@ from gemmweave.ir.nodes import (
     Literal,
     Load,
     Node,
+    OuterSum,
     Over,
     Reduce,
     Scalar,
@@ -68,11 +69,20 @@ def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], rea
             value = np.concatenate([np.broadcast_to(each, (*leading, each.shape[-1])) for each in inputs], -1)
         case Contract():
             value = inputs[0] @ inputs[1].mT if node.over is Over.COLS else inputs[0].mT @ inputs[1]
+        case OuterSum():
+            value = outer_sum(*inputs)
         case Reduce():
-            value = node.monoid.numpy(inputs[0], axis=node.over.value, keepdims=node.keeps_axis)
+            axis = node.over.axes(inputs[0].ndim) if node.over is Over.LEADING else node.over.value
+            value = node.monoid.numpy(inputs[0], axis=axis, keepdims=node.keeps_axis)
         case Composite():
             value = _expanded(node, inputs)
     return np.asarray(value).astype(real, copy=False)
+
+
+def outer_sum(left: Numbers, right: Numbers) -> Numbers:
+    leading = np.broadcast_shapes(left.shape[:-1], right.shape[:-1])
+    a, b = (np.broadcast_to(each, (*leading, each.shape[-1])) for each in (left, right))
+    return np.tensordot(a, b, axes=(range(len(leading)), range(len(leading))))
 
 
 def _expanded(composite: Composite, inputs: Sequence[Numbers]) -> Numbers:

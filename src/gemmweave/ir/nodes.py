@@ -40,7 +40,18 @@ class Over(Enum):
 
     COLS = -1
     ROWS = -2
+    LEADING = "leading"  # the rows of all batches, as the gradient of a bias does
     ALL = None
+
+    def axes(self, rank: int) -> tuple[int, ...]:
+        if isinstance(self.value, int):
+            return (rank + self.value,)
+        return tuple(range(rank if self is Over.ALL else rank - 1))
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether it sums a program's rows and leaves the columns."""
+        return self in (Over.ROWS, Over.LEADING)
 
 
 @dataclass(frozen=True)
@@ -249,7 +260,7 @@ class Reduce(Node):
 
     def _typed(self) -> tuple[DType, SymbolicShape]:
         shape = self.value.shape
-        reduced = range(len(shape)) if self.over is Over.ALL else [len(shape) + self.over.value]
+        reduced = self.over.axes(len(shape))
         if self.keeps_axis:
             return FP32, tuple(1 if axis in reduced else size for axis, size in enumerate(shape))
         return FP32, tuple(size for axis, size in enumerate(shape) if axis not in reduced)
@@ -280,9 +291,25 @@ class Contract(Node):
         return self.right
 
 
+class OuterSum(Node):
+    """`left.T @ right` over the rows of all batches, in fp32: the gradient of a weight that all rows share.
+
+    A contraction over rows multiplies two whole arrays. This is rather a reduction, of each row's outer product. So M
+    stays a run-time size, and the kernel that makes the two operands can sum it as it goes.
+    """
+
+    left: Node
+    right: Node
+
+    def _typed(self) -> tuple[DType, SymbolicShape]:
+        return FP32, (self.left.shape[-1], self.right.shape[-1])
+
+
 def transposed(node: Node) -> Node:
     if len(node.shape) < 2:
         return node
+    if isinstance(node, OuterSum):
+        return OuterSum(node.right, node.left)
     if isinstance(node, Load) and node.bits is None:
         return Load(node.argument, node.view.transposed())
     return node.value if isinstance(node, Transpose) else Transpose(node)

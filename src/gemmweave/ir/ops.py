@@ -94,8 +94,12 @@ def _gated(x: Numbers, gate: Numbers) -> Any:
     return np.maximum(x, -1e30) * gate
 
 
+def _gelu_tanh_gate(x: Numbers) -> Any:
+    return _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))  # (1 + tanh u) / 2 = sigmoid 2u
+
+
 def _gelu_tanh(x: Numbers) -> Any:
-    return _gated(x, _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x)))  # (1 + tanh u) / 2 = sigmoid 2u
+    return _gated(x, _gelu_tanh_gate(x))
 
 
 def _maximum(a: Numbers, b: Numbers) -> Any:
@@ -159,6 +163,11 @@ _GELU_TANH = "larger({0}, -1e30f) / (1 + std::exp({0} * -1.59576912f * (1 + 0.04
 silu = _approximate("silu", lambda x: _gated(x, _sigmoid(x)), _SILU, cost=8, special=2, onednn="eltwise_swish, 1")
 gelu_erf = _approximate("gelu", lambda x: _gated(x, _normal_cdf(x)), _GELU, cost=12, onednn="eltwise_gelu_erf")
 gelu_tanh = _approximate("gelu_tanh", _gelu_tanh, _GELU_TANH, cost=9, special=2, onednn="eltwise_gelu_tanh")
+
+# The factors of x in the two GELUs, which their slopes need. Beside the GELU itself they cost next to nothing.
+_GELU_TANH_GATE = "1 / (1 + std::exp({0} * -1.59576912f * (1 + 0.044715f * {0} * {0})))"
+normal_cdf = _approximate("normal_cdf", _normal_cdf, "std::erfc({0} * -0.70710678f) / 2", cost=3, special=0)
+gelu_tanh_gate = _approximate("gelu_tanh_gate", _gelu_tanh_gate, _GELU_TANH_GATE, cost=2, special=0)
 
 _SOFTPLUS = "{0} * {1} > {2} ? {0} : (larger({0} * {1}, 0) + std::log1p(std::exp(-std::fabs({0} * {1})))) / {1}"
 _MISH = "larger({0}, -1e30f) * std::tanh(std::log1p(std::exp({0})))"

@@ -5,6 +5,7 @@ slack beside its float64 value: how far a correct kernel can be from it, given f
 roundings that may fall the other way. The slack goes through the same operations as the value.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +16,8 @@ from gemmweave.ir.accuracy import ARITHMETIC, Estimate
 from gemmweave.ir.composites import ROW_REDUCTIONS, Composite
 from gemmweave.ir.dtypes import BOOL, UINT8, DType, Numbers
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.meaning import as_stored, compute
-from gemmweave.ir.nodes import ABSMAX, SUM, Apply, Cast, Contract, Node, Reduce
+from gemmweave.ir.meaning import as_stored, compute, outer_sum
+from gemmweave.ir.nodes import ABSMAX, SUM, Apply, Cast, Contract, Node, OuterSum, Reduce
 
 SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once every 16 terms
 FP8_BLOCK = 2.0**-9  # FP8 ones cut each term to 14 bits of the largest; this is for 128 terms
@@ -70,6 +71,13 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate], fast_accum: bool)
                 own = own + FP8_BLOCK * (blocks**0.5 * np.sqrt(left.value**2 @ weight**2) + blocks * np.abs(value))
             # The terms' errors are independent. Adding them outright would grow tenfold with each layer.
             return own + np.sqrt(left.slack**2 @ weight**2) if left.slack.any() else own
+        case OuterSum():
+            (a, a_slack), (b, b_slack) = (
+                (each.value, np.broadcast_to(each.slack, each.value.shape)) for each in inputs
+            )
+            depth = math.prod(np.broadcast_shapes(a.shape[:-1], b.shape[:-1]))
+            own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * outer_sum(np.abs(a), np.abs(b)))
+            return own + np.sqrt(outer_sum(a_slack**2, b**2)) + np.sqrt(outer_sum(a**2, b_slack**2))
         case Reduce(monoid=monoid) if monoid not in (SUM, ABSMAX):
             return ROW_REDUCTIONS[monoid].allowance(value[..., None], inputs[0])[..., 0]
         case Reduce():

@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmweave.errors import ArgumentError, UnsupportedError, suggest
 from gemmweave.ir.dtypes import Numbers
-from gemmweave.kernels import chain, gemm, realign, rows, sums
+from gemmweave.kernels import backward, chain, gemm, realign, rows, sums
 from gemmweave.kernels.codegen.parameters import Placement
 from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.kernels.codegen.source import KernelSource
@@ -17,7 +17,16 @@ from gemmweave.target.costs import Clocks, Costs
 
 # A segment goes to the first family that does not refuse it and that has all the pinned fields. So the more general
 # families come later, and a stored tuning keeps its family when a new one is put in front.
-FAMILIES: tuple[Family[Any], ...] = (realign.FAMILY, sums.FAMILY, gemm.FAMILY, rows.FAMILY, chain.FAMILY)
+FAMILIES: tuple[Family[Any], ...] = (
+    realign.FAMILY,
+    sums.FAMILY,
+    sums.PARTS,
+    gemm.FAMILY,
+    gemm.OUTER,
+    backward.FAMILY,
+    rows.FAMILY,
+    chain.FAMILY,
+)
 
 
 def family_of(plan: KernelPlan) -> Family[Any]:

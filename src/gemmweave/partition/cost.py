@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmweave.ir.dtypes import Numbers
+from gemmweave.ir.graph import Output
 from gemmweave.ir.nodes import Contract
 from gemmweave.kernels.families import FAMILIES, clocks_of
 from gemmweave.kernels.planning.problem import Problem
@@ -29,6 +30,8 @@ def optimistic_clocks(problem: Problem, steps: range, rows: Numbers, cost: Costs
     gpu, whole, rows = problem.gpu, steps_of(problem.graph), rows * problem.batches
     anchors = whole.anchors[steps.start : steps.stop]
     weights = sum(each.weight.nbytes for each in anchors if isinstance(each, Contract))
+    outer_sums = (each for each in anchors if isinstance(each, Output) and each.is_outer_sum)
+    weights += sum(2 * each.height * each.cols for each in outer_sums)
     guesses = (family.rows_per_sm(anchors, rows, gpu.sms) for family in FAMILIES)
     rows_per_sm = next(guess for guess in guesses if guess is not None)
     outputs = (each for each in problem.graph.outputs if whole.homes[each] in steps and each.is_plain)

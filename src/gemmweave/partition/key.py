@@ -8,11 +8,26 @@ from typing import Any
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import UINT8
 from gemmweave.ir.graph import Output
-from gemmweave.ir.nodes import SUM, Apply, Cast, Constant, Contract, Iota, Literal, Load, Node, Over, Scalar, Weight
+from gemmweave.ir.nodes import (
+    SUM,
+    Apply,
+    Cast,
+    Constant,
+    Contract,
+    Iota,
+    Literal,
+    Load,
+    Node,
+    OuterSum,
+    Over,
+    Scalar,
+    Weight,
+)
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.problem import Layout, Problem
 
 KEYED_OPTIONS = ("arch", "copy", "fast_accum", "plan")
+_REDUCTIONS = {Over.COLS: "row_sums", Over.ROWS: "column_sums", Over.LEADING: "sums_of_all_rows", Over.ALL: "absmax"}
 
 
 def key_of(problem: Problem) -> dict[str, Any]:
@@ -69,6 +84,8 @@ class _Listing:
                 return f"{node.dtype}[{batch}{rows}, {node.width}], {_layout(self._layouts[node])}"
             case Contract():
                 return f"{inputs[0]} @ {inputs[1]}.T"
+            case OuterSum():
+                return f"{inputs[0]}.T @ {inputs[1]}"
             case Cast():
                 return f"{inputs[0]} as {node.dtype}"
             case Apply(op=op, operands=(_, _)) if not op.name.isidentifier():
@@ -89,7 +106,7 @@ def _ending(output: Output) -> str:
     if output.over is Over.COLS and output.monoid and output.monoid is not SUM:
         return output.monoid.name
     if output.over:
-        return {Over.COLS: "row_sums", Over.ROWS: "column_sums", Over.ALL: "absmax"}[output.over]
+        return _REDUCTIONS[output.over]
     return "packbits" if output.dtype is UINT8 else ""
 
 

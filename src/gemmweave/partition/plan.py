@@ -11,7 +11,7 @@ from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.kernels.families import generate
 from gemmweave.kernels.planning.plan import KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
-from gemmweave.partition.segment import Intermediate, Segment
+from gemmweave.partition.segment import Intermediate, Segment, output_holding
 from gemmweave.partition.steps import steps_of
 
 
@@ -84,7 +84,7 @@ class Plan:
         for steps in self.steps:
             live = [each for each in starts if whole.last_uses[each.value] >= steps.start]
             for value, last_use in whole.last_uses.items():
-                if whole.homes[value] in steps and last_use >= steps.stop:
+                if whole.homes[value] in steps and last_use >= steps.stop and not output_holding(self.problem, value):
                     new, start = Intermediate(value), 0
                     for other in sorted(live, key=starts.__getitem__):
                         if start + new.pitch_bytes > starts[other]:

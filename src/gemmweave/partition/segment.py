@@ -51,11 +51,14 @@ def problem_of(problem: Problem, steps: range) -> Problem:
     names = {value: f"t{number}" for number, value in enumerate(sorted(whole.last_uses, key=homes.__getitem__))}
     returned = [output for output in graph.outputs if homes[output] in steps]
     passed_on = [value for value in names if homes[value] in steps and whole.last_uses[value] >= steps.stop]
+    passed_on = [value for value in passed_on if not output_holding(problem, value)]
     received = {value: Intermediate(value).load(names[value]) for value in names if homes[value] < steps.start}
     roots = [root for each in returned for root in (each.anchor, each.value)]
     new = rewrite_nodes([*roots, *passed_on], given=received)
 
-    origins: dict[Port, Port | Intermediate] = {load: Intermediate(value) for value, load in received.items()}
+    origins: dict[Port, Port | Intermediate] = {
+        load: output_holding(problem, value) or Intermediate(value) for value, load in received.items()
+    }
     outputs: dict[Output, Port | Intermediate] = {
         replace(moved(output, new), name=graph.name_of(output)): output for output in returned
     }
@@ -67,6 +70,15 @@ def problem_of(problem: Problem, steps: range) -> Problem:
     segment = Segment(f"{graph.name}_{steps.start}", tuple(outputs), steps=steps, origins=origins)
     layouts = {port: _layout(problem, origins.get(port, port)) for port in segment.ports}
     return replace(problem, graph=segment, layouts=layouts)
+
+
+def output_holding(problem: Problem, value: Node) -> Output | None:
+    """An output that is this rounded value, so that later kernels can read it there, as from the workspace."""
+    if not isinstance(value, Cast):
+        return None
+    homes = steps_of(problem.graph).homes
+    same = (y for y in problem.graph.outputs if y.value is value.value and y.dtype is value.dtype)
+    return next((y for y in same if homes[y] == homes[value] and problem.is_contiguous(y, 16)), None)
 
 
 def _layout(problem: Problem, origin: Port | Intermediate) -> Layout:

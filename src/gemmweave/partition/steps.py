@@ -16,7 +16,8 @@ from gemmweave.kernels.planning.levels import levels_of, once_per_graph
 
 @dataclass(frozen=True)
 class Steps:
-    # Each step's main work: a matmul, a composite, or an elementwise value or an output that follows neither.
+    # Each step's main work: a matmul, a composite, or an elementwise value or an output that follows neither, as an
+    # outer sum does.
     anchors: tuple[Node | Output, ...]
     # The step of each value and output. One that is no anchor joins the step of its latest input. What needs only
     # arguments has no home: it is computed again wherever it is used.
@@ -40,6 +41,13 @@ def steps_of(graph: Graph) -> Steps:
         anchor = anchors[step]
         return anchor.source.width if isinstance(anchor, Output) else anchor.width
 
+    def start_outer_sums() -> None:
+        """Each comes as soon as its operands are there, so that those need not be kept for long."""
+        for output in graph.outer_sums:
+            if output not in homes and all(isinstance(each, Load) or each in homes for each in output.value.inputs):
+                start_step(output)
+
+    start_outer_sums()
     for level in levels_of(graph):
         # Composites first and matmuls by their left operand, so that those which one kernel can do are neighbours.
         lefts = [matmul.left for matmul in level.matmuls]
@@ -62,6 +70,7 @@ def steps_of(graph: Graph) -> Steps:
                 homes[output] = home
             else:
                 start_step(output)
+        start_outer_sums()
 
     last_uses: dict[Node, int] = {}
     for user, home in homes.items():
@@ -76,6 +85,8 @@ def may_overwrite(graph: Graph, output: Output, operand: Load) -> bool:
 
     It may if each element is read before its own place is written, however the program is cut.
     """
+    if graph.outer_sums:  # which may read any operand last
+        return False
     levels, homes = levels_of(graph), steps_of(graph).homes
     writer = next(index for index, level in enumerate(levels) if output in level.outputs)
     is_multiplied = any(matmul.left is operand for level in levels[writer:] for matmul in level.matmuls)
@@ -90,4 +101,6 @@ def may_overwrite(graph: Graph, output: Output, operand: Load) -> bool:
 
 
 def _inputs(user: Node | Output) -> tuple[Node, ...]:
-    return (user.anchor,) if isinstance(user, Output) else user.inputs
+    if isinstance(user, Output):
+        return user.value.inputs if user.is_outer_sum else (user.anchor,)
+    return user.inputs

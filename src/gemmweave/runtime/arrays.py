@@ -72,10 +72,22 @@ class Library(ABC):
     name: str
     dialect = "numpy"  # whose methods its arrays have, where PyTorch's differ
     guards: tuple[Guard, ...] = ()  # they hold while it computes eagerly. While one fails, calls go through Python
+    training_guards: tuple[Guard, ...] = ()  # they hold while its autograd is on
     finish: Callable[[Any], None] | None = None  # called with `like` once a call's kernels are under way
 
     @abstractmethod
     def read(self, value: Any, name: str) -> Array: ...
+
+    def describe(self, value: Any, name: str) -> Array:
+        """The same as `read`, for a use that drops no gradient."""
+        return self.read(value, name)
+
+    def wants_gradient(self, value: Any) -> bool:
+        """Whether the library's autograd must see a call on this array, which `train` then makes."""
+        return False
+
+    def train(self, step: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        raise NotImplementedError
 
     def reader(self, value: Any) -> int:
         """The address of a gw_tensor_reader by which C may read this kind of array without `read`, or 0."""

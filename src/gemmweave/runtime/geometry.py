@@ -56,8 +56,8 @@ class Geometry:
 
     def extent(self, port: Load | Output) -> tuple[int, int]:
         """The rows and columns of one of the port's matrices."""
-        if isinstance(port, Weight):
-            return port.height, port.width
+        if isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum):
+            return port.height, port.cols
         return self.rows, port.cols
 
     def layouts(self, addresses: Sequence[int]) -> tuple[Layout, ...]:
@@ -74,7 +74,7 @@ class Geometry:
         return port.index if isinstance(port, Scalar) else port.argument.index
 
     def _layout(self, port: Load | Output, index: int, address: int) -> Layout:
-        if isinstance(port, Output) and not (port.has_rows and port.has_columns):
+        if isinstance(port, Output) and not (port.is_outer_sum or (port.has_rows and port.has_columns)):
             return Layout()  # a reduction is written an element at a time
         if port.dtype in INTEGERS or (port.dtype is BOOL and isinstance(port, Output)):
             return Layout()  # and so are these, which are few
@@ -124,6 +124,10 @@ def output_shapes(graph: Graph, shapes: Shapes, join: Callable[..., Shape] = np.
             raise ArgumentError(
                 f"{graph.name} sums over {source[-2]} rows, but M is {whole[-1]}; one program has one M"
             )
+        if output.over is Over.LEADING and math.prod(summed := concrete(output.leading, shapes, join)) != math.prod(
+            whole
+        ):
+            raise ArgumentError(f"{graph.name} sums over {summed} rows, but has {tuple(whole)}; one program has one M")
         if isinstance(output.source, Weight) and 0 in whole and 0 not in source[:-2]:
             raise UnsupportedError(f"{graph.name} sums a weight while it multiplies it, so it needs an M of 1 or more")
         if output.dtype is UINT8:
@@ -159,7 +163,7 @@ def fold(graph: Graph, arguments: Arguments, outputs: Sequence[Laid]) -> Geometr
     sizes = [0 if isinstance(port, Scalar) else port.dtype.size for port in graph.ports]
     ports = []
     for index, (port, view) in enumerate(zip(graph.ports, views, strict=True)):
-        row_stride = stride_along(view, -2) if isinstance(port, Weight) else rows.strides[index]
+        row_stride = stride_along(view, -2) if _has_own_rows(port) else rows.strides[index]
         ports.append(Matrices(view.offset * sizes[index], batches.strides[index], row_stride, stride_along(view, -1)))
     launches = [(0,) * len(views)]
     for count, strides in groups[2:]:
@@ -169,17 +173,19 @@ def fold(graph: Graph, arguments: Arguments, outputs: Sequence[Laid]) -> Geometr
             for at in range(count)
             for launch in launches
         ]
-    if len(launches) > 1 and any(output.over is Over.ALL for output in graph.outputs):
-        raise UnsupportedError(
-            f"{graph.name}: absmax needs leading axes that two strides can walk; make the arguments contiguous"
-        )
+    for output in graph.outputs if len(launches) > 1 else ():
+        if output.over in (Over.ALL, Over.LEADING):
+            what = "absmax" if output.over is Over.ALL else "a gradient that sums all rows"
+            raise UnsupportedError(
+                f"{graph.name}: {what} needs leading axes that two strides can walk; make the arguments contiguous"
+            )
     return Geometry(graph, rows.size, batches.size, tuple(ports), tuple(launches))
 
 
 def leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
     """The program's (..., M), innermost first. A weight's own rows are no part of it."""
     views = [
-        view._replace(shape=(*view.shape[:-2], 1, 1)) if isinstance(port, Weight) else view
+        view._replace(shape=(*view.shape[:-2], 1, 1)) if _has_own_rows(port) else view
         for port, view in zip(graph.ports, views, strict=True)
     ]
     leading = np.broadcast_shapes(*(view.shape[:-1] for view in views))
@@ -208,6 +214,11 @@ def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
     return groups
 
 
+def _has_own_rows(port: Port) -> bool:
+    """Whether the port is a matrix whose rows are not the program's."""
+    return isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum)
+
+
 def _has_rows(port: Port) -> bool:
     return port.has_rows if isinstance(port, Output) else isinstance(port, Load) and port.by_row
 
@@ -234,7 +245,7 @@ def port_view(graph: Graph, port: Port, arguments: Arguments, outputs: Sequence[
             shape, strides = swap_last(shape), swap_last(strides)
         elif port.has_rows and not port.has_columns:
             shape, strides = (*shape, 1), (*strides, 0)
-        elif port.has_columns and not port.has_rows:
+        elif port.has_columns and not port.has_rows and not port.is_outer_sum:
             shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
     missing = max(0, 2 - len(shape))
     return Strided(offset, (1,) * missing + shape, (0,) * missing + strides)

@@ -1,6 +1,7 @@
 """The planner's choices in the disk cache: a search takes longer than all the rest of a warm start."""
 
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,12 +16,13 @@ from gemmweave.runtime.cache import cached
 
 def remembered_repertoire(problem: Problem) -> list[tuple[int, dict[str, Any]]]:
     """What `repertoire` gives, with each plan as its choices."""
-
-    def search() -> bytes:
-        return json.dumps([(last, plan.choices) for last, plan in repertoire(problem)]).encode()
-
     key = [json.dumps(key_of(problem)), repr((problem.gpu, problem.rows, problem.batches, problem.options))]
-    return list(json.loads(cached([*key, *_planner_source()], search)))
+    return list(remembered(key, lambda: [(last, plan.choices) for last, plan in repertoire(problem)]))
+
+
+def remembered(key: Sequence[str], decide: Callable[[], Any]) -> Any:
+    """What the planner decides, which must be JSON. The key is all that it depends on, but for the planner itself."""
+    return json.loads(cached([*key, *_planner_source()], lambda: json.dumps(decide()).encode()))
 
 
 def replayed(problem: Problem, choices: dict[str, Any]) -> Ranked:
@@ -36,6 +38,6 @@ def replayed(problem: Problem, choices: dict[str, Any]) -> Ranked:
 def _planner_source() -> list[str]:
     """The planner's own code, which is part of the key: another version may choose otherwise."""
     package = Path(__file__).parents[1]
-    folders = (package / name for name in ("ir", "target", "kernels", "partition"))
+    folders = (package / name for name in ("ir", "target", "transforms", "kernels", "partition"))
     paths = sorted(path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".json"))
     return [path.read_text() for path in paths]

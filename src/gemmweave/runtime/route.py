@@ -22,7 +22,7 @@ from gemmweave.runtime.symbolic import MAX_VARIABLES, Term, formulas_of
 
 MAX_SLOTS, MAX_RANK = 1024, 64
 _CONSTANT, _NUMBER, _ARRAY, _BRANCH = range(4)
-_ANY_SIZE = Term(-1)
+_ANY_SIZE, _TWO_OR_MORE = Term(-1), Term(-2)
 _TYPE_CODES = {dtype: code for (code, _), dtype in DLPACK_TYPES.items()}
 
 
@@ -39,6 +39,7 @@ class Example(NamedTuple):
     outs: Sequence[Array] = ()
     allocates: bool = True  # the results are new arrays
     defaults: Sequence[Any] = ()  # of the named arguments
+    wanted: Sequence[int] = ()  # the arguments that need a gradient
 
     @property
     def lead(self) -> int:
@@ -70,7 +71,7 @@ class _Slot(ctypes.Structure):
         *((name, py_object) for name in ("allocate", "before_write")),
         ("axes", POINTER(_Term)),
         *_int64s("parent", "position", "kind", "rank", "type_code", "type_bits", "device", "misalignment", "alias"),
-        ("largest", c_int64),
+        *_int64s("largest", "wants_gradient"),
     )
 
 
@@ -85,9 +86,10 @@ class _Route(ctypes.Structure):
         ("shifts", POINTER(c_int64)),
         *((name, c_void_p) for name in ("driver", "recipe")),
         *((name, py_object) for name in ("guards", "stream", "workspace", "fail", "launch", "finish", "phases")),
+        ("nest", py_object),
         *((name, _Term) for name in ("rows", "batches")),
         *_int64s("positional_count", "keyword_count", "argument_count", "output_count"),
-        *_int64s("port_count", "launch_count", "lead", "returns_tuple"),
+        *_int64s("port_count", "launch_count", "lead", "returns_tuple", "trains"),
         ("units", c_int64 * MAX_VARIABLES),
     )
 
@@ -134,7 +136,8 @@ def route_to_phases(example: Example, run: Callable[..., tuple[Any, ...]]) -> Ro
     members = []
     for index, value in enumerate(example.values):
         sizes = fixed.get(index, [None] * len(getattr(value, "shape", ())))
-        members.append(_slot(example, index, [Term(size) if isinstance(size, int) else _ANY_SIZE for size in sizes]))
+        free = _TWO_OR_MORE if example.trace.is_gradient and index in fixed else _ANY_SIZE
+        members.append(_slot(example, index, [Term(size) if isinstance(size, int) else free for size in sizes]))
     return _route(example, [each | {"misalignment": 0} for each in members], (), phases=run)
 
 
@@ -146,8 +149,12 @@ def _route(example: Example, members: Sequence[dict[str, Any]], key: tuple[Hasha
         raise UnsupportedError(f"{example.graph.name}: a call takes {limits}")
     libraries = dict.fromkeys(each.library for each in arrays)
     guards = (*example.trace.guards, *(guard for each in libraries for guard in each.guards))
+    if example.wanted:
+        guards += arrays[0].library.training_guards
     if example.trace.follows_autocast:
         guards += arrays[0].library.autocast_guards(arrays[0].device)
+    if example.trace.nesting:
+        fields["nest"] = example.trace.returned
     slots = [_Slot(**each) for each in members]
     route = _Route(
         slots=_array(_Slot, slots),
@@ -158,6 +165,7 @@ def _route(example: Example, members: Sequence[dict[str, Any]], key: tuple[Hasha
         output_count=len(example.outs),
         lead=example.lead,
         returns_tuple=example.graph.returns_tuple,
+        trains=bool(example.wanted),
         **fields,
     )
     checks = tuple(
@@ -191,7 +199,7 @@ def _slot(example: Example, index: int, axes: Sequence[Term]) -> dict[str, Any]:
     slot |= {"kind": _ARRAY, "rank": len(array.shape), "axes": _array(_Term, axes), "device": array.device}
     slot |= {"expected": array.dtype, "type_code": _TYPE_CODES[array.dtype], "type_bits": 8 * array.dtype.size}
     slot |= {"read": partial(library.read, name=name), "reader": library.reader(given)}
-    slot["misalignment"] = array.address % 16
+    slot |= {"misalignment": array.address % 16, "wants_gradient": index in example.wanted}
     if index < count:
         outs = enumerate(zip(graph.outputs, example.outs, strict=False), count)  # phases have none
         aliases = (at for at, (output, out) in outs if may_lie_on(graph, output, out, index, array))

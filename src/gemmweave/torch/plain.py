@@ -12,12 +12,14 @@ from gemmweave.errors import ArgumentError
 STAND_INS = (FakeTensor, FunctionalTensor)  # what PyTorch's tracers pass in the place of a plain tensor
 
 
+def wants_gradient(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
+
+
 def check_plain(tensor: Any, name: str) -> None:
     """Raises if the tensor means more than its elements, since a kernel would drop that in silence."""
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         reason = "is wrapped by a transform of torch.func; call gemmweave outside vmap, grad, jvp and functionalize"
-    elif tensor.requires_grad and torch.is_grad_enabled():
-        reason = "requires a gradient, and gemmweave computes none; call it under torch.no_grad(), or detach it"
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not isinstance(tensor, STAND_INS):
         plain = "its local shard, .to_local()" if hasattr(tensor, "to_local") else "the plain tensor that it stands for"
         reason = f"is a {type(tensor).__name__}, which has no memory of its own; pass {plain}"

@@ -17,8 +17,9 @@ from gemmweave.ir.dtypes import DType
 from gemmweave.ir.spec import Spec
 from gemmweave.runtime.arrays import HOST, Array, Library, element_type
 from gemmweave.runtime.launcher import native
+from gemmweave.torch import autograd
 from gemmweave.torch.autocast import autocast_guards, autocast_type
-from gemmweave.torch.plain import STAND_INS, check_plain
+from gemmweave.torch.plain import STAND_INS, check_plain, wants_gradient
 
 # The members of a gw_tensor_reader that are PyTorch's own functions.
 _SYMBOLS = {
@@ -53,7 +54,23 @@ class PyTorch(Library):
         Guard(Access.ITEM, vars(forward_ad), "_current_level", -1, True, "forward mode"),
     )
 
+    training_guards = (Guard(Access.CALL, torch.is_grad_enabled, (), True, False, "grad mode"),)
+
     def read(self, value: Any, name: str) -> Array:
+        array = self.describe(value, name)
+        if wants_gradient(value):
+            raise ArgumentError(
+                f"{name} requires a gradient, which this use would drop; detach it, or use torch.no_grad()"
+            )
+        return array
+
+    def wants_gradient(self, value: Any) -> bool:
+        return wants_gradient(value)
+
+    def train(self, step: Any, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        return autograd.run(step, arguments)
+
+    def describe(self, value: Any, name: str) -> Array:
         if torch._C._is_tracing():
             raise ArgumentError("torch.jit.trace cannot see what a fused function does; use torch.compile")
         check_plain(value, name)

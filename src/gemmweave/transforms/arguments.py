@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from gemmweave.ir.dtypes import FP32
+from gemmweave.ir.dtypes import FP32, DType
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Argument, Load, Node, Scalar
-from gemmweave.ir.shapes import ArgumentAxis, Shapes
+from gemmweave.ir.shapes import ArgumentAxis, Dim, Shapes, SymbolicShape
 from gemmweave.ir.views import View
 from gemmweave.transforms.rewrite import Rule, rewrite
 
@@ -25,6 +25,12 @@ def specializing(axes: Collection[ArgumentAxis], shapes: Shapes) -> Rule:
 def _fixed(argument: Argument, axes: Collection[ArgumentAxis], shapes: Shapes) -> Argument:
     index, sizes = argument.index, enumerate(argument.shape)
     return replace(argument, shape=tuple(shapes[index][at] if (index, at) in axes else size for at, size in sizes))
+
+
+def array_at(slot: int, name: str, dtype: DType, like: SymbolicShape) -> Load:
+    """A further argument, with the constant sizes of this shape, and run-time sizes of its own."""
+    shape = tuple(size if isinstance(size, int) else Dim.of(slot, axis) for axis, size in enumerate(like))
+    return Load(Argument(slot, name, dtype, shape), View.whole(len(shape)))
 
 
 def load_scalars(graph: Graph, indices: Collection[int]) -> Graph:

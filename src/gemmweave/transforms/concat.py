@@ -16,7 +16,20 @@ from itertools import groupby
 
 from gemmweave.ir import ops
 from gemmweave.ir.dtypes import FP32, UINT8
-from gemmweave.ir.nodes import Apply, Cast, Constant, Contract, Iota, Literal, Load, Node, Scalar, ancestors, transposed
+from gemmweave.ir.nodes import (
+    Apply,
+    Cast,
+    Constant,
+    Contract,
+    Iota,
+    Literal,
+    Load,
+    Node,
+    OuterSum,
+    Scalar,
+    ancestors,
+    transposed,
+)
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.views import columns, viewed
@@ -40,6 +53,10 @@ def without_concat(node: Node) -> Node | None:
             weight = transposed(node.factors[1])
             terms: list[Node] = [Contract(part, columns(weight, place)) for part, place in concat.places]
             return reduce(lambda total, term: Apply(ops.add, (total, term)), terms)
+        case OuterSum(right=Concat() as concat):
+            return Concat(tuple(without_concat(part := OuterSum(node.left, each)) or part for each in concat.operands))
+        case OuterSum(left=Concat()):
+            return transposed(without_concat(swapped := transposed(node)) or swapped)
     return None
 
 

@@ -2,7 +2,7 @@
 
 In a lowered graph:
 - every contraction runs over columns, and its right operand is a Weight;
-- a transpose, a merge, a mask or a Reduce is only ever an output, and a Concat only copies arguments;
+- a transpose, a merge, a mask, an outer sum or a Reduce is only ever an output, and a Concat only copies arguments;
 - any other reduction along a row is a composite;
 - every width, and every weight's height, is a constant. Rows and batches stay run-time sizes, unless they broadcast.
 
@@ -90,8 +90,8 @@ def _as_composite(node: Node) -> Node | None:
 
 
 def _check_one_m(graph: Graph, shapes: Shapes) -> None:
-    computed = [concrete(output.anchor.shape, shapes) for output in graph.outputs]
-    if not can_broadcast(*(shape[:-1] for shape in computed)):
+    if not can_broadcast(*(concrete(output.leading, shapes) for output in graph.outputs)):
+        computed = [concrete(output.anchor.shape, shapes) for output in graph.outputs]
         pairs = zip(graph.outputs, computed, strict=True)
         listed = " and ".join(f"`{formula(output.anchor)}` of shape {shape}" for output, shape in pairs)
         raise ProgramError(f"{graph.name} computes {listed}; one program has one M and one batch")
@@ -112,7 +112,7 @@ def _check_types(matmul: Contract) -> None:
 
 def _summed_in_a_mainloop(graph: Graph, output: Output, shapes: Shapes) -> Output:
     """An operand's sum along K is its contraction's work, since that kernel has the operand's tiles at hand."""
-    if not (isinstance(output.value, Reduce) and output.value.monoid is SUM and isinstance(output.source, Load)):
+    if output.monoid is not SUM or output.over is Over.LEADING or not isinstance(output.source, Load):
         return output
     summed = output.source if output.over is Over.COLS else transposed(output.source)
     # With several left operands the kernel is a chain, which has its own way to sum its x.
@@ -133,6 +133,6 @@ def _fixed_axes(graph: Graph, shapes: Shapes) -> set[ArgumentAxis]:
         free = {axis.source for axis in leading if axis.span is None}
         fixed |= {(load.argument.index, axis) for axis in range(len(load.argument.shape)) if axis not in free}
     # A left operand's rows are M even when there is one, so a first call at M=1 fixes nothing.
-    lefts = {matmul.left.argument for matmul in graph.matmuls if isinstance(matmul.left, Load)}
+    lefts = {each.argument for each in graph.factors if isinstance(each, Load)}
     others = (argument.index for argument in graph.arguments if argument not in lefts)
     return fixed | {(index, axis) for index in others for axis, size in enumerate(shapes[index]) if size == 1}

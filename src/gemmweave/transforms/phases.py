@@ -4,13 +4,14 @@ Kernels take each row through all of their work. So a value needs an array of it
 if its rows are not those of its user, or if it is known only once all tiles are done:
 
 - a matmul's computed right operand, such as `w.to(dtype)`;
-- a sum over the rows, or a reduction along a row that is too wide for one warp, such as a vocabulary's;
+- a sum over the rows, as a weight's gradient is;
+- a reduction along a row that is too wide for one warp, such as a vocabulary's;
 - a transpose, a view or a concatenation that could not be removed.
 
 The phases read and write *slots*: the program's arguments, then its outputs, then those temporary arrays.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
@@ -18,14 +19,29 @@ from typing import NamedTuple
 from gemmweave.errors import ProgramError
 from gemmweave.ir.dtypes import BF16, FP16, FP32, INTEGERS, UINT8
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.nodes import Argument, Cast, Contract, Load, Node, Over, Reduce, Transpose, ancestors, transposed
+from gemmweave.ir.nodes import (
+    LOGSUMEXP,
+    Apply,
+    Cast,
+    Contract,
+    Load,
+    Node,
+    OuterSum,
+    Over,
+    Reduce,
+    Transpose,
+    ancestors,
+    transposed,
+)
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed
-from gemmweave.ir.views import View
+from gemmweave.transforms.arguments import array_at
 from gemmweave.transforms.concat import without_concat
 from gemmweave.transforms.lower import is_tiled, peeled
-from gemmweave.transforms.rewrite import rewrite_nodes
-from gemmweave.transforms.views import settled, squeezing, viewed
+from gemmweave.transforms.marks import unmarked
+from gemmweave.transforms.rewrite import rewrite, rewrite_nodes
+from gemmweave.transforms.sizes import EqualSizes
+from gemmweave.transforms.views import settled, without_view
 
 
 class Phase(NamedTuple):
@@ -33,18 +49,21 @@ class Phase(NamedTuple):
     targets: tuple[int, ...]  # the slot of each of its outputs
 
 
-def phases_of(graph: Graph, argument_count: int) -> tuple[Phase, ...]:
-    jobs = _Jobs(graph, argument_count)
+def phases_of(graph: Graph, argument_count: int, is_gradient: bool = False) -> tuple[Phase, ...]:
+    """In a gradient's graph no run-time size is 1, so sizes that meet are equal. Its results often differ in rows."""
+    graph = rewrite(graph, unmarked)
+    jobs = _Jobs(graph, argument_count, is_gradient)
     slots = jobs.returned
-    has_one_m = len(jobs.outputs) == len(slots) and not _may_differ_in_rows(graph)
+    has_one_m = len(jobs.outputs) == len(slots) and not (is_gradient or _may_differ_in_rows(graph))
     batches = [list(slots)] if has_one_m else jobs.scheduled()
     if len(batches) == 1:
         return (Phase(replace(graph, outputs=tuple(jobs.outputs[slot] for slot in slots)), tuple(slots)),)
-    names = (f"{graph.name}_phase{index}" for index in range(len(batches)))
-    return tuple(
-        Phase(Graph(name, tuple(jobs.outputs[slot] for slot in batch)), tuple(batch))
-        for name, batch in zip(names, batches, strict=True)
-    )
+    phases = []
+    for index, batch in enumerate(batches):
+        own = Graph(f"{graph.name}_phase{index}", tuple(jobs.outputs[slot] for slot in batch))
+        # A phase that only writes constants still needs an array, to tell it the library and the device.
+        phases.append(Phase(own if own.loads else replace(own, inspected=graph.arguments[:1]), tuple(batch)))
+    return tuple(phases)
 
 
 def _may_differ_in_rows(graph: Graph) -> bool:
@@ -61,7 +80,8 @@ def _may_differ_in_rows(graph: Graph) -> bool:
 class _Jobs:
     """What to write to each slot: a value that needs nothing but arguments and other slots."""
 
-    def __init__(self, graph: Graph, argument_count: int) -> None:
+    def __init__(self, graph: Graph, argument_count: int, is_gradient: bool) -> None:
+        self._equal = EqualSizes(graph.nodes) if is_gradient else None
         self._loads: dict[Node, Load] = {}  # of the values that have a temporary array
         self.returned = range(argument_count, argument_count + len(graph.outputs))
         self.outputs: dict[int, Output] = {}
@@ -73,20 +93,22 @@ class _Jobs:
     def _prepared(self, output: Output) -> Output:
         given: dict[Node, Node] = {}
         while True:
-            value = rewrite_nodes([output.value], _simplified, given)[output.value]
-            value = transposed(settled(value.value)) if isinstance(value, Transpose) else settled(value)
-            output = replace(output, value=value)
-            given = {each: self._temporary(each) for each in _needing_arrays(output)}
+            output = replace(output, value=settled(rewrite_nodes([output.value], _simplified, given)[output.value]))
+            given = {each: self._temporary(each, self.outputs) for each in _needing_arrays(output)}
             if not given:
                 return output
 
-    def _temporary(self, value: Node) -> Load:
+    def _temporary(self, value: Node, written: Collection[int]) -> Load:
+        """In a gradient's graph an output serves, such as a weight that is saved, if it is among the `written`."""
         if value not in self._loads:
-            slot = self.returned.stop + len(self._loads)
-            name, sizes = f"temporary{len(self._loads)}", enumerate(value.shape)
-            shape = tuple(size if isinstance(size, int) else Dim.of(slot, axis) for axis, size in sizes)
-            self._loads[value] = Load(Argument(slot, name, value.dtype, shape), View.whole(len(shape)))
-            self._waiting.append((slot, Output(value, value.dtype, name=name)))
+            outputs = ((slot, self.outputs[slot]) for slot in written if self._equal)
+            slot = next((slot for slot, each in outputs if each.value is value and each.dtype is value.dtype), None)
+            if slot is None:
+                slot = self.returned.stop + len(self._loads)
+                self._waiting.append((slot, Output(value, value.dtype, name=f"temporary{len(self._loads)}")))
+            self._loads[value] = array_at(slot, f"temporary{len(self._loads)}", value.dtype, value.shape)
+            if self._equal:
+                self._equal.tie(self._loads[value].shape, value.shape)
         return self._loads[value]
 
     def scheduled(self) -> list[list[int]]:
@@ -122,10 +144,14 @@ class _Jobs:
         if isinstance(first, Concat) or isinstance(second, Concat):
             return False
         mine, theirs = (set(self._graph([slot]).matmuls) for slot in slots)
+        if self._equal and not self._equal.holds(*(peeled(self.outputs[slot]).leading for slot in slots)):
+            return False
         if mine & theirs:
             return True
         if bool(mine) != bool(theirs) and not set(slots) <= set(self.returned):
             return False
+        if self._equal:
+            return True
         return len(first.shape) == len(second.shape) and all(
             a == b or (isinstance(a, Dim) and isinstance(b, Dim) and (a.axes <= b.axes or b.axes <= a.axes))
             for a, b in zip(first.shape[:-1], second.shape[:-1], strict=True)
@@ -133,31 +159,31 @@ class _Jobs:
 
     def _hand_on(self, group: list[int], later: Sequence[int]) -> None:
         multiplied: set[Node] = set()
-        for node in self._graph(group).nodes:
+        nodes = self._graph(group).nodes
+        again = logits_among(nodes) if self._equal else set()
+        for node in (each for each in nodes if each not in again):
             if isinstance(node, Contract) or multiplied.intersection(node.inputs):
                 multiplied.add(node)
         multiplied -= {node for node in multiplied if node.dtype is UINT8}
         for slot in later:
             output = self.outputs[slot]
             shared = [node for node in ancestors([output.value], multiplied.__contains__) if node in multiplied]
-            given = {each: self._temporary(each) for each in shared}
+            given = {each: self._temporary(each, group) for each in shared}
             self.outputs[slot] = replace(output, value=rewrite_nodes([output.value], _simplified, given)[output.value])
         while self._waiting:
             slot, self.outputs[slot] = self._waiting.pop()
             group.append(slot)
 
 
+def logits_among(nodes: Sequence[Node]) -> set[Node]:
+    """The values between a matmul and the logsumexp of its wide rows. They are too large to keep, so are made again."""
+    sums = (node for node in nodes if isinstance(node, Reduce) and node.monoid is LOGSUMEXP and is_tiled(node))
+    behind = ancestors((each.value for each in sums), stop=lambda node: not isinstance(node, Apply | Cast))
+    return {node for node in behind if isinstance(node, Apply | Cast | Contract) and node.shape[-1:] != (1,)}
+
+
 def _simplified(node: Node) -> Node | None:
-    match node:
-        case Viewed():
-            return viewed(node.value, node.view)
-        case Transpose():
-            return transposed(node.value)
-        case Merge(value=Load() | Merge()) if node.is_squeeze:
-            return viewed(node.value, squeezing(node))
-        case Reduce(over=Over.ALL, value=Merge() | Transpose() as operand):
-            return replace(node, value=operand.inputs[0])
-    return without_concat(node)
+    return without_view(node) or without_concat(node)
 
 
 def _needing_arrays(output: Output) -> Iterator[Node]:
@@ -194,4 +220,4 @@ def _is_whole(node: Node) -> bool:
     """Whether only a store can finish the value."""
     if isinstance(node, Reduce):
         return node.over is not Over.COLS or is_tiled(node)
-    return isinstance(node, Merge | Concat)
+    return isinstance(node, Merge | Concat | OuterSum)

@@ -42,6 +42,20 @@ class _Stuck(Exception):
     """The view cannot move behind some node."""
 
 
+def without_view(node: Node) -> Node | None:
+    """A rule for the rewriter."""
+    match node:
+        case Viewed():
+            return viewed(node.value, node.view)
+        case Transpose():
+            return transposed(node.value)
+        case Merge(value=Load() | Merge()) if node.is_squeeze:
+            return viewed(node.value, squeezing(node))
+        case Reduce(over=Over.ALL, value=Merge() | Transpose() as operand):
+            return replace(node, value=operand.inputs[0])
+    return None
+
+
 def viewed(value: Node, view: View) -> Node:
     """That view of the value, with no node for it if it can move."""
     try:
@@ -70,6 +84,8 @@ def columns(value: Node, span: range) -> Node:
 
 def settled(value: Node) -> Node:
     """The value with as many of its merges as possible made one, which comes last."""
+    if isinstance(value, Transpose):
+        return transposed(settled(value.value))
     inner, counts = (value.value, value.counts) if isinstance(value, Merge) else (value, (1,) * len(value.shape))
     while True:
         merges = [node for node in _unmoved(inner) if isinstance(node, Merge)]

@@ -17,7 +17,6 @@ from gemmweave.ir.accuracy import Estimate
 from gemmweave.ir.dtypes import DType, Numbers
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.meaning import evaluate
-from gemmweave.ir.nodes import Over
 from gemmweave.ir.shaping import groups
 from gemmweave.ir.spec import Shape, Spec
 from gemmweave.ir.tolerance import compare, estimates, judge
@@ -109,7 +108,7 @@ class Data:
         }
 
         # A sum over the rows does not repeat, so it needs the whole reference.
-        by_row = all(each.over is not Over.ROWS and len(each.anchor.shape) > 1 for each in graph.outputs)
+        by_row = all(not (each.over and each.over.takes_rows) and len(each.anchor.shape) > 1 for each in graph.outputs)
         # Nor can rows repeat that share their memory, as sliding windows do.
         shared = any(overlaps_itself(values[each.index].shape, values[each.index].strides) for each in graph.row_axes)
         self._row_axes = {each.index: axis for each, axis in graph.row_axes.items()} if by_row and not shared else {}

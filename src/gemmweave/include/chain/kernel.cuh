@@ -6,7 +6,6 @@
 
 #include <chain/inputs.cuh>
 #include <chain/layer.cuh>
-#include <chain/table.cuh>
 #include <chain/weights.cuh>
 #include <epilogue/angles.cuh>
 #include <epilogue/bits.cuh>
@@ -14,6 +13,7 @@
 #include <epilogue/reductions.cuh>
 #include <epilogue/statistics.cuh>
 #include <epilogue/store.cuh>
+#include <epilogue/table.cuh>
 #include <pipeline/roles.cuh>
 
 namespace gw {

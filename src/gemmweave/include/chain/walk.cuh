@@ -5,6 +5,7 @@
 #pragma once
 
 #include <chain/weight_ring.cuh>
+#include <pipeline/source.cuh>
 
 namespace gw {
 
@@ -68,15 +69,5 @@ GW_DEVICE void for_each_run(Size size, u32 warp, WeightRing<Plan>& ring, Run run
     run(Walk<Plan>{ring, size, tiles_per_batch, team * blocks + block, teams * blocks, tiles, first_row, 0, 0});
   }
 }
-
-// Something that a chain keeps in shared memory: input rows, a weight or a per-column operand. These are the moments at
-// which the kernel calls on it, in their order. A source overrides what it needs.
-struct Source {
-  GW_DEVICE void prepare() {}  // before the block first meets; global memory is not yet safe to read
-  template <class Plan>
-  GW_DEVICE void start(const Walk<Plan>&) {}  // a run begins: start loading
-  GW_DEVICE void publish() {}                 // all loads have been started, so their latencies overlap
-  GW_DEVICE void finish() {}                  // the run is over
-};
 
 }  // namespace gw

@@ -87,10 +87,12 @@ GW_DEVICE float mish(float x) {
   return gated(x, n * ptx::reciprocal(n + 2.0f));
 }
 
-GW_DEVICE float gelu_tanh(float x) {
+GW_DEVICE float gelu_tanh_gate(float x) {
   constexpr float linear = -1.59576912f * log2_e, cubic = 0.044715f * linear;
-  return gated(x, ptx::reciprocal(1.0f + ptx::exp2(x * (linear + cubic * (x * x)))));
+  return ptx::reciprocal(1.0f + ptx::exp2(x * (linear + cubic * (x * x))));
 }
+
+GW_DEVICE float gelu_tanh(float x) { return gated(x, gelu_tanh_gate(x)); }
 
 GW_DEVICE float tanh(float x) {
   const float far = 1.0f - 2.0f * ptx::reciprocal(1.0f + ptx::exp2(x * (2.0f * log2_e)));
@@ -108,6 +110,11 @@ GW_DEVICE float normal_tail(float t) {
   log_tail = log_tail * t - 4.59688514e-1f;
   log_tail = log_tail * t - 1.15091109f;
   return ptx::exp2(log_tail * t - 1.0f);
+}
+
+GW_DEVICE float normal_cdf(float x) {
+  const float tail = normal_tail(minimum(abs(x), 15.0f));
+  return x < 0.0f ? tail : 1.0f - tail;
 }
 
 // From -15 down this is -0, with no instruction spent on it.

@@ -75,6 +75,44 @@ class RowPartials {
   Monoid rows_[2];  // a lane has two
 };
 
+// The sums of the columns 2 * lane() and 2 * lane() + 1 of a patch.
+//
+// A column is spread over eight lanes. On each of three steps a lane gives half of its columns to a partner and adds
+// the other half to the partner's, which takes 14 shuffles for 64 columns where summing each column would take 48.
+template <int Cols>
+GW_DEVICE Vector<float, 2> column_pair(Patch<16, Cols> patch, const Values<16, Cols>& values) {
+  constexpr int blocks = Cols <= 16 ? 2 : Cols <= 32 ? 4 : 8;  // of eight columns
+  static_assert(Cols <= 8 * blocks);
+  auto inside = values;
+  if (patch.row + 16 > patch.rows) {
+    inside = values.from([&](int, int i) { return patch.row_of(0, i) < patch.rows ? values.at[0][i] : 0.0f; });
+  }
+  float sums[2 * blocks] = {};
+#pragma unroll
+  for (int j = 0; j < Cols / 4; ++j) {
+    const int i = j / 2 * 4 + j % 2;
+    sums[j] = inside.at[0][i] + inside.at[0][i + 2];
+  }
+#pragma unroll
+  for (int step = 0; step < 3; ++step) {
+    const int half = blocks >> step;
+    if (half < 2) continue;
+    const bool keeps_late = lane() & 2 * half;
+#pragma unroll
+    for (int j = 0; j < blocks; ++j) {
+      if (j >= half) continue;
+      const float early = sums[j], late = sums[j + half];
+      sums[j] = (keeps_late ? late : early) + shuffle(keeps_late ? early : late, lane() ^ 2 * half);
+    }
+  }
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+#pragma unroll
+    for (int mask = 4 * blocks; mask < 32; mask *= 2) sums[e] += shuffle(sums[e], lane() ^ mask);
+  }
+  return {sums[0], sums[1]};
+}
+
 // Here each strip of 16 rows is a part, up to Own::most_parts of them. With more rows than that, a part belongs to one
 // of the grid's warps, which adds all its strips to it. Only one thread ever adds to an address, so the order is fixed.
 template <class Plan, class Own>
@@ -92,43 +130,16 @@ class ColumnSums {
     Warp::sync();
   }
 
-  // A column is spread over eight lanes. On each of three steps a lane gives half of its columns to a partner and adds
-  // the other half to the partner's, which takes 14 shuffles for 64 columns where summing each column would take 48.
   template <int Cols>
   GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& values) const {
     if (patch.row >= patch.rows) return;
-    constexpr int blocks = Cols <= 16 ? 2 : Cols <= 32 ? 4 : 8;  // of eight columns
-    static_assert(Cols <= 8 * blocks);
-    auto inside = values;
-    if (patch.row + 16 > patch.rows) {
-      inside = values.from([&](int, int i) { return patch.row_of(0, i) < patch.rows ? values.at[0][i] : 0.0f; });
-    }
-    float sums[2 * blocks] = {};
-#pragma unroll
-    for (int j = 0; j < Cols / 4; ++j) {
-      const int i = j / 2 * 4 + j % 2;
-      sums[j] = inside.at[0][i] + inside.at[0][i + 2];
-    }
-#pragma unroll
-    for (int step = 0; step < 3; ++step) {
-      const int half = blocks >> step;
-      if (half < 2) continue;
-      const bool keeps_late = lane() & 2 * half;
-#pragma unroll
-      for (int j = 0; j < blocks; ++j) {
-        if (j >= half) continue;
-        const float early = sums[j], late = sums[j + half];
-        sums[j] = (keeps_late ? late : early) + shuffle(keeps_late ? early : late, lane() ^ 2 * half);
-      }
-    }
+    const Vector<float, 2> sums = column_pair(patch, values);
     float* const to = row_of(patch.batch, accumulates() ? own_part() : patch.row / 16);
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
-#pragma unroll
-      for (int mask = 4 * blocks; mask < 32; mask *= 2) sums[e] += shuffle(sums[e], lane() ^ mask);
       const int col = patch.col + 2 * lane() + e;
       if (2 * lane() >= Cols || col >= patch.cols) continue;
-      accumulates() ? ptx::add_global(to + col, sums[e]) : ptx::store_global(to + col, sums[e]);
+      accumulates() ? ptx::add_global(to + col, sums.at[e]) : ptx::store_global(to + col, sums.at[e]);
     }
   }
 

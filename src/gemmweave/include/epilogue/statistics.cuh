@@ -33,8 +33,13 @@ struct Moments {
 };
 
 template <bool Centered>
+GW_DEVICE float inverse_deviation(Moments<Centered> row, float eps) {
+  return ptx::rsqrt(row.variance + eps);
+}
+
+template <bool Centered>
 GW_DEVICE float normalized(float x, Moments<Centered> row, float eps) {
-  return ptx::subtract(x, row.mean) * ptx::rsqrt(row.variance + eps);
+  return ptx::subtract(x, row.mean) * inverse_deviation(row, eps);
 }
 
 // The statistics of rows that a warp holds whole. Those have at most about 256 columns, so a sample of 32 is enough.

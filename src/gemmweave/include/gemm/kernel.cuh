@@ -6,6 +6,7 @@
 #include <epilogue/reductions.cuh>
 #include <epilogue/store.cuh>
 #include <gemm/multistage.cuh>
+#include <gemm/outer.cuh>
 #include <gemm/specialized.cuh>
 #include <gemm/split_k.cuh>
 #include <gemm/stream_k.cuh>

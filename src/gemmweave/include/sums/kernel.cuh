@@ -1,4 +1,4 @@
-// The small kernel that finishes a reduction: it merges the partial results that another kernel's patches left behind.
+// The small kernels that finish a reduction: they merge the partial results that another kernel left behind.
 #pragma once
 
 #include <epilogue/monoids.cuh>
@@ -13,13 +13,14 @@ GW_DEVICE void finish_reduction(Size size, const u8* scratch, const Tensor<T>& t
   constexpr int in_flight = Plan::by_row ? 4 : 24;  // loads of each thread: the time is all their latency
   const int length = Plan::by_row ? size.rows : Plan::n, reduced = Plan::by_row ? Plan::n : size.rows;
   const int patches = (reduced + Plan::part - 1) / Plan::part;
-  const int parts = patches < Plan::most_parts ? patches : Plan::most_parts, groups = (length + 31) / 32,
-            warp = warp_index();
+  const int batches = Plan::across_batches ? 1 : size.batches, groups = (length + 31) / 32, warp = warp_index();
+  const int parts =
+      (patches < Plan::most_parts ? patches : Plan::most_parts) * (Plan::across_batches ? size.batches : 1);
   const auto place = [](int of_warp, int w) { return ptx::shared_base() + 4 * (32 * (words * of_warp + w) + lane()); };
   ptx::wait_for_earlier_kernels();
   ptx::let_next_kernel_start();
 
-  for (int group = ptx::block_index(); group < groups * size.batches; group += ptx::block_count()) {
+  for (int group = ptx::block_index(); group < groups * batches; group += ptx::block_count()) {
     const int batch = group / groups, index = group % groups * 32 + lane();
     const float* partial = (const float*)scratch + i64(batch) * parts * words * length + index;
     Monoid state;
@@ -44,6 +45,56 @@ GW_DEVICE void finish_reduction(Size size, const u8* scratch, const Tensor<T>& t
                         narrow<T>(state.result()));
     }
     ptx::sync_block();
+  }
+}
+
+// Adds up whole copies of a matrix, [part][Plan::height][Plan::pitch]. A lane takes four elements, and Plan::sharers
+// warps share the parts. A kernel calls this for several matrices, and each starts at another block.
+template <class Plan, class T>
+GW_DEVICE void add_parts(Size size, const u8* scratch, const Tensor<T>& to) {
+  using Four = Vector<float, 4>;
+  constexpr int fours = Plan::height * (Plan::pitch / 4), per_turn = 32 * Plan::warps / Plan::sharers;
+  constexpr int in_flight = Plan::most < 16 ? Plan::most : 16;
+  int parts = Plan::most;
+  if constexpr (Plan::rows > 0) {
+    const int tiles = (size.rows + Plan::rows - 1) / Plan::rows * size.batches;
+    parts = tiles < parts / Plan::parts ? tiles * Plan::parts : parts;
+  }
+  const int warp = warp_index(), blocks = ptx::block_count();
+  const auto place = [](int of_warp) { return ptx::shared_base() + sizeof(Four) * (32 * of_warp + lane()); };
+  ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_start();
+
+  for (int turn = (ptx::block_index() + blocks - Plan::first_turn % blocks) % blocks; turn * per_turn < fours;
+       turn += blocks) {
+    const int index = turn * per_turn + warp / Plan::sharers * 32 + lane();
+    Four total = {};
+    const auto add = [&](Four part) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) total.at[e] += part.at[e];
+    };
+    for (int first = warp % Plan::sharers; first < parts && index < fours; first += in_flight * Plan::sharers) {
+      Four loaded[in_flight];
+#pragma unroll
+      for (int j = 0, part = first; j < in_flight; ++j, part += Plan::sharers) {
+        loaded[j] = part < parts ? ptx::load_global((const Four*)scratch + i64(part) * fours + index) : Four{};
+      }
+#pragma unroll
+      for (const Four& each : loaded) add(each);
+    }
+    if constexpr (Plan::sharers > 1) {
+      ptx::sync_block();  // the turn before has been read
+      ptx::store_shared(place(warp), total);
+      ptx::sync_block();
+      if (warp > 0) continue;
+      for (int other = 1; other < Plan::warps; ++other) add(ptx::load_shared<Four>(place(other)));
+    }
+    const int row = index / (Plan::pitch / 4), col = index % (Plan::pitch / 4) * 4;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      if (index < fours && col + e < Plan::width)
+        ptx::store_global(to.address(0, row, col + e), narrow<T>(total.at[e]));
+    }
   }
 }
 

@@ -11,6 +11,7 @@ namespace gw {
 template <class T, int Rows, int Cols, int Swizzle, bool Transposed = false>
 struct Tile {
   using Element = T;
+  using Transpose = Tile<T, Cols, Rows, Swizzle, !Transposed>;  // the same bytes
   static constexpr int rows = Rows, cols = Cols, swizzle = Swizzle;
   static constexpr bool transposed = Transposed;
   static constexpr int inner = Transposed ? Rows : Cols, outer = Transposed ? Cols : Rows;
@@ -58,6 +59,7 @@ class Ready {
   }
 
   GW_DEVICE Ready from(int down, int along) const { return {address_, row_ + down, col_ + along}; }
+  GW_DEVICE Ready<typename Tile::Transpose> transposed() const { return {address_, col_, row_}; }
 
   template <bool RowsFirst = true>
   GW_DEVICE void load_matrices(u32* registers) const {
@@ -66,6 +68,8 @@ class Ready {
 
  private:
   friend class Landed;
+  template <class>
+  friend class Ready;
   GW_DEVICE Ready(u32 address, int row, int col) : address_(address), row_(row), col_(col) {}
 
   u32 address_;
@@ -89,6 +93,8 @@ class Landed {
   friend class Multistage;
   template <class>
   friend class Parking;
+  template <class>
+  friend class Held;
   GW_DEVICE explicit Landed(u32 address) : address_(address) {}
 
   u32 address_;

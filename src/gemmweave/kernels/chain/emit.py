@@ -156,9 +156,9 @@ class _Emitter:
         layer = self.plan.layers[index]
         level, (before, after) = layer.epilogue, self._inputs(index)
         known = {each for earlier in self.plan.layers[:index] for each in earlier.epilogue.statistics}
-        for each in (each for each in level.statistics if each not in known):
-            gather = f"gw::{'row_reduce' if each.is_monoid else 'row_statistics'}<{each.cuda}, {each.rows.width}>"
-            before.append(f"const auto {self.source.name_of(each)} = {gather}({self._floats(each.rows)});")
+        before += [
+            self.source.gathered(each, self._floats(each.rows)) for each in level.statistics if each not in known
+        ]
         sinks = self._sinks(index, before, after)
         reads = {node: self._read(node, index) for node in (*level.earlier, *level.operands)}
         products = [self._product(matmul, index) for matmul in layer.matmuls]

@@ -32,4 +32,4 @@ class Outline:
             for output in level.outputs:
                 value = Cast(output.value, UINT8) if output.dtype is UINT8 else output.value
                 lines.append(f"{self.names[output]} = {self.hidden.get(value) or formula(value, self.hidden)}")
-        return lines
+        return lines + [f"{self.names[each]} = {formula(each.value, self.hidden)}" for each in self.graph.outer_sums]

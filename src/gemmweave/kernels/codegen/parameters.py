@@ -6,6 +6,7 @@ from gemmweave.ir.graph import Graph, Output, Port
 from gemmweave.ir.nodes import Load, Scalar, Weight
 from gemmweave.kernels.codegen.names import Names
 from gemmweave.kernels.codegen.recipe import RUN_TIME, Field, FieldKind
+from gemmweave.kernels.planning.outputs import PartialSums
 from gemmweave.kernels.planning.plan import Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.realign import region_of
@@ -61,12 +62,18 @@ class Parameters:
         )
         return self._add_port(port, field, "gw::TensorMap")
 
-    def copied(self, load: Load, tile: Tile, copy: Copy) -> str:
+    def copied(self, load: Load, tile: Tile, copy: Copy, swapped: bool = False) -> str:
         """What a copy of this kind reads from."""
-        return self.tensor_map(load, tile) if copy.kind.by_map else self.tensor(load)
+        return self.tensor_map(load, tile, swapped) if copy.kind.by_map else self.tensor(load, swapped)
 
     def scratch(self, region: Scratch) -> str:
         return self._add(Field(FieldKind.SCRATCH, port=self._placement.scratch_index(region)), "gw::u8*", "scratch")
+
+    def parts(self, sums: PartialSums, swapped: bool = False) -> str:
+        """The copies of a sum, as the batches of a tensor."""
+        strides = (1, sums.pitch) if swapped else (sums.pitch, 1)
+        members = [f"(float*){self.scratch(sums.scratch)}", sums.height * sums.pitch, *strides]
+        return f"gw::Tensor<float>{{{', '.join(map(str, members))}}}"
 
     def depth(self, k: int) -> str:
         """The K of a kernel that is compiled for any."""

@@ -47,6 +47,12 @@ class KernelSource:
         """The variable that must hold them."""
         return self.names.give(statistics, "statistics")
 
+    def gathered(self, statistics: Statistics, rows: str) -> str:
+        """Declares them, for rows that a warp holds whole."""
+        function = "row_reduce" if statistics.is_monoid else "row_statistics"
+        call = f"gw::{function}<{statistics.cuda}, {statistics.rows.width}>({rows})"
+        return f"const auto {self.name_of(statistics)} = {call};"
+
     def _constant_row(self, row: Iota | Literal) -> str:
         """An expression for the patch `at` of that row."""
         value = "float(column)"

@@ -1,10 +1,12 @@
 """The gemm kernel: one input times one or more weights of any size, and an epilogue on the products.
 
-plan.py derives every number from a few choices, search.py lists the choices that fit, and cost.py ranks them.
+plan.py derives every number from a few choices, search.py lists the choices that fit, and cost.py ranks them. outer.py
+sums a weight's gradient with the same kernel.
 """
 
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.family import Description, Family, describe_copy, describe_store
+from gemmweave.kernels.gemm import outer
 from gemmweave.kernels.gemm.cost import clocks, rows_per_sm
 from gemmweave.kernels.gemm.emit import emit
 from gemmweave.kernels.gemm.plan import GemmPlan
@@ -47,4 +49,16 @@ FAMILY = Family(
     describe=describe,
     rows_per_sm=rows_per_sm,
     buffers=BUFFERS,
+)
+OUTER = Family(
+    "gemm",
+    outer.OuterPlan,
+    on_tensor_cores=True,
+    refusal=outer.refusal,
+    has_rivals=lambda graph: True,
+    plans=outer.plans,
+    clocks=outer.clocks,
+    emit=outer.emit,
+    describe=outer.describe,
+    buffers={"stages": BUFFERS["stages"]},
 )

@@ -17,6 +17,8 @@ NEIGHBOURS = 16  # the SMs that reach L2 together
 
 def rows_per_sm(anchors: Sequence[Node | Output], rows: Numbers, sms: int) -> Numbers | None:
     """A GEMM spreads its tiles evenly, however few its rows are."""
+    if all(isinstance(each, Output) and each.is_outer_sum for each in anchors):
+        return rows / sms
     matmuls = [each for each in anchors if isinstance(each, Contract)]
     if len(matmuls) < len(anchors) or len({each.width for each in matmuls}) > 1:
         return None

@@ -13,8 +13,9 @@ from gemmweave.kernels.gemm.plan import Factor, GemmPlan
 
 def emit(plan: GemmPlan, source: KernelSource) -> None:
     level, parameters = plan.level, source.parameters
-    _declare_plan(plan, source)
-    factors = [_factor(plan, source, index, factor) for index, factor in enumerate(plan.factors)]
+    schedule = f"gw::SplitK<Plan, {plan.split_k}>" if plan.split_k > 1 else "gw::DataParallel<Plan>"
+    declare_plan(plan, source, f"gw::StreamK<Plan, {plan.stream_k}>" if plan.stream_k else schedule)
+    factors = [declare_factor(plan, source, factor, factor.load) for factor in plan.factors]
     sinks = [declare_store(source, *placed) for placed in zip(plan.stores, plan.offsets[2:], strict=True)]
     sinks += [declare_reduction(source, each) for each in plan.reductions]
 
@@ -36,21 +37,20 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
     callee = f"gw::gemm<Plan>({', '.join(['p.size', k, scratch, *factors])})"
     source.body = call_with(callee, closure("auto& tiles", [*sinks, *loop]))
 
+
+def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str) -> None:
     mma = plan.problem.gpu.instruction.row_for(plan.side(left=True).dtype, plan.side(left=False).dtype)
     assert mma
-    widths = [plan.fold.cols, plan.subtile] if scaling else [plan.fold.cols]
+    widths = [plan.fold.cols, plan.subtile] if plan.terms.scaling else [plan.fold.cols]
     source.mma_shapes = [MmaShape(mma, each, in_registers=False) for each in widths]
 
-
-def _declare_plan(plan: GemmPlan, source: KernelSource) -> None:
     assert plan.warp_tile
     producer, consumer = plan.register_split or (0, 0)
-    schedule = f"gw::SplitK<Plan, {plan.split_k}>" if plan.split_k > 1 else "gw::DataParallel<Plan>"
     source.constants(
         "plan",
         Mma=plan.problem.gpu.instruction.cuda,
         Producers="gw::Thread" if plan.has_producer else "gw::Nobody",
-        Schedule=f"gw::StreamK<Plan, {plan.stream_k}>" if plan.stream_k else schedule,
+        Schedule=schedule,
         Fold="gw::Promote" if plan.promote else "gw::Direct",
         Left=tile_type(plan.side(left=True)),
         Right=tile_type(plan.side(left=False)),
@@ -85,20 +85,21 @@ def _declare_plan(plan: GemmPlan, source: KernelSource) -> None:
     )
 
 
-def _factor(plan: GemmPlan, source: KernelSource, index: int, factor: Factor) -> str:
+def declare_factor(plan: GemmPlan, source: KernelSource, factor: Factor, port: Load, swapped: bool = False) -> str:
+    """The factor is the port, or if `swapped` its transpose."""
     constants = source.constants(
-        source.names.give((factor, "factor"), f"{source.names[factor.load]}_factor"),
+        source.names.give((factor, "factor"), f"{source.names[port]}_factor"),
         Tile=tile_type(factor.tile),
         Copy=copy_type(factor.copy, factor.tile),
-        index=index,
+        index=plan.factors.index(factor),
         offset=factor.offset,
         first_k_block=factor.k_blocks.start,
         k_blocks=None if plan.run_time_k else len(factor.k_blocks),
         left=factor.left,
     )
-    whole = source.parameters.copied(factor.load, factor.tile, factor.copy)
+    whole = source.parameters.copied(port, factor.tile, factor.copy, swapped)
     if plan.skips_rows and factor.left != plan.swap:
-        strips = source.parameters.tensor_map(factor.load, replace(factor.tile, rows=16, multicast=1))
+        strips = source.parameters.tensor_map(port, replace(factor.tile, rows=16, multicast=1), swapped)
         return f"gw::Input<{constants}>({whole}, {strips})"
     return f"gw::Factor<{constants}>({whole})"
 

@@ -103,7 +103,7 @@ def _sharings(problem: Problem, pins: Pins, waves: float, tile_k: int) -> list[t
     k_blocks = max(matmul.weight.width for matmul in graph.matmuls) // tile_k
     splits = [count for count in SPLITS if count <= min(1 / waves, k_blocks // 2)]
     fewest_waves = waves * (problem.fewest_rows or problem.rows) / problem.rows
-    sums_columns = any(output.over is Over.ROWS for output in graph.outputs)  # whose scratch would grow with M
+    sums_columns = any(each.over and each.over.takes_rows for each in graph.outputs)  # whose scratch would grow with M
     streams = k_blocks > STREAM_K and fewest_waves < MAX_STREAMED_WAVES and not sums_columns and "split_k" not in pins
     least_gain = max(STREAM_K, k_blocks // OUT_OF_STEP)
     pairs = product(

@@ -5,7 +5,7 @@ by a, and leaves the ReLU as a left operand; the second multiplies by b and by c
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, wraps
 from itertools import permutations
@@ -28,7 +28,7 @@ class Level:
     _: KW_ONLY
     earlier: tuple[Node, ...] = ()  # unrounded values that it takes from earlier levels
     # What it leaves behind.
-    lefts: tuple[Cast, ...] = ()  # left operands of later matmuls
+    lefts: tuple[Cast, ...] = ()  # operands of later matmuls and outer sums
     kept: tuple[Node, ...] = ()  # later levels' `earlier`
     outputs: tuple[Output, ...] = ()
 
@@ -129,10 +129,15 @@ def levels_of(graph: Graph) -> tuple[Level, ...]:
     that no earlier level has computed. So a matmul belongs to the first level that needs its result, and a skip
     connection holds no accumulators in the meantime.
     """
-    depth, wholes = _depths(graph)
-    lefts = [left for left in dict.fromkeys(matmul.left for matmul in graph.matmuls) if isinstance(left, Cast)]
-    ends: list[tuple[End, Node]] = [(left, left.value) for left in lefts]
-    ends += [(None, whole) for whole in wholes] + [(output, output.anchor) for output in graph.outputs]
+    return levels_with(graph, held=())
+
+
+def levels_with(graph: Graph, held: Collection[Cast]) -> tuple[Level, ...]:
+    """The levels of a kernel that holds these values rounded, where later epilogues can read them too."""
+    depth, wholes = _depths(graph, held)
+    lefts = [left for left in dict.fromkeys((*graph.factors, *held)) if isinstance(left, Cast)]
+    ends: list[tuple[End, Node]] = [(left, left.value) for left in lefts] + [(None, whole) for whole in wholes]
+    ends += [(output, output.anchor) for output in graph.outputs if not output.is_outer_sum]
     groups: dict[tuple[int, int], list[tuple[End, Node]]] = defaultdict(list)
     for end, value in ends:
         groups[depth[value], value.width].append((end, value))
@@ -148,8 +153,9 @@ def levels_of(graph: Graph) -> tuple[Level, ...]:
         fresh = [node for node in needed if node not in known]
         drafts.append((width, members, fresh, [node for node in needed if node in known]))
         done.update(node for node in fresh if depth[node] > 0)  # what needs no matmul is cheaper to redo
+        done.update(end for end, _ in members if isinstance(end, Cast) and end in held)
 
-    needed_later = {node for *_, earlier in drafts for node in earlier if node in done}
+    needed_later = {node for *_, earlier in drafts for node in earlier if node in done and node not in held}
     return tuple(
         Level(
             width,
@@ -168,7 +174,7 @@ def behind(values: Iterable[Node], known: set[Node]) -> tuple[Node, ...]:
     return ancestors(values, stop=lambda node: node in known or isinstance(node, Contract))
 
 
-def _depths(graph: Graph) -> tuple[dict[Node, int], list[Node]]:
+def _depths(graph: Graph, held: Collection[Cast]) -> tuple[dict[Node, int], list[Node]]:
     """How many levels each node must wait for, and the values that must be whole before anything is made of them.
 
     Those are a composite's rows, and a computed column that is broadcast to a wider value.
@@ -182,6 +188,8 @@ def _depths(graph: Graph) -> tuple[dict[Node, int], list[Node]]:
         elif isinstance(node, Apply):
             waits_for = [child for child in node.inputs if depth[child] > 0 and child.width != node.width]
         wholes |= dict.fromkeys(waits_for)
+        if not isinstance(node, Contract):
+            waits_for = [*waits_for, *(child for child in node.inputs if child in held)]
         deepest = max((depth[child] + 1 if child in waits_for else depth[child] for child in node.inputs), default=0)
         depth[node] = deepest + 1 if isinstance(node, Contract) else deepest
     return depth, list(wholes)

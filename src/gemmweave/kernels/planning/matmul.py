@@ -29,7 +29,7 @@ class MatmulPlan(KernelPlan):
 
     def kernels(self) -> tuple[KernelPlan, ...]:
         before = [RealignPlan(problem=self.problem)] if self.problem.realigned else []
-        partial = (each for each in self.reductions if each.output.over in (Over.ROWS, Over.COLS))
+        partial = (each for each in self.reductions if each.output.over not in (None, Over.ALL))
         return *before, self, *(FinishPlan(problem=self.problem, reduction=each) for each in partial)
 
     def wgmma_obstacle(self, columns: int) -> str | None:

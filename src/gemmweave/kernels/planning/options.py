@@ -10,6 +10,7 @@ from gemmweave.target.architectures import GPUS, gpu_for
 from gemmweave.target.copies import COPY_KINDS
 
 COPIES = ("auto", *(kind.name for kind in COPY_KINDS))
+RECOMPUTE = ("auto", "all")
 DEVICES = ("auto", "emulator")
 
 
@@ -20,6 +21,7 @@ class Options:
     arch: str | None = None
     copy: str = "auto"
     fast_accum: bool = False
+    recompute: str = "auto"
     device: str = "auto"
     plan: Mapping[str, Any] = field(default_factory=dict)
 
@@ -35,6 +37,7 @@ class Options:
         if changed.arch is not None:
             _check_arch(changed.arch)
         _check("copy", changed.copy, COPIES)
+        _check("recompute", changed.recompute, RECOMPUTE)
         _check("device", changed.device, DEVICES)
         if not isinstance(changed.fast_accum, bool):
             raise ArgumentError(f"fast_accum is {changed.fast_accum!r}; use True or False")

@@ -6,7 +6,7 @@ from gemmweave.ir.graph import Output
 from gemmweave.ir.nodes import Monoid, Over
 from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
-from gemmweave.kernels.planning.tiles import Tile, ceil_div
+from gemmweave.kernels.planning.tiles import Tile, ceil_div, padded
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Reduction:
                 return Scratch(self.output, fixed_bytes=16)
             case Over.COLS:
                 return Scratch(self.output, unit_bytes=4 * self.monoid.words * ceil_div(width, self.part_cols))
-            case Over.ROWS:
+            case Over.ROWS | Over.LEADING:
                 return Scratch(self.output, unit_bytes=4 * width, unit_rows=16, most_units=self.most_parts)
         return None
 
@@ -116,3 +116,52 @@ class FinishPlan(KernelPlan):
     @property
     def registers(self) -> int:
         return 32
+
+
+@dataclass(frozen=True)
+class PartialSums:
+    """A sum over all rows, of which several workers each leave a whole copy in scratch memory, in fp32."""
+
+    output: Output
+    most_parts: int
+    # If `rows` is not 0, there are only so many `parts` for each so many rows of each batch.
+    rows: int = 0
+    parts: int = 0
+
+    @property
+    def height(self) -> int:
+        return self.output.height if self.output.is_outer_sum else 1
+
+    @property
+    def pitch(self) -> int:
+        return padded(self.output.cols, 4)
+
+    @property
+    def scratch(self) -> Scratch:
+        return Scratch(self.output, fixed_bytes=4 * self.height * self.pitch * self.most_parts)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class AddPartsPlan(KernelPlan):
+    """The kernel that adds those copies. The family in kernels/sums/ writes it."""
+
+    sums: tuple[PartialSums, ...]
+    threads, blocks_per_sm, shared_bytes, registers = 256, 2, 16 * 256, 96
+
+    @property
+    def choices(self) -> dict[str, object]:
+        return {}
+
+    @property
+    def sharers(self) -> int:
+        """The warps that share the parts of one group of 128 elements."""
+        return self.threads // 32 if self.sums[0].most_parts >= 16 else 1
+
+    def turns(self, sums: PartialSums) -> int:
+        """How many blocks one sum would keep busy."""
+        return ceil_div(sums.height * sums.pitch * self.sharers, 4 * self.threads)
+
+    @property
+    def grid(self) -> Grid:
+        blocks = max(min(sum(map(self.turns, self.sums)), 16 * self.problem.gpu.sms), 1)
+        return Grid(ALL_ROWS, tiles_across=blocks, max_blocks=blocks)

@@ -25,6 +25,8 @@ class Terms(NamedTuple):
 @once_per_graph
 def terms_of(graph: Graph) -> Terms | None:
     """None if no gemm kernel can compute the graph."""
+    if graph.outer_sums:
+        return None
     level, *later = levels_of(graph)
     lefts = {matmul.left for matmul in level.matmuls}
     types = {(matmul.left.dtype, matmul.weight.dtype) for matmul in level.matmuls}

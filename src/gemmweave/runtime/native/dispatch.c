@@ -42,9 +42,11 @@ static const void* handle_of(const gw_tensor_reader* reader, PyObject* value) {
   return (const char*)value + reader->handle_offset;
 }
 
-static int is_plain_tensor(attempt* call, const gw_tensor_reader* reader, PyObject* value) {
+static int is_plain_tensor(attempt* call, const gw_slot* slot, PyObject* value) {
+  const gw_tensor_reader* reader = slot->reader;
   const void* handle = handle_of(reader, value);
   if (reader->is_negated(handle)) return MISSED;
+  if (call->route->trains) return reader->requires_grad(*(const void* const*)handle) == slot->wants_gradient;
   if (call->without_gradients || !reader->requires_grad(*(const void* const*)handle)) return MATCHED;
   const int grad_mode = is_true(PyObject_CallNoArgs(reader->grad_mode));
   return grad_mode == FAILED ? FAILED : (call->without_gradients = !grad_mode);
@@ -70,12 +72,13 @@ static int read_by_exchange(attempt* call, const gw_slot* slot, PyObject* value,
   if (slot->device == GW_HOST ? !on_host : !on_its_gpu) return MISSED;
   if (tensor->type_code != slot->type_code || tensor->type_bits * tensor->type_lanes != slot->type_bits) return MISSED;
   if (tensor->rank != slot->rank || (tensor->rank && !tensor->strides)) return MISSED;
-  return is_plain_tensor(call, slot->reader, value);
+  return is_plain_tensor(call, slot, value);
 }
 
 /* Reads an array by its library's `read`. `tensor` comes with room for its shape and strides. */
 static int read_by_python(const gw_slot* slot, PyObject* value, value_seen* seen, dl_tensor* tensor) {
   enum { ADDRESS, SHAPE, STRIDES, DTYPE, DEVICE };
+  if (slot->wants_gradient) return MISSED;                        /* only a reader can tell */
   if (seen->array && seen->value != value) Py_CLEAR(seen->array); /* an earlier route's default */
   seen->value = value;
   if (!seen->array && !(seen->array = PyObject_CallFunctionObjArgs(slot->read, value, NULL))) {
@@ -126,7 +129,8 @@ static int match_array(attempt* call, const gw_slot* slot, PyObject* value, valu
   if (read != MATCHED) return read;
   if (call->route->phases) {
     for (int axis = 0; axis < slot->rank; ++axis) {
-      if (slot->axes[axis].factor >= 0 && slot->axes[axis].factor != tensor.shape[axis]) return MISSED;
+      const int64_t wanted = slot->axes[axis].factor, size = tensor.shape[axis];
+      if (wanted == GW_TWO_OR_MORE ? size < 2 : wanted != GW_ANY_SIZE && wanted != size) return MISSED;
     }
     return MATCHED;
   }
@@ -380,7 +384,11 @@ PyObject* gw_dispatch(PyObject* routes, const gw_request* request) {
     attempt call = {.route = route, .seen = seen};
     PyObject* outputs = Py_XNewRef(given);
     outcome = take_route(&call, request, &outputs);
-    if (outcome == MATCHED) results = Py_NewRef(route->returns_tuple ? outputs : PyTuple_GetItem(outputs, 0));
+    if (outcome == MATCHED && route->nest) {
+      results = PyObject_CallFunctionObjArgs(route->nest, outputs, NULL);
+    } else if (outcome == MATCHED) {
+      results = Py_NewRef(route->returns_tuple ? outputs : PyTuple_GetItem(outputs, 0));
+    }
     Py_XDECREF(outputs);
   }
   for (Py_ssize_t i = 0; i < cleared; ++i) Py_XDECREF(seen[i].array);

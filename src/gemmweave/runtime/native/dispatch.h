@@ -11,6 +11,7 @@
 #include "launcher.h"
 
 enum { GW_MAX_SLOTS = 1024, GW_MAX_VARIABLES = 8, GW_MAX_RANK = 64, GW_HOST = -1 };
+enum { GW_ANY_SIZE = -1, GW_TWO_OR_MORE = -2 };
 enum { GW_CONSTANT, GW_NUMBER, GW_ARRAY, GW_BRANCH }; /* a branch is a list, a tuple or a dict */
 
 /* `factor`, times each run-time size whose bit is set. */
@@ -29,7 +30,7 @@ typedef struct {
   int32_t (*storage_offset)(const void* handle, int64_t* elements);
   void* const* (*version_counter)(const void* handle); /* it points to NULL for an inference tensor */
   void (*bump_version)(const void* handle);            /* it throws for one */
-  PyObject* grad_mode;                                 /* -> whether a tensor that requires a gradient is an error */
+  PyObject* grad_mode;                                 /* -> whether a tensor that requires a gradient needs autograd */
 } gw_tensor_reader;
 
 /* What one argument or output must be. */
@@ -45,8 +46,9 @@ typedef struct {
   int64_t parent;                 /* the slot of the branch that `position` counts in, or -1 for the call itself */
   int64_t position, kind, rank, type_code, type_bits, device; /* a branch's rank is its length */
   int64_t misalignment;                                       /* its address modulo 16 */
-  int64_t alias;   /* the slot of an output that may lie exactly on this argument, or -1 */
-  int64_t largest; /* if not 0, a number's greatest magnitude */
+  int64_t alias;          /* the slot of an output that may lie exactly on this argument, or -1 */
+  int64_t largest;        /* if not 0, a number's greatest magnitude */
+  int64_t wants_gradient; /* in a route that trains: whether the array requires one */
 } gw_slot;
 
 /* Where one of the kernels' ports lies. */
@@ -70,10 +72,12 @@ typedef struct {
   PyObject* launch;    /* (driver, recipe, call) -> a status, around gw_launch */
   PyObject* finish;    /* lead, after the launches */
   /* (arguments, outputs or None) -> the results. With it, a route only selects a trace: its phases have their own
-   * routes, which check the rest. Its slots have no strides, and a size of -1 stands for any. */
+   * routes, which check the rest. Its slots have no strides, and a size may be GW_ANY_SIZE or GW_TWO_OR_MORE. */
   PyObject* phases;
+  PyObject* nest; /* the outputs -> the results, where those are more than a plain tuple; or NULL */
   gw_term rows, batches;
   int64_t positional_count, keyword_count, argument_count, output_count, port_count, launch_count, lead, returns_tuple;
+  int64_t trains;                  /* `phases` leads to the library's autograd, which the guards say is on */
   int64_t units[GW_MAX_VARIABLES]; /* if not 0, the greatest power of two up to 16 that divides that size */
 } gw_route;
 

@@ -1,7 +1,8 @@
-// A per-column operand of a chain, such as a bias, in shared memory.
+// A per-column operand of a persistent kernel, such as a bias, in shared memory.
 #pragma once
 
-#include <chain/walk.cuh>
+#include <pipeline/source.cuh>
+#include <tile/fragment.cuh>
 
 namespace gw {
 
@@ -17,8 +18,8 @@ class ColumnTable : public Source {
  public:
   GW_DEVICE explicit ColumnTable(const Tensor<T>& from) : from_(from) {}
 
-  template <class Chain>
-  GW_DEVICE void start(const Walk<Chain>& walk) {
+  template <class Walk>
+  GW_DEVICE void start(const Walk& walk) {
 #pragma unroll
     for (int round = 0; round < rounds; ++round) {
       const int col = round * Team::size + Team::rank();

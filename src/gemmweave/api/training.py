@@ -1,0 +1,126 @@
+"""A training step of a fused function: a forward pass that saves some values, and backward passes that read them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from gemmweave.api.arguments import Value, described
+from gemmweave.errors import ProgramError
+from gemmweave.frontend.trace import Trace, shapes_of
+from gemmweave.ir.graph import Graph, fingerprint
+from gemmweave.ir.nodes import Node
+from gemmweave.ir.shapes import Dim
+from gemmweave.ir.spec import Spec
+from gemmweave.kernels.planning.options import Options
+from gemmweave.runtime.arrays import Array
+from gemmweave.runtime.remembered import remembered
+from gemmweave.transforms.arguments import specialize
+from gemmweave.transforms.gradient import NO_GRAD_REFUSAL, check_differentiable, fixed_axes
+from gemmweave.transforms.saving import Differentiated, Saving
+
+USUAL_ROWS = 1 << 16  # what to save is decided for this many, so that it does not depend on the first call's
+WORTH_THE_MEMORY = 1.05  # what saving the layers must gain
+
+Flags = tuple[bool, ...]
+
+
+class Pass(NamedTuple):
+    """A fused function on numbered slots."""
+
+    function: Any
+    reads: tuple[int | None, ...]  # for each slot up to the last that it reads: that slot, or None
+    targets: Sequence[int]  # forward: the saved values among its results. Backward: the argument of each result
+
+    def inputs(self, slots: Any) -> list[Any]:
+        return [None if slot is None else slots[slot] for slot in self.reads]
+
+    def __call__(self, slots: Any) -> tuple[Any, ...]:
+        results: tuple[Any, ...] = self.function(*self.inputs(slots))
+        return results
+
+
+class Step:
+    """It serves the calls that `trace` takes, in which the arguments at the `wanted` places need a gradient.
+
+    The slots are the flat arguments, then a gradient for each result, and then the saved arrays.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        wanted: tuple[int, ...],
+        values: Sequence[Value],
+        options: Options,
+        fused: Callable[[Trace, Options], Any],
+    ) -> None:
+        if trace.written is None:
+            raise ProgramError(NO_GRAD_REFUSAL)
+        shapes, self.count = shapes_of(values), len(values)
+        graph = specialize(trace.written, fixed_axes([each.value for each in trace.written.outputs], shapes), shapes)
+        self.trace = replace(trace, graph=graph, phases=(), is_gradient=True)
+        self._whole, self._options, self._fused = Differentiated(graph, self.count, wanted), options, fused
+        for argument in self._whole.arguments:
+            check_differentiable(argument)
+        self.wanted, self.differentiable = wanted, self._whole.differentiable
+        self._saved = self._fastest(values)
+        self.forward = self._forward(self._saved)
+        self.backward: Callable[[Flags, tuple[int, ...], bool], Pass | None] = cache(self._backward_for)
+
+    @cached_property
+    def needed_later(self) -> list[int]:
+        """The arguments that any backward pass may read."""
+        graphs = (self._whole.backward(saved, self.differentiable, self.wanted)[0] for saved in (self._saved, []))
+        return sorted({slot for graph in graphs for slot in graph.slots_read if slot < self.count})
+
+    def passes(self, values: Sequence[Value]) -> list[tuple[Pass, list[Value]]]:
+        """Both passes of a step in which every result has a gradient, each with Specs for its inputs."""
+        return self._passes(self.forward, self.backward(self.differentiable, self.wanted, True), values)
+
+    def _backward_for(self, given: Flags, wanted: tuple[int, ...], from_saved: bool) -> Pass | None:
+        """Unless it is `from_saved`, the pass reads only arguments and gradients, and so has a gradient itself."""
+        return self._backward(self._saved if from_saved else [], given, wanted)
+
+    def _forward(self, saved: Sequence[Node]) -> Pass:
+        graph, places = self._whole.forward(saved)
+        return self._pass(graph, self.count, places, keeps_pins=not saved)
+
+    def _backward(self, saved: Sequence[Node], given: Flags, wanted: tuple[int, ...]) -> Pass | None:
+        graph, arguments = self._whole.backward(saved, given, wanted)
+        return self._pass(graph, self.count + len(given) + len(saved), arguments) if arguments else None
+
+    def _pass(self, graph: Graph, slot_count: int, targets: Sequence[int], keeps_pins: bool = False) -> Pass:
+        trace = Trace.of(graph, slot_count, is_gradient=True)
+        function = self._fused(trace, self._options if keeps_pins else self._options.changed(plan={}))
+        return Pass(function, tuple(slot if slot in graph.slots_read else None for slot in range(slot_count)), targets)
+
+    def _passes(self, forward: Pass, backward: Pass | None, values: Sequence[Value]) -> list[tuple[Pass, list[Value]]]:
+        slots: list[Value] = list(map(described, values))
+        arrays = forward.function.outputs(*forward.inputs(slots))
+        slots += [*arrays[: len(self.differentiable)], *(arrays[place] for place in forward.targets)]
+        return [(each, each.inputs(slots)) for each in (forward, backward) if each]
+
+    def _fastest(self, values: Sequence[Value]) -> list[Node]:
+        """What to save, by the cost model's time for the whole step."""
+        if self._options.recompute == "all":
+            return []
+        small, layers = self._whole.saved(Saving.SMALL), self._whole.saved(Saving.LAYERS)
+        if small == layers:
+            return small
+        lead, usual = next((each for each in values if isinstance(each, Array)), None), self._at_usual_rows(values)
+
+        def clocks(saved: Sequence[Node]) -> float:
+            passes = self._passes(self._forward(saved), self._backward(saved, self.differentiable, self.wanted), usual)
+            return float(sum(each.function._clocks(inputs, lead) for each, inputs in passes))
+
+        gpu = self._forward([]).function._kernels.target(lead).gpu(self._options.arch)
+        key = [fingerprint(self.trace.graph), repr((self.wanted, gpu, self._options))]
+        return layers if remembered(key, lambda: clocks(layers) * WORTH_THE_MEMORY < clocks(small)) else small
+
+    def _at_usual_rows(self, values: Sequence[Value]) -> list[Value]:
+        graph, usual = self.trace.graph, list[Value](map(described, values))
+        most_axes = max(sum(isinstance(size, Dim) for size in node.shape) for node in graph.nodes)
+        size = round(USUAL_ROWS ** (1 / max(most_axes, 1)))
+        for each in graph.arguments:
+            usual[each.index] = Spec([size if isinstance(own, Dim) else own for own in each.shape], each.dtype)
+        return usual

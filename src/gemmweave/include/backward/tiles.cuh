@@ -1,0 +1,144 @@
+// The values that a backward kernel keeps in shared memory. Each is a tile of 16-bit elements, which wgmma reads along
+// its rows for a layer's matmul and down its columns for a weight's gradient. So one copy serves both.
+#pragma once
+
+#include <pipeline/copy.cuh>
+#include <pipeline/ring.cuh>
+#include <pipeline/source.cuh>
+#include <tile/fragment.cuh>
+
+namespace gw {
+
+// One warpgroup's way through its tiles of 64 rows, which are numbered through all batches.
+struct RowWalk {
+  static constexpr int batch = 0;  // whose weights and tables it needs: all share them
+  Size size;
+  u32 tiles_per_batch, tile, step, end;
+  int first_col;  // of this block's slice of the hidden layer
+  int part;       // this warpgroup's number among those that have the same slice
+
+  GW_DEVICE Window window(u32 of_tile, int col, int cols) const {
+    const u32 b = size.batches == 1 ? 0 : of_tile / tiles_per_batch;
+    return {int(b), int(of_tile - b * tiles_per_batch) * 64, col, size.rows, cols};
+  }
+
+  // This warp's 16 rows.
+  GW_DEVICE Patch<16, 0> rows() const {
+    const Window at = window(tile, 0, 0);
+    return {at.batch, at.row + warp_index() % 4 * 16, 0, at.rows, 0};
+  }
+};
+
+// Each warpgroup has a region of its own, of Plan::warpgroup_bytes.
+template <class Plan>
+GW_DEVICE u32 own_region() {
+  return ptx::shared_base() + Plan::warpgroups_offset + warp_index() / 4 * Plan::warpgroup_bytes;
+}
+
+// A weight, or with Plan::sliced the rows of it that make this block's slice.
+template <class Plan>
+class SharedWeight : public Source {
+  using Team = Block<32 * Plan::warps>;
+  using Whole = Slot<typename Plan::Tile, typename Plan::Copy, Team>;
+
+ public:
+  GW_DEVICE explicit SharedWeight(const typename Whole::Source& from) : from_(from) {}
+
+  GW_DEVICE void prepare() {
+    if (Team::leads()) slot_.prepare(from_);
+  }
+
+  GW_DEVICE void start(const RowWalk& walk) {
+    slot_.start(from_, {0, Plan::sliced ? walk.first_col : 0, 0, Plan::height, Plan::width});
+  }
+
+  GW_DEVICE void publish() { slot_.wait(0); }
+  GW_DEVICE auto tile() const { return slot_.wait(0, /*again=*/true); }
+
+ private:
+  const typename Whole::Source& from_;
+  const Whole slot_ = {ptx::shared_base() + Plan::offset, ptx::shared_base() + Plan::barriers};
+};
+
+// An array's rows, loaded Plan::stages tiles ahead.
+template <class Plan>
+class InputRows : public Source {
+  using Tile = typename Plan::Tile;
+  using Stage = Slot<Tile, typename Plan::Copy, Warpgroup>;
+
+ public:
+  GW_DEVICE explicit InputRows(const typename Stage::Source& from) : from_(from) {}
+
+  GW_DEVICE void prepare() {
+    if (!Warpgroup::leads()) return;
+    for (int index = 0; index < Plan::stages; ++index) stage(index).prepare(from_);
+  }
+
+  GW_DEVICE void start(const RowWalk& walk) {
+#pragma unroll 1
+    for (int index = 0; index < Plan::stages; ++index) load(walk, index, walk.tile + index * walk.step);
+  }
+
+  GW_DEVICE Ready<Tile> read() const { return stage(next_.index).wait(next_.phase); }
+
+  // Called once all four warps have finished with the tile.
+  GW_DEVICE void refill(const RowWalk& walk) {
+    load(walk, next_.index, walk.tile + Plan::stages * walk.step);
+    next_.advance();
+  }
+
+ private:
+  GW_DEVICE Stage stage(int index) const { return {address_ + index * Tile::bytes, barriers_ + 8 * index}; }
+
+  GW_DEVICE void load(const RowWalk& walk, int index, u32 tile) const {
+    if (tile < walk.end) stage(index).start(from_, walk.window(tile, Plan::sliced ? walk.first_col : 0, Plan::width));
+  }
+
+  const typename Stage::Source& from_;
+  const u32 address_ = own_region<Plan>() + Plan::offset;
+  const u32 barriers_ = ptx::shared_base() + Plan::barriers + 8 * Plan::stages * (warp_index() / 4);
+  Cursor<Plan::stages> next_;
+};
+
+// A value that an epilogue makes, rounded. The next layer may take it from registers, and all others from its tile.
+template <class Plan>
+class Held {
+  using Tile = typename Plan::Tile;
+
+ public:
+  Fragment<typename Tile::Element, 16, Plan::width, Plan::relu> fragment;
+
+  template <int Cols>
+  GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& values) {
+    fragment.write_from(patch.first, patch, values);
+    if constexpr (!Plan::has_tile) return;
+    const u32 own_rows = address() + Tile::unswizzled(warp_index() % 4 * 16, 0);
+    const int end = patch.first + Cols < Plan::width ? patch.first + Cols : Tile::cols;  // its padding is zeros
+#pragma unroll
+    for (int col = patch.first; col < end; col += 16) {
+      u32 pairs[4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        // A row past the end of M holds what the biases make of zeros, and must add nothing to a sum.
+        const bool counts = !Plan::is_summed || patch.row_of(0, 2 * r) < patch.rows;
+        pairs[r] = counts && col < Plan::width ? fragment.at[0][col / 4 + r] : 0;
+      }
+      ptx::store_matrices<false>(own_rows + Tile::matrices(0, col), pairs);
+    }
+  }
+
+  // The warps must have met since they wrote it.
+  GW_DEVICE Ready<Tile> tile() const { return Landed(address()).tile<Tile>(); }
+
+ private:
+  static GW_DEVICE u32 address() { return own_region<Plan>() + Plan::offset; }
+};
+
+// A tile as an epilogue's operand.
+template <class Tile, int Cols>
+GW_DEVICE Values<16, Cols> read_patch(Ready<Tile> tile, Patch<16, Cols> patch) {
+  using Rounded = Fragment<typename Tile::Element, 16, Cols>;
+  return Rounded::load(tile.from(warp_index() % 4 * 16, patch.first)).read(Patch<16, Cols>{});
+}
+
+}  // namespace gw

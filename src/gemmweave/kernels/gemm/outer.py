@@ -1,0 +1,191 @@
+"""A weight's gradient, `left.T @ right`, on the gemm kernel.
+
+The operands' transposes are an ordinary GEMM, whose rows are the result's and whose K is the call's M. All that
+concerns one block is planned as that GEMM. include/gemm/outer.cuh shares the long K among the blocks.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from gemmweave.ir.dtypes import FP32, Numbers
+from gemmweave.ir.graph import Graph, Output, Port
+from gemmweave.ir.nodes import Argument, Contract, Load, Weight
+from gemmweave.ir.shapes import Dim
+from gemmweave.ir.views import View
+from gemmweave.kernels.codegen.access import declare_store
+from gemmweave.kernels.codegen.outline import Outline
+from gemmweave.kernels.codegen.source import KernelSource
+from gemmweave.kernels.codegen.text import call_with, closure
+from gemmweave.kernels.family import Description, describe_copy
+from gemmweave.kernels.gemm import cost as gemm_cost
+from gemmweave.kernels.gemm import search
+from gemmweave.kernels.gemm.emit import declare_factor, declare_plan
+from gemmweave.kernels.gemm.plan import GemmPlan, choose_copies
+from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums, Store
+from gemmweave.kernels.planning.pins import Pins
+from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, RegisterSplit, Scratch
+from gemmweave.kernels.planning.problem import Layout, Problem
+from gemmweave.kernels.planning.realign import RealignPlan, realignments, region_of
+from gemmweave.kernels.planning.tiles import ceil_div
+from gemmweave.target.costs import Clocks, Costs
+
+SHORT, LONG = 128, 4096  # the cost model rates the GEMM at these two K, and draws a line through them
+MOST_SCRATCH = 40_000_000  # about what L2 holds
+_ONE_BLOCK: dict[str, Any] = {
+    "swap": False,
+    "split_k": 1,
+    "stream_k": 0,
+    "staging": 0,
+    "run_time_k": True,
+    "band": 1024,
+}
+_SWAPPED: dict[str, Any] = {"row": "col", "col": "row", "any": "any"}
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class OuterPlan(KernelPlan):
+    """The fields mean what a GemmPlan's do. `tile_m` runs along the result's rows, and `tile_k` along M."""
+
+    realign: str
+    split_k: int
+    warpgroups: int
+    blocks_per_sm: int
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    cluster_m: int
+    cluster_n: int
+    stages: int
+
+    def as_gemm(self, depth: int) -> GemmPlan:
+        fields = {name: value for name, value in self.choices.items() if name != "realign"} | _ONE_BLOCK
+        problem = _transposed(self.problem, depth, self.split_k)
+        return GemmPlan(problem=problem, schedule=_schedule(problem), **fields)
+
+    @cached_property
+    def gemm(self) -> GemmPlan:
+        return self.as_gemm(LONG)
+
+    @property
+    def output(self) -> Output:
+        return self.problem.graph.outputs[0]
+
+    @property
+    def partial_sums(self) -> PartialSums | None:
+        return PartialSums(self.output, self.split_k) if self.split_k > 1 else None
+
+    @property
+    def grid(self) -> Grid:
+        own = self.gemm.grid
+        blocks = min(ceil_div(self.gemm.problem.rows, own.tile_rows) * own.tiles_across * self.split_k, own.max_blocks)
+        return Grid(ALL_ROWS, tiles_across=blocks, max_blocks=blocks, cluster=own.cluster)
+
+    @property
+    def threads(self) -> int:
+        return self.gemm.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.gemm.shared_bytes
+
+    @property
+    def registers(self) -> int:
+        return self.gemm.registers
+
+    @property
+    def register_split(self) -> RegisterSplit | None:
+        return self.gemm.register_split
+
+    @property
+    def scratch(self) -> tuple[Scratch, ...]:
+        return *map(region_of, self.problem.realigned), *([self.partial_sums.scratch] if self.partial_sums else [])
+
+    def kernels(self) -> tuple[KernelPlan, ...]:
+        before = [RealignPlan(problem=self.problem)] if self.problem.realigned else []
+        after = [AddPartsPlan(problem=self.problem, sums=(self.partial_sums,))] if self.partial_sums else []
+        return *before, self, *after
+
+
+def _operands(graph: Graph) -> list[Load]:
+    return [each for each in graph.outputs[0].value.inputs if isinstance(each, Load)]
+
+
+@lru_cache(maxsize=256)
+def _transposed_graph(graph: Graph, depth: int) -> Graph:
+    (left, right), parts = _operands(graph), Dim.of(0, 0)
+    rows = Load(Argument(0, left.argument.name, left.dtype, (parts, Dim.of(0, 1), depth)), View.whole(3))
+    weight = Weight(Argument(1, right.argument.name, right.dtype, (parts, right.width, depth)), View.whole(3))
+    return Graph(graph.name, (Output(Contract(rows, weight), FP32),))
+
+
+@lru_cache(maxsize=1024)
+def _transposed(problem: Problem, depth: int, parts: int) -> Problem:
+    """The GEMM over so many of the rows, with a batch for each part."""
+    graph, given = _transposed_graph(problem.graph, depth), map(problem.layouts.__getitem__, _operands(problem.graph))
+    layouts: dict[Port, Layout] = {graph.outputs[0]: Layout("row", 16)}
+    layouts |= {load: each._replace(order=_SWAPPED[each.order]) for load, each in zip(graph.loads, given, strict=True)}
+    return Problem(graph, layouts, problem.gpu, problem.options, max(problem.graph.outputs[0].height, 1), parts)
+
+
+def _schedule(gemm: Problem) -> str:
+    by_tma = gemm.gpu.has_setmaxnreg and all(copy.kind.by_map for copy in choose_copies(gemm).values())
+    return "cooperative" if by_tma else "multistage"
+
+
+def refusal(graph: Graph) -> str | None:
+    is_alone = len(graph.outputs) == len(graph.outer_sums) == 1 and len(_operands(graph)) == 2
+    return None if is_alone else "a gemm kernel sums one weight's gradient, from two arrays"
+
+
+def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
+    """Each tile is tried with as many parts as fill one wave, two or three."""
+    found = []
+    own = {name: value for name, value in pins.items() if name not in ("realign", "split_k")}
+    for realign, aligned in realignments(problem, pins, _operands(problem.graph)):
+        gemm = _transposed(aligned, LONG, 1)
+        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | {"schedule": _schedule(gemm), "realign": "none"})):
+            if block.tile_n % 32 and block.tile_n < block.level.width and "tile_n" not in pins:
+                continue  # its lines in shared memory would be short
+            fields = {name: getattr(block, name) for name in OuterPlan.field_names()}
+            whole = replace(OuterPlan(problem=aligned, **fields), realign=realign)
+            tiles, nbytes = whole.grid.max_blocks, PartialSums(whole.output, 1).scratch.fixed_bytes
+            most = min(ceil_div(problem.rows, 2 * block.tile_k), MOST_SCRATCH // max(nbytes, 1))
+            parts = {max(min(waves * block.grid.max_blocks // tiles, most), 1) for waves in (1, 2, 3)}
+            found += [replace(whole, split_k=each) for each in pins.integer("split_k", sorted(parts), range(1, 1025))]
+    return found
+
+
+def clocks(plan: OuterPlan, rows: Numbers, cost: Costs) -> Clocks:
+    height = np.array(plan.gemm.problem.rows, float)
+    short, long = (gemm_cost.clocks(each, height, cost) for each in (plan.as_gemm(SHORT), plan.gemm))
+    depth = np.ceil(rows / plan.tile_k / plan.split_k) * plan.tile_k * plan.problem.batches
+    return short + (long - short) * np.maximum(depth - SHORT, 0) / (LONG - SHORT)
+
+
+def emit(plan: OuterPlan, source: KernelSource) -> None:
+    gemm, name = plan.gemm, source.names[plan.output]
+    declare_plan(gemm, source, f"gw::OverRows<Plan, {plan.split_k}>")
+    ports = zip(gemm.factors, _operands(plan.problem.graph), strict=True)
+    factors = [declare_factor(gemm, source, factor, port, swapped=True) for factor, port in ports]
+    if plan.partial_sums:
+        parts = source.names.give(plan.partial_sums, "parts")
+        sink = [f"const auto {parts} = {source.parameters.parts(plan.partial_sums)};"]
+        sink += [f"const gw::DirectStore<float, /*Aligned=*/true> {name}({parts});"]
+    else:
+        sink = [declare_store(source, Store(plan.output, plan.problem.is_contiguous(plan.output, 16), False), 0)]
+    sizes = f"{{{plan.output.height}, p.size.batches}}, /*k=*/p.size.rows, nullptr"
+    body = closure("auto& tiles", [*sink, f"while (tiles.next()) tiles.multiply_batches({name});"])
+    source.body = call_with(f"gw::gemm<Plan>({sizes}, {', '.join(factors)})", body)
+
+
+def describe(plan: OuterPlan, outline: Outline) -> Description:
+    schedule = f"{plan.gemm.schedule}, {plan.warpgroups} x 128 threads multiply, {plan.stages} stages"
+    lines = [
+        ("blocks", f"{plan.grid.max_blocks}, persistent"),
+        ("tile", f"{plan.tile_m} x {plan.tile_n} of the gradient, over {plan.tile_k} rows at a time"),
+        ("schedule", schedule + (f", the rows split {plan.split_k} ways" if plan.split_k > 1 else "")),
+    ]
+    return lines + [describe_copy(each.load, each.copy, "through the ring") for each in plan.gemm.factors]
