@@ -61,13 +61,13 @@ class CapturedCalls:
             finally:
                 self._graph.capture_end()
 
-    def microseconds(self, pause: float = PAUSE) -> float:
+    def microseconds(self, pause: float = PAUSE, replays: int = REPLAYS) -> float:
         for result in self.results:
             result.reshape(-1).view(torch.uint8).fill_(0xFF)  # NaN in every type
         torch.cuda.synchronize()
         time.sleep(pause)
         times = []
-        for _ in range(REPLAYS):
+        for _ in range(replays):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
             self._graph.replay()

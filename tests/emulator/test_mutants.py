@@ -11,7 +11,7 @@ import gemmweave as gw
 from gemmweave.emulator import compiler, emulator
 from gemmweave.runtime.nvrtc import library_headers
 from tests.support.harness import Bench, Data, laid_out
-from tests.support.programs import biased_chain, biased_integers, relu_chain
+from tests.support.programs import biased_chain, biased_integers, layers_with, relu_chain
 
 PATHS = {
     "tma": {"arch": "sm_90", "copy": "tma"},
@@ -30,6 +30,7 @@ GEMM_PATHS = {
     "row store": {"arch": "sm_90", "plan": ONE_WARPGROUP | {"stage_rows": True, "staging": 2048, "stream_k": 0}},
     "stream-K": {"arch": "sm_90", "plan": ONE_WARPGROUP | {"stream_k": 1}},
 }
+RACE = "nothing written there|still reading|not been waited for|proxy fence"
 FENCE, UNFENCED = "ptx::fence_async_proxy();", "no proxy fence after the read"
 
 
@@ -102,6 +103,15 @@ MUTANTS = {
         "ring", "chain/weight_ring.cuh", "Plan::Mma::template wait<1>();", "", "wgmma"
     ),
     "a slot that is never freed": Mutant("ring", "chain/layer.cuh", "walk.ring.release();", "", "deadlock"),
+    "no meeting before an outer sum": Mutant(
+        "backward", "backward/kernel.cuh", "if constexpr (!Plan::meets_first) Warpgroup::sync();", "", RACE
+    ),
+    "no meeting before a tile's memory is reused": Mutant(
+        "backward", "backward/kernel.cuh", "(sums.settle(), ...); Warpgroup::sync();", "(sums.settle(), ...);", RACE
+    ),
+    "no proxy fence after a level": Mutant(
+        "backward", "backward/kernel.cuh", "ptx::fence_async_proxy(); // wgmma", "// wgmma", "proxy fence"
+    ),
     "a barrier count too low": Mutant(
         "mma.sync",
         "pipeline/copy.cuh",
@@ -147,6 +157,8 @@ def check(name, path):
     """Runs enough tiles and batches to wrap every ring. The name makes it a kernel that is not loaded yet."""
     if path in GEMM_PATHS:
         check_gemm(name, path)
+    elif path == "backward":
+        check_backward(name)
     else:
         check_chain(name, path)
 
@@ -181,6 +193,14 @@ def check_gemm(name, path):
         Bench("emulator").check(program, *arrays, exact=True, **options | {"plan": plan})
 
 
+def check_backward(name):
+    layers, data = layers_with(gw.relu), Data()
+    layers.__name__ = name
+    arrays = data.normal(700, 32), [data.weight(32, 32) for _ in range(3)], None
+    keywords, plan = {"grad": data.normal(700, 32)}, {"cuts": [], "warpgroups": 1, "stages": 1, "staging": 0}
+    Bench("emulator").check(gw.vjp(layers, ("x", "weights")), *arrays, keywords=keywords, plan=plan)
+
+
 def mutate(monkeypatch, header, old, new):
     headers = dict(library_headers())
     headers[header], count = re.subn(r"\s*".join(map(re.escape, old.split())), new, headers[header])
@@ -188,7 +208,7 @@ def mutate(monkeypatch, header, old, new):
     monkeypatch.setattr(compiler, "library_headers", lambda: headers)
 
 
-@pytest.mark.parametrize("path", PATHS | GEMM_PATHS)
+@pytest.mark.parametrize("path", [*PATHS, *GEMM_PATHS, "backward"])
 def test_the_library_itself_passes(path):
     check("unchanged", path)
 

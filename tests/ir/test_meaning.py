@@ -42,6 +42,8 @@ ARITHMETIC = {
     "steep leaky_relu": (lambda v: gw.leaky_relu(v, slope=1.3), lambda v: v if v > 0 else 1.3 * v),
     "gelu": (gw.gelu, gelu),
     "gelu by tanh": (lambda v: gw.gelu(v, approximate="tanh"), gelu_tanh),
+    "normal_cdf": (ops.normal_cdf, lambda v: math.erfc(-v / math.sqrt(2)) / 2),
+    "gate of the tanh gelu": (lambda v: ops.gelu_tanh_gate(v) * v, gelu_tanh),
     "silu": (gw.silu, lambda v: v / (1 + math.exp(-v))),
     "sigmoid": (gw.sigmoid, lambda v: (1 + math.tanh(v / 2)) / 2),
     "tanh": (gw.tanh, math.tanh),

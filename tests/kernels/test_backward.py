@@ -1,5 +1,6 @@
 """The kernels of a backward pass: the family that keeps weights' gradients on the chip, and the gemm's outer sums."""
 
+import random
 from itertools import pairwise
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import gemmweave as gw
 from tests.support.harness import PATHS, Data, laid_out
 from tests.support.programs import layers_with
+from tests.support.random_programs import seeds
 
 
 def kernel_names(fused, *args, **kwargs):
@@ -48,6 +50,21 @@ def test_each_copy_with_batches_that_do_not_fold(bench, data, copy):
 @pytest.mark.parametrize(("hidden", "cols"), [(192, 64), (200, 48), (72, 32)])
 def test_blocks_share_a_wide_hidden_layer(bench, data, hidden, cols):
     check_layers(bench, data, [500], [64, hidden, 40], gw.gelu, wrt=("weights", "biases"), slice=cols)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 300))
+def test_a_random_chain_with_a_random_plan(bench, seed):
+    rng = random.Random(seed)
+    widths = rng.choices([1, 3, 8, 16, 24, 32, 40, 64, 72], k=rng.randint(2, 4))
+    leading = rng.choice([[rng.randint(2, 1500)], [rng.randint(2, 5), rng.randint(2, 200)]])
+    plan = {"warpgroups": rng.randint(1, 2), "in_registers": rng.random() < 0.5, "stages": rng.randint(1, 2)}
+    wrt = ["weights", *(each for each in ("x", "biases") if rng.random() < 0.7)]
+    activation = rng.choice([gw.relu, gw.gelu, gw.sin, gw.softmax, lambda z: gw.rms_norm(z, eps=0.1)])
+    data = Data(seed, rng.choice(["fp16", "bf16"]))
+    try:
+        check_layers(bench, data, leading, widths, activation, wrt, staging=rng.choice([0, 2048]), **plan)
+    except gw.UnsupportedError as error:
+        assert "no backward kernel fits this plan: it would need" in str(error)
 
 
 def block(x, scale, gate, up, down):

@@ -102,6 +102,7 @@ ELEMENTWISE = {
     "leaky_relu": lambda h: gw.leaky_relu(h, 1.3),
     "gelu": gw.gelu,
     "gelu_tanh": lambda h: gw.gelu(h, approximate="tanh"),
+    "gelus' gates": lambda h: ops.normal_cdf(h) + ops.gelu_tanh_gate(h),
     "silu": gw.silu,
     "sigmoid": gw.sigmoid,
     "tanh": gw.tanh,

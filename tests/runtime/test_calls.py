@@ -193,7 +193,7 @@ def test_what_dlpack_does_not_say_of_a_tensor_is_still_checked(torch):
         with pytest.raises(gw.ArgumentError, match="c is not a plain dense tensor"):
             fused(x, w, odd)
     with pytest.raises(gw.ArgumentError, match="w requires a gradient"):
-        fused(x, w.requires_grad_(), c)
+        fused(x, w.requires_grad_(), c, out=out)
     with torch.inference_mode():
         uncounted = torch.empty_like(out)
         assert torch.equal(fused(x, w, c, out=uncounted), out)

@@ -31,10 +31,10 @@ def test_pytorch_types_name_casts_and_specs(data, torch):
     assert gw.Spec((2, 2), torch.bfloat16) == gw.Spec((2, 2), "bf16")
 
 
-def test_a_tensor_that_needs_a_gradient_is_refused_while_grad_mode_is_on(torch):
+def test_a_tensor_that_needs_a_gradient_gets_one_while_grad_mode_is_on(torch):
     x, w = torch.ones(5, 8, dtype=torch.half), torch.nn.Parameter(torch.ones(3, 8, dtype=torch.half))
-    with pytest.raises(gw.ArgumentError, match="w requires a gradient.*no_grad"):
-        gw.fuse(product)(x, w)
+    gw.fuse(product)(x, w).sum().backward()
+    assert (w.grad == 5).all()
     with torch.no_grad():
         assert (gw.fuse(product)(x, w) == 8).all()
 

@@ -143,6 +143,7 @@ class Bench:
         if keywords:  # they become the last argument, and nested results one tuple
             function, args = program._function, (*args, keywords)
             program = lambda *args: tuple(filter(_is_given, leaves(function(*args[:-1], **args[-1]))))  # noqa: E731
+            program.__name__ = function.__name__
         fused = self.fuse(program, **options)
         meaning = gw.fuse(fused._function)
         if meaning._traces.find(meaning._read(args, {})).phases:

@@ -59,7 +59,7 @@ class Ready {
   }
 
   GW_DEVICE Ready from(int down, int along) const { return {address_, row_ + down, col_ + along}; }
-  GW_DEVICE Ready<typename Tile::Transpose> transposed() const { return {address_, col_, row_}; }
+  GW_DEVICE auto transposed() const { return Ready<typename Tile::Transpose>(address_, col_, row_); }
 
   template <bool RowsFirst = true>
   GW_DEVICE void load_matrices(u32* registers) const {

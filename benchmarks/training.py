@@ -1,0 +1,121 @@
+"""Checks and times training steps beside eager PyTorch and torch.compile, with the memory that each takes."""
+
+import argparse
+import json
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import gemmweave as gw
+from benchmarks.measure import ROUNDS, CapturedCalls, require_gpu, workers
+from benchmarks.report import table_header, table_row
+from benchmarks.steps import STEPS, Step, first_derivatives, random_steps
+from gemmweave.runtime.timing import REPLAYS, copies_for_cold_cache
+
+MOST_ERROR = 1.5  # times eager's, for each gradient
+
+
+def contenders(step: Step, compiles: bool) -> dict[str, Callable[..., Any]]:
+    found = {"gemmweave": gw.fuse(step.function), "eager": step.function, **step.peers}
+    if compiles and step.differentiate is first_derivatives:  # it has no second derivative
+        found["torch.compile"] = torch.compile(step.function, dynamic=False)
+    return found
+
+
+def errors(gradients: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> list[float]:
+    """The norm of each one's error, over its own. A rounding can move a ReLU's kink, so single elements say little."""
+    return [float((got.float() - wanted).norm() / wanted.norm()) for got, wanted in zip(gradients, exact, strict=True)]
+
+
+def megabytes(run: Callable[[], Any]) -> float:
+    """The peak beyond what is allocated now."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def measure(step: Step, compiles: bool) -> dict[str, Any]:
+    torch.manual_seed(0)
+    arguments = step.arguments()
+    inputs = [*arguments, *step.given()]
+    runs = {name: partial(step.run, each, len(arguments)) for name, each in contenders(step, compiles).items()}
+    exact = runs["eager"](*(each.float() if each.is_floating_point() else each for each in inputs))
+    count = copies_for_cold_cache(sum(each.nbytes for each in inputs))
+    copies = [inputs, *([each.clone() for each in inputs] for _ in range(count - 1))]
+
+    captured = {name: CapturedCalls(run, copies) for name, run in runs.items()}
+    replays = 1 if step.flops > 5e12 else REPLAYS  # a loss's eight calls take a sixth of a second
+    rounds = [{name: each.microseconds(replays=replays) for name, each in captured.items()} for _ in range(ROUNDS)]
+    wrong = {name: errors(each.results, exact) for name, each in captured.items()}
+    return {
+        "name": step.name,
+        "description": step.description,
+        "microseconds": {name: statistics.median(each[name] for each in rounds) for name in runs},
+        "megabytes": {name: megabytes(partial(run, *inputs)) for name, run in runs.items()},
+        "errors": wrong,
+        "is_right": all(
+            ours <= MOST_ERROR * eager for ours, eager in zip(wrong["gemmweave"], wrong["eager"], strict=True)
+        ),
+        "recorded": dict(step.recorded),
+    }
+
+
+def markdown(rows: Sequence[dict[str, Any]]) -> str:
+    def cell(row: dict[str, Any], name: str) -> str:
+        return f"{row['microseconds'][name]:.0f} ({row['megabytes'][name]:.0f})" if name in row["microseconds"] else ""
+
+    peers = list(dict.fromkeys(name for row in rows for name in row["microseconds"]))[1:]
+    lines = [table_header("Step", "Shape", "gemmweave", *peers, "Recorded")]
+    for row in rows:
+        ours = f"**{cell(row, 'gemmweave')}**" if row["is_right"] else "WRONG"
+        recorded = ", ".join(f"{time} ({name})" for name, time in row["recorded"].items())
+        lines.append(table_row(row["name"], row["description"], ours, *(cell(row, each) for each in peers), recorded))
+    return "\n".join(lines)
+
+
+def _compile(name: str, options: argparse.Namespace) -> None:
+    """Fills the disk caches, ours and PyTorch's."""
+    (step,) = (each for each in _steps(options) if each.name == name)
+    arguments = step.arguments()
+    for function in (each for key, each in contenders(step, options.compile).items() if key != "eager"):
+        step.run(function, len(arguments), *arguments, *step.given())
+
+
+def _steps(options: argparse.Namespace) -> list[Step]:
+    steps = STEPS if options.seed is None else random_steps(options.count, options.seed)
+    if unknown := set(options.steps) - {each.name for each in steps}:
+        raise SystemExit(f"unknown step {unknown.pop()!r}; use any of {', '.join(each.name for each in steps)}")
+    return [each for each in steps if each.name in options.steps or not options.steps]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
+    parser.add_argument("steps", nargs="*", help="by default, all")
+    parser.add_argument("--seed", type=int, help="take random chains of this seed instead")
+    parser.add_argument("--count", type=int, default=16, help="how many random chains")
+    parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
+    parser.add_argument("--output", type=Path, default=Path("benchmarks/results"), help="the folder for the results")
+    options = parser.parse_args()
+    require_gpu()
+    options.output.mkdir(parents=True, exist_ok=True)
+
+    with workers() as pool:
+        list(pool.map(partial(_compile, options=options), [each.name for each in _steps(options)]))
+    run: dict[str, Any] = {"version": 1, "card": torch.cuda.get_device_name(), "rows": []}
+    for step in _steps(options):
+        torch.compiler.reset()
+        torch.cuda.empty_cache()
+        run["rows"].append(measure(step, options.compile))
+        (options.output / "training.json").write_text(json.dumps(run, indent=1) + "\n")
+    print(f"{run['card']}. Microseconds, and in brackets the peak of memory in MB.\n\n{markdown(run['rows'])}")
+    return int(not all(row["is_right"] for row in run["rows"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
