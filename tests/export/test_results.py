@@ -93,6 +93,19 @@ def test_norms_residuals_and_reductions(exports):
     assert np.isnan(wide(y)).sum() == 48 and np.isnan(most)
 
 
+def test_a_backward_pass(exports, data):
+    backward = gw.vjp(lambda x, a, bias, b: gw.gelu(x @ a.T + bias) @ b.T, ("x", "a", "bias", "b"))._function
+
+    def program(x, a, bias, b, dy):
+        return backward(x, a, bias, b, grad=dy)
+
+    rest = data.weight(48, 32), data.normal(48), data.weight(16, 48)
+    library = exports.export(program, data.normal(2, 500, 32), *rest, data.normal(2, 500, 16))
+    for shape, skipped in (((2, 500), 0), ((3, 78), 8), ((1, 1), 0), ((3, 0), 0)):
+        x = data.normal(*shape, 32)[:, skipped:]
+        exports.check(library, x, *rest, data.normal(*x.shape[:2], 16))
+
+
 def test_views_leading_axes_and_any_strides(exports, data):
     def program(x, w, residual, by_row):
         return (x[..., 1:, :] @ w[:, 8:24].mT) * (x[..., 1:, :] @ w[:, :32:2].mT) + residual * by_row[:, None]

@@ -175,7 +175,7 @@ class Catalog:
     def _case(self, name: str, layouts: Sequence[Layout], ranges: Ranges, depth: int | None) -> Case:
         # A reduction is written an element at a time, so any layout suits it.
         pairs = zip(self._subject.graph.ports, layouts, strict=True)
-        needed = [Layout() if isinstance(port, Output) and port.over else layout for port, layout in pairs]
+        needed = [Layout() if isinstance(y, Output) and y.over and not y.is_outer_sum else own for y, own in pairs]
         return Case(name, needed, depth, ranges)
 
     def _with_run_time_k(self, ranges: Ranges) -> Ranges:

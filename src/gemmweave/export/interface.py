@@ -16,12 +16,12 @@ from gemmweave.export.program import reduction_name
 from gemmweave.export.subject import Subject
 from gemmweave.ir.dtypes import DType
 from gemmweave.ir.graph import Output, Port
-from gemmweave.ir.nodes import Argument, Load, Reduce, Scalar, Weight
+from gemmweave.ir.nodes import Argument, Load, Over, Reduce, Scalar, Weight
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.views import Strided, View
 from gemmweave.kernels.codegen.names import Names, comment, identifier
 from gemmweave.partition.steps import may_overwrite
-from gemmweave.runtime.geometry import output_shapes, port_view, stride_along
+from gemmweave.runtime.geometry import has_own_rows, output_shapes, port_view, stride_along
 from gemmweave.tune.data import Blank
 
 MAX_RANK = 8  # Extents in arrays.hpp
@@ -95,7 +95,7 @@ class Interface:
     def usual(self) -> dict[str, int]:
         """The sample's M, K0 and Batch."""
         m, batch = [*self._leading, 1][:2]
-        return {"m": max(m, 1), "k": self._graph.matmuls[0].weight.width, "batch": 1 if self._subject.config else batch}
+        return {"m": max(m, 1), "k": self._graph.factors[0].width, "batch": 1 if self._subject.config else batch}
 
     def member_for(self, index: int) -> str:
         """The member that stands for the argument at this place."""
@@ -155,7 +155,7 @@ class Interface:
     def _leading_sizes(self, views: Sequence[Strided]) -> tuple[Any, ...]:
         """The program's (..., M), innermost first. A weight's own rows are no part of it."""
         pairs = zip(self._graph.ports, views, strict=True)
-        shapes = ((*view.shape[:-2], 1) if isinstance(port, Weight) else view.shape[:-1] for port, view in pairs)
+        shapes = ((*view.shape[:-2], 1) if has_own_rows(port) else view.shape[:-1] for port, view in pairs)
         return _broadcast(*shapes)[::-1]
 
     def _port(self, port: Port, view: Strided) -> PortText:
@@ -163,13 +163,15 @@ class Interface:
             return PortText(self._names[port.index], f"Port::of(a.{self._names[port.index]})")
         if isinstance(port, Output):
             name = label = self._names[port]
-            kind = reduction_name(port.value) if isinstance(port.value, Reduce) else "output"
+            kind = "total" if port.over is Over.LEADING else "output"
+            if isinstance(port.value, Reduce) and port.over is not Over.LEADING:
+                kind = reduction_name(port.value)
         else:
             name, label = self._names[port.argument.index], comment(port.label).removeprefix("// ")
             kind = "weight" if isinstance(port, Weight) else "operand"
         leading = [stride_along(view, -2 - back) for back in range(len(self.leading))]
         matrix = [view.shape[-1], stride_along(view, -1)]
-        if isinstance(port, Weight):  # its rows are its own, and not the program's
+        if kind in ("weight", "total"):  # its rows are its own, and not the program's
             matrix, leading[0] = [*matrix, view.shape[-2], leading[0]], 0
         where = f"a.{name}.data, {view.offset}, {{{_listed(leading)}}}, {_listed(matrix)}"
         return PortText(label, f"Port::of(Port::{kind}, Type::{port.dtype}, {where})")

@@ -25,6 +25,7 @@ from gemmweave.ir.nodes import (
     Literal,
     Load,
     Node,
+    OuterSum,
     Over,
     Reduce,
     Scalar,
@@ -36,7 +37,7 @@ from gemmweave.kernels.codegen.names import Names
 LONGEST_INLINE = 80
 _TAKEN = """
 program ports kept matmul rounded layer_norm rms_norm infinity not_a_number
-row_sums column_sums weight_sums absmax packbits unpackbits
+row_sums column_sums weight_sums outer_sum absmax packbits unpackbits
 """
 
 
@@ -47,7 +48,7 @@ def check_exportable(graph: Graph) -> None:
         raise UnsupportedError(f"{graph.name} has {what}, which an export cannot hold; {advice}")
 
     in_python = "export the rest, or call the function from Python"
-    if not graph.matmuls:
+    if not graph.factors:
         refuse("no matmul", "call it from Python")
     for dtype in (*(each.dtype for each in graph.loads), *(each.dtype for each in graph.outputs)):
         if not dtype.is_float and dtype is not UINT8:
@@ -123,6 +124,9 @@ class Statements:
                 return f"rounded({arguments}, Type::{node.dtype})"
             case Composite():
                 return f"{node.op.name}({arguments})"
+            case OuterSum() | Reduce(over=Over.LEADING):
+                whole = (f"ports.in_one_batch({bare(each)})" if self._recorded else bare(each) for each in inputs)
+                return f"{'column_sums' if isinstance(node, Reduce) else 'outer_sum'}({', '.join(whole)})"
             case Reduce():
                 rows = f"ports.all_rows({arguments})" if self._recorded and node.over is Over.ROWS else arguments
                 return f"{reduction_name(node)}({rows})"

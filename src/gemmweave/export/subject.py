@@ -38,7 +38,7 @@ class Subject:
     @cached_property
     def deep_loads(self) -> frozenset[Load]:
         """The loads whose width is a config's first K, which example 44 takes at run time."""
-        first = self.graph.matmuls[0].left
+        first = self.graph.factors[0]
         weights = [matmul.weight for matmul in self.graph.matmuls if matmul.left is first]
         return frozenset([first, *weights]) if self.config and isinstance(first, Load) else frozenset()
 

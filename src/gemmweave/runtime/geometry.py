@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -124,9 +125,8 @@ def output_shapes(graph: Graph, shapes: Shapes, join: Callable[..., Shape] = np.
             raise ArgumentError(
                 f"{graph.name} sums over {source[-2]} rows, but M is {whole[-1]}; one program has one M"
             )
-        if output.over is Over.LEADING and math.prod(summed := concrete(output.leading, shapes, join)) != math.prod(
-            whole
-        ):
+        summed = concrete(output.leading, shapes, join)
+        if output.over is Over.LEADING and any(a != b for a, b in zip_longest(summed[::-1], whole[::-1], fillvalue=1)):
             raise ArgumentError(f"{graph.name} sums over {summed} rows, but has {tuple(whole)}; one program has one M")
         if isinstance(output.source, Weight) and 0 in whole and 0 not in source[:-2]:
             raise UnsupportedError(f"{graph.name} sums a weight while it multiplies it, so it needs an M of 1 or more")
@@ -163,7 +163,7 @@ def fold(graph: Graph, arguments: Arguments, outputs: Sequence[Laid]) -> Geometr
     sizes = [0 if isinstance(port, Scalar) else port.dtype.size for port in graph.ports]
     ports = []
     for index, (port, view) in enumerate(zip(graph.ports, views, strict=True)):
-        row_stride = stride_along(view, -2) if _has_own_rows(port) else rows.strides[index]
+        row_stride = stride_along(view, -2) if has_own_rows(port) else rows.strides[index]
         ports.append(Matrices(view.offset * sizes[index], batches.strides[index], row_stride, stride_along(view, -1)))
     launches = [(0,) * len(views)]
     for count, strides in groups[2:]:
@@ -185,7 +185,7 @@ def fold(graph: Graph, arguments: Arguments, outputs: Sequence[Laid]) -> Geometr
 def leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
     """The program's (..., M), innermost first. A weight's own rows are no part of it."""
     views = [
-        view._replace(shape=(*view.shape[:-2], 1, 1)) if _has_own_rows(port) else view
+        view._replace(shape=(*view.shape[:-2], 1, 1)) if has_own_rows(port) else view
         for port, view in zip(graph.ports, views, strict=True)
     ]
     leading = np.broadcast_shapes(*(view.shape[:-1] for view in views))
@@ -214,7 +214,7 @@ def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
     return groups
 
 
-def _has_own_rows(port: Port) -> bool:
+def has_own_rows(port: Port) -> bool:
     """Whether the port is a matrix whose rows are not the program's."""
     return isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum)
 

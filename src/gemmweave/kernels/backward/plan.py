@@ -209,7 +209,7 @@ class BackwardPlan(KernelPlan):
 
     @property
     def grid(self) -> Grid:
-        return Grid(tile_rows=ROWS * self.warpgroups, tiles_across=self.slices, max_blocks=self.groups * self.slices)
+        return Grid(ROWS * self.warpgroups, tiles_across=self.slices, max_blocks=self.groups * self.slices, is_exact=1)
 
     @cached_property
     def partial_sums(self) -> tuple[PartialSums, ...]:

@@ -24,7 +24,7 @@ def refusal(graph: Graph) -> str | None:
         return "a backward kernel is for a weight's gradient"
     if len({each.dtype for each in graph.factors}) > 1 or any(each.weight.by_batch for each in graph.matmuls):
         return "a backward kernel multiplies in one 16-bit type, by weights that all batches share"
-    if any(isinstance(node, Concat) or (node.shape and not node.width) for node in graph.nodes):
+    if any(isinstance(node, Concat) or node.shape[-1:] == (0,) for node in graph.nodes):
         return "a backward kernel has no concatenated or empty values"
     if not all(each.is_plain or each.over is Over.LEADING for each in graph.outputs):
         return "a backward kernel stores no masks, and no reductions but sums over all rows"

@@ -19,6 +19,7 @@ class Grid(NamedTuple):
     max_blocks: int  # up to here each tile gets a block; beyond, blocks take several
     share: int = 0  # if not 0, there are as many whole waves of blocks as leave each at least this many tiles
     cluster: int = 1
+    is_exact: int = 0  # the kernel counts on these numbers, so an export keeps them on a card with other SMs
 
 
 class Scratch(NamedTuple):

@@ -110,7 +110,7 @@ static uint32_t count_blocks(const gw_recipe* recipe, const gw_variant* variant,
                              const gw_call* call, int64_t tiles) {
   int64_t most = kernel->max_blocks;
   /* Scratch memory may have been sized for max_blocks, so then a larger card gets no more. */
-  if (recipe->sms && (call->sms < recipe->sms || !variant->scratch_count)) {
+  if (recipe->sms && !kernel->is_exact && (call->sms < recipe->sms || !variant->scratch_count)) {
     const int64_t clusters = most * call->sms / recipe->sms / kernel->cluster;
     most = (clusters > 1 ? clusters : 1) * kernel->cluster;
   }

@@ -38,7 +38,7 @@ typedef struct {
   void* function;
   const gw_field* fields;
   int32_t field_count, threads, shared_bytes, dependent;
-  int32_t tile_rows, tiles_across, max_blocks, share, cluster; /* see count_blocks */
+  int32_t tile_rows, tiles_across, max_blocks, share, cluster, is_exact; /* see count_blocks */
 } gw_kernel;
 
 /* A region of the workspace: fixed_bytes, and unit_bytes for each unit_rows of each batch, up to most_units. */

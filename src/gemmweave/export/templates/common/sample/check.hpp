@@ -71,15 +71,21 @@ struct Verdict {
 template <size_t N, class Program>
 Verdict verdict_on(const Call<N>& call, bool repeats, Program program) {
   Verdict verdict;
-  std::map<int, reference::Value> maxima;
+  std::map<int, reference::Value> gathered;  // from all batches
   call.for_each_launch([&](const auto& all) {
     for (int64_t batch = 0; batch < call.batches(); ++batch) {
       reference::Ports ports = {all.data(), batch, repeats};
       program(ports);
       for (auto& [index, value] : ports.stored) {
-        if (all[index].kind != Port::absmax) {
+        if (all[index].kind != Port::absmax && all[index].kind != Port::total) {
           verdict.judge(ports, all[index], value);
-        } else if (const auto [known, is_new] = maxima.try_emplace(index, value); !is_new) {
+          continue;
+        }
+        const auto [known, is_new] = gathered.try_emplace(index, value);
+        if (is_new) continue;
+        if (all[index].kind == Port::total) {
+          for (size_t i = 0; i < value.elements.size(); ++i) add_term(known->second.elements[i], value.elements[i]);
+        } else {
           value.cols = 2, value.elements.push_back(known->second.at(0, 0));
           known->second = absmax(value);
         }
@@ -87,7 +93,7 @@ Verdict verdict_on(const Call<N>& call, bool repeats, Program program) {
     }
   });
   const auto first = call.ports_at(0);
-  for (const auto& [index, value] : maxima) verdict.judge({first.data(), 0, repeats}, first[index], value);
+  for (const auto& [index, value] : gathered) verdict.judge({first.data(), 0, repeats}, first[index], value);
   return verdict;
 }
 

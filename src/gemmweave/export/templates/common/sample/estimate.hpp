@@ -168,6 +168,20 @@ inline Value column_sums(const Value& x) {
   return sums;
 }
 
+inline Value outer_sum(const Value& left, const Value& right) {
+  Value sums(left.cols, right.cols);
+  const int64_t rows = std::max(left.rows, right.rows), all_rows = std::max(left.all_rows, right.all_rows);
+  for (int64_t i = 0; i < left.cols * right.cols; ++i) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const Estimate &a = left.at(row, i / right.cols), &b = right.at(row, i % right.cols);
+      const double slack = a.slack * std::fabs(b.value) + b.slack * std::fabs(a.value);
+      add_term(sums.elements[i], {a.value * b.value, slack}, (all_rows - row + rows - 1) / rows);
+    }
+    sums.elements[i].slack += 0x1p-23 * all_rows / 16 * std::fabs(sums.elements[i].value);  // as in `dot`
+  }
+  return sums;
+}
+
 inline Value weight_sums(const Value& w) {
   Value sums = row_sums(w);
   std::swap(sums.rows, sums.cols);

@@ -7,7 +7,8 @@ namespace {
 
 // Strides count elements, and are 0 along an axis that broadcasts.
 struct Port {
-  enum Kind { operand, weight, output, row_sums, column_sums, weight_sums, absmax, scalar };
+  // A total is a sum over the rows of all batches, such as the gradient of a weight or a bias.
+  enum Kind { operand, weight, output, row_sums, column_sums, weight_sums, absmax, total, scalar };
 
   Kind kind;
   Type type;
@@ -16,7 +17,9 @@ struct Port {
   int64_t rows, row_stride, cols, col_stride, batch_stride;
   float number;
 
-  // Only a weight has rows of its own. Every other array gets the call's, in `ports_at`.
+  // Every other array gets the call's rows, in `ports_at`.
+  bool has_own_rows() const { return kind == weight || kind == total || kind == scalar; }
+
   static Port of(Kind kind, Type type, const void* data, int64_t offset, Extents leading, int64_t cols,
                  int64_t col_stride, int64_t rows = 0, int64_t row_stride = 0) {
     char* const first = data ? static_cast<char*>(const_cast<void*>(data)) + offset * size_of(type) : nullptr;
@@ -74,7 +77,7 @@ struct Call {
   std::array<Port, N> ports_at(int64_t index) const {
     std::array<Port, N> moved = ports;
     for (Port& port : moved) {
-      if (port.kind != Port::weight && port.kind != Port::scalar) port.rows = rows(), port.row_stride = port.leading[0];
+      if (!port.has_own_rows()) port.rows = rows(), port.row_stride = port.leading[0];
       port.batch_stride = batches() > 1 ? port.leading[1] : 0;
       for (int64_t axis = 2, rest = index; axis < axes && rest > 0; rest /= sizes[axis++]) {
         if (port.data) port.data += rest % sizes[axis] * port.leading[axis] * size_of(port.type);
@@ -84,9 +87,10 @@ struct Call {
   }
 
   // One result cannot gather from several launches.
-  void check_absmax() const {
-    if (axes > 2 && !empty() && has(Port::absmax)) {
-      fail(Status::invalid_argument, "absmax needs leading axes that two strides can walk; pack the arrays");
+  void check_launches() const {
+    if (axes > 2 && !empty() && (has(Port::absmax) || has(Port::total))) {
+      fail(Status::invalid_argument, "%s needs leading axes that two strides can walk; pack the arrays",
+           has(Port::absmax) ? "absmax" : "a sum over all rows");
     }
   }
 
@@ -96,6 +100,9 @@ struct Call {
     for (size_t i = 0; i < N; ++i) {
       const Port& port = ports[i];
       if (port.kind == Port::absmax) zero(port.type, port.data, 1, 0);
+      for (int64_t row = 0; port.kind == Port::total && port.cols && row < port.rows; ++row) {
+        zero(port.type, port.data + size_of(port.type) * row * port.row_stride, port.cols, port.col_stride);
+      }
       if (port.kind == Port::weight_sums && port.data) fail(Status::invalid_argument, "summing a weight needs rows");
       if (port.kind != Port::column_sums || !port.data || !port.cols) continue;
       for_each_launch([&](const auto& at) {

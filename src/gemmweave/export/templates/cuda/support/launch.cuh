@@ -27,7 +27,8 @@ struct Layout {
       return stride >= 0 && stride * size < int64_t(1) << 40 && stride * size % alignment == 0;
     };
     return port.rows > 0 && port.cols > 0 && (step == 1 || run == 1) && usable(pitch) && usable(port.batch_stride) &&
-           reinterpret_cast<uintptr_t>(port.data) % alignment == 0 && (port.kind != Port::output || usable(run));
+           reinterpret_cast<uintptr_t>(port.data) % alignment == 0 &&
+           ((port.kind != Port::output && port.kind != Port::total) || usable(run));
   }
 };
 
@@ -133,7 +134,7 @@ template <size_t N>
 class Launch {
  public:
   Launch(const Call<N>& call, const Builds& builds) : call_(call), card_(Card::current(builds)), recipe_(choose()) {
-    call.check_absmax();
+    call.check_launches();
   }
 
   size_t workspace_bytes() const {

@@ -41,10 +41,17 @@ class Ports {
   // The value with all of the call's rows, even where one row was broadcast to them.
   Value all_rows(const Value& x) { return expanded(steps_, x, {x.dims().batches, rows_, x.dims().cols}); }
 
+  // The value with the rows of all of the call's batches, as one matrix.
+  Value in_one_batch(const Value& x) {
+    const Dims dims = {batches_, rows_, x.dims().cols};
+    const View packed = looped(steps_, Type::fp32, dims, Value::Same(), x).view(steps_);
+    return {steps_, {-1, packed.buffer, Type::fp32, {1, batches_ * rows_, dims.cols}, {dims.count(), dims.cols, 1}}};
+  }
+
  private:
   View view(int index) const {
     const Port& port = all_[index];
-    const Dims dims = {port.batch_stride ? batches_ : 1, port.row_stride || port.kind == Port::weight ? port.rows : 1,
+    const Dims dims = {port.batch_stride ? batches_ : 1, port.row_stride || port.has_own_rows() ? port.rows : 1,
                        port.cols};
     // oneDNN wants the strides of packed axes even where their size is 1.
     const int64_t across = dims.cols > 1 ? port.col_stride : 1,
@@ -71,7 +78,7 @@ std::shared_ptr<const Steps> steps_for(const Call<N>& call, const Queue& queue, 
   static std::mutex mutex;
   static auto& known = *new std::list<Known>;  // never destroyed: the device's runtime may go first
 
-  call.check_absmax();
+  call.check_launches();
   const auto ports = call.ports_at(0);
   std::vector<int64_t> geometry = {call.batches()};
   for (const Port& each : ports) {

@@ -14,6 +14,11 @@ inline Value column_sums(const Value& x) {
   return matmul(expanded(steps, 1.0f, {1, 1, x.dims().rows}), {steps, x.wide(steps).transposed()});
 }
 
+inline Value outer_sum(const Value& left, const Value& right) {
+  Steps& steps = *left.steps();
+  return matmul({steps, left.wide(steps).transposed()}, {steps, right.wide(steps).transposed()});
+}
+
 inline Value weight_sums(const Value& w) { return matmul(expanded(*w.steps(), 1.0f, {1, 1, w.dims().cols}), w); }
 
 inline Value largest(const Value& x) {
