@@ -134,7 +134,8 @@ class Recorder:
 
 
 def _grad_mode() -> bool:
-    return "torch" not in sys.modules or bool(sys.modules["torch"].is_grad_enabled())
+    torch = sys.modules.get("torch")
+    return torch is None or bool(torch.is_grad_enabled())
 
 
 def _is_grad_mode(value: Any) -> bool:
