@@ -76,7 +76,7 @@ MUTANTS = {
         "mma.sync", "chain/kernel.cuh", "sync_cluster<Plan::cluster>();", "", "never initialised"
     ),
     "no block sync after a table is written": Mutant(
-        "tma", "chain/table.cuh", "Team::sync();", "", "nothing written there"
+        "tma", "epilogue/table.cuh", "Team::sync();", "", "nothing written there"
     ),
     "no block sync between batches": Mutant(
         "tma", "chain/kernel.cuh", "Block<32 * Plan::warps>::sync()", "", "races|arrivals"

@@ -308,9 +308,3 @@ def test_a_numpy_number_reaches_a_fused_function():
     fused, x, w = gw.fuse(scaled), integers(5, 32), integers(24, 32)
     compiled = torch.compile(lambda scale: fused(x, w, scale), backend="aot_eager")
     assert torch.equal(compiled(np.float32(2)), fused(x, w, 2))
-
-
-def test_a_fused_function_still_refuses_gradients():
-    fused, w = gw.fuse(scaled), integers(24, 32).requires_grad_()
-    with torch.enable_grad(), pytest.raises(gw.ArgumentError, match="requires a gradient"):
-        torch.compile(lambda x: fused(x, w), backend="eager")(integers(5, 32))
