@@ -21,7 +21,7 @@ def unrounded(fused, *args, **kwargs):
     flat = fused._signature.flatten(args, kwargs)
     trace, slots = fused._traces.find(fused._read(args, kwargs)), dict(enumerate(flat))
     returned = range(len(flat), len(flat) + len(trace.graph.outputs))
-    for graph, targets in trace.phases or [Phase(trace.graph, tuple(returned))]:
+    for graph, targets, _ in trace.phases or [Phase(trace.graph, tuple(returned))]:
         values = {}
         for node in ancestors(peeled(y).value for y in graph.outputs):
             inputs = [values[each] for each in node.inputs]

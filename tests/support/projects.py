@@ -59,7 +59,8 @@ class Library:
         archs = [f"-DGPU_ARCHS={compiled.plan.arch.removeprefix('sm_')}"] * (target == "cuda")
         built = build_parent(folder, {"export": f"it_{target}"}, "add_library(user SHARED user.c)", options=archs)
         self.compiled, self.c, self.on_gpu = compiled, ctypes.CDLL(str(built / "libuser.so")), target == "cuda"
-        self._function, self._options = compiled._function._function, compiled._function._options
+        fused = compiled._function  # the harness takes this object for it
+        self._function, self._options, self._signature = fused._function, fused._options, fused._signature
 
         header = (folder / "export" / "it_api.h").read_text()
         rank = int(re.search(r"strides\[(\d+)\]", header)[1])
@@ -76,9 +77,8 @@ class Library:
         self.c.it_last_error.restype = ctypes.c_char_p
 
     def args(self, *values, out):
-        program, args, sizes = self.compiled._function._signature, self.Args(), {}
-        flat = program.flatten(values, {})
-        named = dict(zip(map(str.lower, program.names(flat)), flat, strict=True))
+        args, sizes, flat = self.Args(), {}, self._signature.flatten(values, {})
+        named = dict(zip(map(str.lower, self._signature.names(flat)), flat, strict=True))
         named |= zip((name for name, (kind, _) in self.members.items() if kind == "it_output"), out, strict=True)
         for name, (kind, shape) in self.members.items():
             if kind == "float":

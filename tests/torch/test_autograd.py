@@ -2,6 +2,8 @@
 
 import copy
 import math
+import re
+from functools import reduce
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gemmweave as gw
+from gemmweave.api import training
+from gemmweave.transforms.saving import Saving
 
 X, A, B = [[1, 2], [3, -1]], [[1, 0], [1, 1]], [[2, 1]]
 DX, DA, DB = [[3, 1], [3, 1]], [[8, 2], [4, 1]], [[4, 5]]
@@ -95,6 +99,34 @@ def test_backward_twice(place):
     loss.backward(retain_graph=True)
     loss.backward()
     assert grads(*leaves) == times(2, DX, DA, DB)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_the_last_backward_pass_writes_over_what_was_saved(place, monkeypatch, batch):
+    monkeypatch.setattr(training.Step, "_fastest", lambda step, _: step._whole.saved(Saving.LAYERS))
+
+    def layers(x, *weights):
+        for each in weights:
+            x = gw.relu(x @ each.T)
+        return x
+
+    fused, generator = place.fuse(layers, arch="sm_80"), torch.Generator().manual_seed(0)
+    leaves = place.leaves(*(torch.randn(shape, generator=generator) for shape in [(*batch, 70, 16), *[(16, 16)] * 3]))
+    y = fused(*leaves)
+    result, dy = y.detach().clone(), torch.ones_like(y)
+    kept, again = (torch.autograd.grad(y, leaves, dy, retain_graph=True) for _ in range(2))
+    last = torch.autograd.grad(y, leaves, dy)
+    assert all(map(torch.equal, kept, again)) and all(map(torch.equal, kept, last)) and torch.equal(y, result)
+
+
+@pytest.mark.usefixtures("plans_only")
+def test_a_deep_backward_pass_needs_no_workspace_for_its_rows():
+    def layers(x, weights):
+        return reduce(lambda h, w: gw.relu(h) @ w.T, weights[1:], x @ weights[0].T)
+
+    x, weights = gw.Spec((1 << 19, 128), "fp16"), [gw.Spec((128, 128), "fp16")] * 5
+    text = gw.fuse(layers).compile(x, weights).explain(backward=True)
+    assert int(re.search(r"Backward: .* with (\d+) bytes of workspace", text)[1]) < x.nbytes / 10
 
 
 def test_a_strided_gradient_is_read_and_left_alone(place):

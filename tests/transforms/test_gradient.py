@@ -87,6 +87,12 @@ def test_a_later_call_may_broadcast_what_an_earlier_did_not(data, device):
         assert_same(dw, (wide(dy) * c).T @ wide(x))
 
 
+def test_one_of_the_largest_passes_its_gradient_to_its_own_column():
+    x, dy = np.array([[1, 7, 5, 3]], np.float16), np.ones((1, 2), np.float16)
+    (dx,) = gw.vjp(lambda x: gw.topk(x, 3).values[:, 1:], "x")(x, grad=dy)
+    assert dx.tolist() == [[0, 0, 1, 1]]
+
+
 def test_an_fp32_weight_gets_an_unrounded_gradient():
     x, dy = np.array([[2048], [1]], np.float16), np.ones((2, 1), np.float16)
     (dw,) = gw.vjp(lambda x, w: x @ w.to("fp16").T, "w")(x, np.ones((1, 1), np.float32), grad=dy)

@@ -144,10 +144,12 @@ class CompiledPhases(Compiled):
     def __init__(self, function: Any, values: Sequence[Value], lead: Array | None, caller: Caller, max_m: object):
         self._function, self._arguments, self._caller = function, list(map(described, values)), _frozen(caller)
         self._kernels, self._trace = function._kernels, function._traces.find(values, caller)
+        calls = list(function._phases_of(self._trace).calls(values))
         self._parts: list[tuple[Compiled, bool]] = [
-            (phase._compile(given, lead, None, max_m if follows_m else None), follows_m)
-            for phase, given, follows_m in function._phases_of(self._trace).calls(values)
+            (each.function._compile(each.values, lead, None, max_m if each.follows_m else None), each.follows_m)
+            for each in calls
         ]
+        self._chunks = [each.chunks for each in calls]
         self.tunings = []
 
     def __repr__(self) -> str:
@@ -174,7 +176,11 @@ class CompiledPhases(Compiled):
             f"{self._trace.graph.name} runs in {len(self._parts)} phases, with {len(self.plan.kernels)} kernels. "
             "Each temporary is an array that one phase writes and later ones read."
         )
-        return "\n\n".join([heading, *(part.explain() for part, _ in self._parts)])
+        parts = [
+            (f"In {count} chunks of the classes, of which this is the first: " if count > 1 else "") + part.explain()
+            for (part, _), count in zip(self._parts, self._chunks, strict=True)
+        ]
+        return "\n\n".join([heading, *parts])
 
     def tune(
         self,

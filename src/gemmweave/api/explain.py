@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gemmweave.api.arguments import Value
-from gemmweave.api.training import Step
+from gemmweave.api.training import Saved, Step
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.families import family_of
 from gemmweave.kernels.family import Description
@@ -47,7 +47,7 @@ def explain(variant: Variant, geometry: Geometry) -> str:
 
 
 def explain_step(step: Step, values: Sequence[Value]) -> str:
-    passes = step.passes(values)
+    passes = step.passes(values, Saved.SPENDS)
     (forward, inputs), results = passes[0], len(step.differentiable)
     saved = forward.function.outputs(*inputs)[results:]
     compiled = [each.function.compile(*given) for each, given in passes]

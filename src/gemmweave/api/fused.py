@@ -174,7 +174,8 @@ class Fused(Dispatcher):
         """What the cost model expects a call to take. Nothing is compiled."""
         trace = self._traces.find(values)
         if trace.phases:
-            return float(sum(part._clocks(given, lead) for part, given, _ in self._phases_of(trace).calls(values)))
+            calls = self._phases_of(trace).calls(values)
+            return float(sum(each.chunks * each.function._clocks(each.values, lead) for each in calls))
         _, graph, specs = self._traces.choose(values, trace)
         executable, geometry = self._kernels.prepare(graph, values, specs, lead)
         return partition(executable.problem(geometry)).clocks

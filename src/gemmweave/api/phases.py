@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gemmweave.api.arguments import Value, given_outs, out_names, read_outs
+from gemmweave.api.chunks import ChunkedPhase
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.trace import Trace
 from gemmweave.ir.graph import Graph
@@ -11,7 +12,7 @@ from gemmweave.ir.nodes import Weight
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
 from gemmweave.runtime.aliasing import check_apart
-from gemmweave.runtime.arrays import Array
+from gemmweave.runtime.arrays import Array, Library
 from gemmweave.runtime.libraries import library_of
 
 
@@ -19,9 +20,28 @@ class _Phase(NamedTuple):
     function: Any
     reads: tuple[int | None, ...]  # for each slot up to the last that it reads: that slot, or None
     targets: tuple[int, ...]
+    chunked: ChunkedPhase | None
 
     def inputs(self, slots: Mapping[int, Any]) -> list[Any]:
         return [None if slot is None else slots[slot] for slot in self.reads]
+
+    def chunk_count(self, inputs: Sequence[Any], library: Library | None) -> int:
+        return len(self.chunked.chunks(inputs)) if self.chunked and (not library or library.has_views) else 1
+
+    def run(self, inputs: Sequence[Any], given: Mapping[int, Any], library: Library, like: Any) -> Sequence[Any]:
+        """The results, in the given arrays where their slots have one."""
+
+        def array_for(slot: int) -> Any:
+            if slot in given:
+                return given[slot]
+            spec = self.function.outputs(*inputs)[self.targets.index(slot)]
+            return library.empty(spec, like, *spec.shape)
+
+        if self.chunked and self.chunk_count(inputs, library) > 1:
+            return self.chunked.run(inputs, array_for)
+        out = None if given.keys().isdisjoint(self.targets) else list(map(array_for, self.targets))
+        results: Sequence[Any] = self.function(*inputs, out=out)
+        return results
 
 
 class Call(NamedTuple):
@@ -30,18 +50,21 @@ class Call(NamedTuple):
     function: Any
     values: list[Value]
     follows_m: bool  # it has rows that change with a call's, as a phase that makes a weight has not
+    chunks: int = 1  # if there are several, this is the call for the first
 
 
 class Phases:
     def __init__(self, trace: Trace, options: Options, fused: Callable[[Trace, Options], Any]) -> None:
         self._graph, self._phases = trace.graph, list[_Phase]()
-        for (graph, targets), pins in zip(trace.phases, _pins(trace, options.plan), strict=True):
+        for phase, pins in zip(trace.phases, _pins(trace, options.plan), strict=True):
+            graph, own = phase.graph, options.changed(plan=pins)
             reads = tuple(slot if slot in graph.slots_read else None for slot in range(max(graph.slots_read) + 1))
-            self._phases.append(_Phase(fused(Trace(graph), options.changed(plan=pins)), reads, targets))
+            chunked = ChunkedPhase(phase, own, fused) if phase.chunks else None
+            self._phases.append(_Phase(fused(Trace(graph), own), reads, phase.targets, chunked))
         first = min(slot for phase in self._phases for slot in phase.targets)
         self._returned = range(first, first + len(trace.graph.outputs))
         self._lead = trace.graph.arguments[0].index
-        self._writes_last = self._phases[-1].targets == tuple(self._returned)
+        self._writes_last = self._phases[-1].targets == tuple(self._returned) and not self._phases[-1].chunked
 
     @property
     def functions(self) -> list[Any]:
@@ -57,13 +80,7 @@ class Phases:
         if given and not self._writes_last:
             self.check([self._read(each) for each in arguments], outs)
         for phase in self._phases:
-            function, targets, inputs, out = phase.function, phase.targets, phase.inputs(slots), None
-            if not given.keys().isdisjoint(targets):
-                out = [given.get(slot) for slot in targets]
-                if not given.keys() >= set(targets):
-                    new = (library.empty(spec, like, *spec.shape) for spec in function.outputs(*inputs))
-                    out = [given.get(slot, array) for slot, array in zip(targets, new, strict=True)]
-            slots.update(zip(targets, function(*inputs, out=out), strict=True))
+            slots.update(zip(phase.targets, phase.run(phase.inputs(slots), given, library, like), strict=True))
         return tuple(slots[slot] for slot in self._returned)
 
     def check(self, values: Sequence[Any], out: Any) -> None:
@@ -84,7 +101,12 @@ class Phases:
         weights = {load.argument.index for graph in graphs for load in graph.loads if isinstance(load, Weight)}
         for phase, graph in zip(self._phases, graphs, strict=True):
             follows_m = bool(graph.row_axes) and weights.isdisjoint(phase.targets)
-            yield Call(phase.function, phase.inputs(slots), follows_m)
+            inputs, lead = phase.inputs(slots), values[self._lead]
+            count = phase.chunk_count(inputs, lead.library if isinstance(lead, Array) else None)
+            if phase.chunked and count > 1:
+                yield Call(*phase.chunked.first_call(inputs, [slots[slot] for slot in phase.targets]), False, count)
+            else:
+                yield Call(phase.function, inputs, follows_m)
 
     def _choose(self, values: Sequence[Value]) -> tuple[dict[int, Any], list[Graph]]:
         """What each slot holds, with a Spec for an array that a phase makes, and each phase's lowered graph."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from enum import Enum
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -23,6 +24,14 @@ USUAL_ROWS = 1 << 16  # what to save is decided for this many, so that it does n
 WORTH_THE_MEMORY = 1.05  # what saving the layers must gain
 
 Flags = tuple[bool, ...]
+
+
+class Saved(Enum):
+    """What a backward pass does with the arrays that the forward pass saved."""
+
+    IGNORES = "ignores"  # it reads only arguments and gradients, and so has a gradient itself
+    KEEPS = "keeps"
+    SPENDS = "spends"  # it may write over them
 
 
 class Pass(NamedTuple):
@@ -65,7 +74,7 @@ class Step:
         self.wanted, self.differentiable = wanted, self._whole.differentiable
         self._saved = self._fastest(values)
         self.forward = self._forward(self._saved)
-        self.backward: Callable[[Flags, tuple[int, ...], bool], Pass | None] = cache(self._backward_for)
+        self.backward: Callable[[Flags, tuple[int, ...], Saved], Pass | None] = cache(self._backward_for)
 
     @cached_property
     def needed_later(self) -> list[int]:
@@ -73,20 +82,24 @@ class Step:
         graphs = (self._whole.backward(saved, self.differentiable, self.wanted)[0] for saved in (self._saved, []))
         return sorted({slot for graph in graphs for slot in graph.slots_read if slot < self.count})
 
-    def passes(self, values: Sequence[Value]) -> list[tuple[Pass, list[Value]]]:
+    def passes(self, values: Sequence[Value], use: Saved) -> list[tuple[Pass, list[Value]]]:
         """Both passes of a step in which every result has a gradient, each with Specs for its inputs."""
-        return self._passes(self.forward, self.backward(self.differentiable, self.wanted, True), values)
+        return self._passes(self.forward, self.backward(self.differentiable, self.wanted, use), values)
 
-    def _backward_for(self, given: Flags, wanted: tuple[int, ...], from_saved: bool) -> Pass | None:
-        """Unless it is `from_saved`, the pass reads only arguments and gradients, and so has a gradient itself."""
-        return self._backward(self._saved if from_saved else [], given, wanted)
+    def _backward_for(self, given: Flags, wanted: tuple[int, ...], use: Saved) -> Pass | None:
+        own = (index for index, place in enumerate(self.forward.targets) if place >= len(given))  # and not a result
+        spent = frozenset(self.count + len(given) + index for index in own if use is Saved.SPENDS)
+        return self._backward([] if use is Saved.IGNORES else self._saved, given, wanted, spent)
 
     def _forward(self, saved: Sequence[Node]) -> Pass:
         graph, places = self._whole.forward(saved)
         return self._pass(graph, self.count, places, keeps_pins=not saved)
 
-    def _backward(self, saved: Sequence[Node], given: Flags, wanted: tuple[int, ...]) -> Pass | None:
+    def _backward(
+        self, saved: Sequence[Node], given: Flags, wanted: tuple[int, ...], spent: frozenset[int] = frozenset()
+    ) -> Pass | None:
         graph, arguments = self._whole.backward(saved, given, wanted)
+        graph = replace(graph, spent=spent)
         return self._pass(graph, self.count + len(given) + len(saved), arguments) if arguments else None
 
     def _pass(self, graph: Graph, slot_count: int, targets: Sequence[int], keeps_pins: bool = False) -> Pass:

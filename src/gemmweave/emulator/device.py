@@ -60,7 +60,8 @@ class Emulator(Device):
             for index, port in enumerate(geometry.graph.ports):
                 if not isinstance(port, Scalar):
                     (data, *strides), shape = call.ports[index], (call.batches, *geometry.extent(port))
-                    self._allow(*span(data, shape, tuple(strides), port.dtype.size), writable=isinstance(port, Output))
+                    writable = isinstance(port, Output) or port.argument.index in geometry.graph.spent
+                    self._allow(*span(data, shape, tuple(strides), port.dtype.size), writable=writable)
             if call.workspace_bytes:
                 ctypes.memset(call.workspace, 0xFF, call.workspace_bytes)
                 self._allow(call.workspace, call.workspace + call.workspace_bytes, writable=True)

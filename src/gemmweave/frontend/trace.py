@@ -53,10 +53,12 @@ class Trace:
     is_gradient: bool = False  # then it serves no call in which a run-time size is 1, and so might broadcast
 
     @classmethod
-    def of(cls, graph: Graph, argument_count: int, *, is_gradient: bool = False, **fields: Any) -> Self:
+    def of(
+        cls, graph: Graph, argument_count: int, *, is_gradient: bool = False, is_chunk: bool = False, **fields: Any
+    ) -> Self:
         """The trace of a graph that is not yet split into phases."""
-        phases, fields = phases_of(graph, argument_count, is_gradient), {"written": graph} | fields
-        if len(phases) == 1:
+        phases, fields = phases_of(graph, argument_count, is_gradient, is_chunk), {"written": graph} | fields
+        if len(phases) == 1 and not phases[0].chunks:
             return cls(phases[0].graph, is_gradient=is_gradient, **fields)
         return cls(graph, phases=phases, is_gradient=is_gradient, **fields)
 

@@ -173,6 +173,11 @@ def largest(k: int, *, ids: bool) -> CompositeOp:
     )
 
 
+def ids_of(values: Composite) -> Composite:
+    """The columns that some of the k largest come from. A slice of them is narrower than k."""
+    return Composite(largest(values.op.words // 2, ids=True), values.operands)
+
+
 # Reductions of rows that a kernel holds whole, and softmax.
 
 

@@ -95,6 +95,8 @@ class Graph:
     outputs: tuple[Output, ...]
     returns_tuple: bool = True
     inspected: tuple[Argument, ...] = ()  # those whose shape the function read, and may never load
+    # The slots of arrays that nobody reads after the call, which has new outputs. Intermediates may lie in both.
+    spent: frozenset[int] = frozenset()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from gemmweave.ir.graph import Graph, Port
+from gemmweave.ir.graph import Graph, Output, Port
 from gemmweave.kernels.codegen.parameters import Location
 from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.kernels.families import generate
 from gemmweave.kernels.planning.plan import KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
-from gemmweave.partition.segment import Intermediate, Segment, output_holding
+from gemmweave.partition.segment import Intermediate, Segment, spare_ports
 from gemmweave.partition.steps import steps_of
 
 
@@ -50,10 +50,10 @@ class Plan:
         return tuple(generate(each, placement=self) for each in self.kernels)
 
     def locate(self, graph: Graph, port: Port) -> Location:
-        origin = graph.origins.get(port, port) if isinstance(graph, Segment) else port
-        if isinstance(origin, Intermediate):
+        origin = _origin(graph, port)
+        if isinstance(origin, Intermediate) and origin not in self._lodged:
             return Location(self._intermediates[origin], origin.pitch_bytes)
-        return Location(self.problem.graph.ports.index(origin))
+        return Location(self.problem.graph.ports.index(self._lodged.get(origin, origin)))
 
     @cached_property
     def intermediate_bytes(self) -> int:
@@ -78,20 +78,46 @@ class Plan:
         return self.intermediate_bytes * rows * batches + max(scratch)
 
     @cached_property
+    def _lives(self) -> Mapping[Port | Intermediate, range]:
+        """The segments from the first to the last that reads or writes each array."""
+        lives: dict[Port | Intermediate, range] = {}
+        for index, graph in enumerate(main.problem.graph for main in self.main_kernels):
+            for each in (_origin(graph, port) for port in graph.ports):
+                lives[each] = range(lives[each].start if each in lives else index, index + 1)
+        return lives
+
+    @cached_property
+    def _lodged(self) -> Mapping[Port | Intermediate, Port]:
+        """The intermediates that lie in a spent argument after its last use, or in an output before its first."""
+        lives, lodged = self._lives, dict[Port | Intermediate, Port]()
+        free = {
+            port: range(lives[port].start) if isinstance(port, Output) else range(lives[port].stop, len(self.steps))
+            for port in spare_ports(self.problem)
+        }
+        for each, life in lives.items():
+            hosts = (port for port, span in free.items() if life.start in span and life[-1] in span)
+            if isinstance(each, Intermediate) and (host := next(filter(each.fits_in, hosts), None)):
+                lodged[each], free[host] = host, range(life.stop, free[host].stop)
+        return lodged
+
+    @cached_property
     def _intermediates(self) -> Mapping[Intermediate, int]:
-        """Where each intermediate starts within a row's bytes: at the first place that no live one has."""
-        whole, starts = steps_of(self.problem.graph), dict[Intermediate, int]()
-        for steps in self.steps:
-            live = [each for each in starts if whole.last_uses[each.value] >= steps.start]
-            for value, last_use in whole.last_uses.items():
-                if whole.homes[value] in steps and last_use >= steps.stop and not output_holding(self.problem, value):
-                    new, start = Intermediate(value), 0
-                    for other in sorted(live, key=starts.__getitem__):
-                        if start + new.pitch_bytes > starts[other]:
-                            start = starts[other] + other.pitch_bytes
-                    starts[new] = start
-                    live.append(new)
+        """Where each of the others starts within a row's bytes: at the first place that no live one has."""
+        starts: dict[Intermediate, int] = {}
+        for new, life in self._lives.items():
+            if isinstance(new, Intermediate) and new not in self._lodged:
+                start = 0
+                for other in sorted(
+                    (each for each in starts if life.start in self._lives[each]), key=starts.__getitem__
+                ):
+                    if start + new.pitch_bytes > starts[other]:
+                        start = starts[other] + other.pitch_bytes
+                starts[new] = start
         return starts
+
+
+def _origin(graph: Graph, port: Port) -> Port | Intermediate:
+    return graph.origins.get(port, port) if isinstance(graph, Segment) else port
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,5 +1,6 @@
 """Some consecutive steps of a program, as a graph of their own for one kernel to compute."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 from gemmweave.ir.dtypes import DType
 from gemmweave.ir.graph import Graph, Output, Port
 from gemmweave.ir.nodes import Argument, Cast, Load, Node
-from gemmweave.ir.shapes import Dim
+from gemmweave.ir.shapes import Dim, SymbolicShape
 from gemmweave.ir.views import View
 from gemmweave.kernels.planning.problem import PADDED, Layout, Problem
 from gemmweave.kernels.planning.tiles import pitch_bytes
@@ -29,6 +30,10 @@ class Intermediate(NamedTuple):
     @property
     def pitch_bytes(self) -> int:
         return pitch_bytes(self.value)
+
+    def fits_in(self, port: Load | Output) -> bool:
+        """Kernels may write an intermediate's padding, so it must have none."""
+        return port.dtype is self.dtype and port.cols == self.value.width == self.pitch_bytes / self.dtype.size
 
     def load(self, name: str) -> Load:
         """How a later kernel reads it: it has all the batches and rows of the call."""
@@ -79,6 +84,22 @@ def output_holding(problem: Problem, value: Node) -> Output | None:
     homes = steps_of(problem.graph).homes
     same = (y for y in problem.graph.outputs if y.value is value.value and y.dtype is value.dtype)
     return next((y for y in same if homes[y] == homes[value] and problem.is_contiguous(y, 16)), None)
+
+
+def spare_ports(problem: Problem) -> list[Load | Output]:
+    """The arrays that can stand in for the workspace while they are idle. Each has all of the call's rows."""
+    graph = problem.graph
+    if not graph.spent:
+        return []
+    readers = Counter(load.argument.index for load in graph.loads)
+    spent = (each for each in graph.loads if each.argument.index in graph.spent and readers[each.argument.index] == 1)
+    shapes: dict[Load | Output, SymbolicShape] = {
+        each: each.shape for each in spent if each.by_row and not each.view.expands
+    }
+    shapes |= {y: y.value.shape for y in graph.outputs if y.is_plain and not y.transposed}
+    rank = max(len(node.shape) for node in graph.nodes)
+    whole = (port for port, shape in shapes.items() if len(shape) == rank and 1 not in shape)
+    return [port for port in whole if problem.is_contiguous(port, 16)]
 
 
 def _layout(problem: Problem, origin: Port | Intermediate) -> Layout:

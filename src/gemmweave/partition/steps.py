@@ -85,8 +85,10 @@ def may_overwrite(graph: Graph, output: Output, operand: Load) -> bool:
 
     It may if each element is read before its own place is written, however the program is cut.
     """
-    if graph.outer_sums:  # which may read any operand last
-        return False
+    if graph.outer_sums:  # any other use may come last
+        uses = [*(y.value for y in graph.outputs if y is not output), *graph.matmuls]
+        uses += [node for node in graph.nodes if isinstance(node, Composite | Concat)]
+        return output.is_plain and output.merged is None and operand not in ancestors(uses)
     levels, homes = levels_of(graph), steps_of(graph).homes
     writer = next(index for index, level in enumerate(levels) if output in level.outputs)
     is_multiplied = any(matmul.left is operand for level in levels[writer:] for matmul in level.matmuls)

@@ -71,6 +71,7 @@ class Library(ABC):
 
     name: str
     dialect = "numpy"  # whose methods its arrays have, where PyTorch's differ
+    has_views = False  # whether a slice of an array can be written to, and lies in the array's own memory
     guards: tuple[Guard, ...] = ()  # they hold while it computes eagerly. While one fails, calls go through Python
     training_guards: tuple[Guard, ...] = ()  # they hold while its autograd is on
     finish: Callable[[Any], None] | None = None  # called with `like` once a call's kernels are under way

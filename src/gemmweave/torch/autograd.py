@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from gemmweave.api.training import Step
+from gemmweave.api.training import Saved, Step
 
 
 class _Fused(torch.autograd.Function):  # type: ignore[misc]
@@ -31,7 +31,9 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
         step, tensors, kept = context.step, context.saved_tensors, context.kept
         creates_graph = torch.is_grad_enabled()
         wanted = _asked_for(context) if creates_graph else step.wanted
-        backward = step.backward(tuple(each is not None for each in given), wanted, not creates_graph)
+        is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        use = Saved.IGNORES if creates_graph else Saved.KEEPS if is_retained else Saved.SPENDS
+        backward = step.backward(tuple(each is not None for each in given), wanted, use)
         slots = context.numbers | dict(zip(kept, tensors, strict=False))
         slots.update(enumerate([*map(packed, given), *tensors[len(kept) :]], step.count))
         found = dict(zip(backward.targets, backward(slots), strict=True)) if backward else {}

@@ -15,7 +15,7 @@ import torch
 from gemmweave.api.arguments import read_arguments
 from gemmweave.api.fused import Fused, TracedFunction
 from gemmweave.api.traces import Choice, FixedTrace
-from gemmweave.api.training import Step
+from gemmweave.api.training import Saved, Step
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.integers import SMALL_INTEGERS
 from gemmweave.frontend.recorder import Caller
@@ -117,7 +117,7 @@ def _register(function: Fused, trace: Trace, values: Sequence[Any], kinds: Seque
 
 def _register_step(step: Step, values: Sequence[Any], kinds: Sequence[str]) -> str:
     """Both passes are made known at once, since PyTorch's caches may never ask for the backward one."""
-    (forward, inputs), (backward, later_inputs) = step.passes(values)
+    (forward, inputs), (backward, later_inputs) = step.passes(values, Saved.KEEPS)
     first = _register(forward.function, forward.function.trace, inputs, kinds)
     later = [UNUSED if slot is None else kinds[slot] if slot < step.count else ARRAY for slot in backward.reads]
     second = _register(backward.function, backward.function.trace, later_inputs, later)

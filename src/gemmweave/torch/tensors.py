@@ -48,6 +48,7 @@ class PyTorch(Library):
         Guard(Access.ITEM, vars(_python_dispatch), "_is_in_torch_dispatch_mode", False, False, "a mode"),
         Guard(Access.CALL, torch._C._len_torch_dispatch_stack, (), 0, True, "a mode"),
     )
+    has_views = True
     guards = (
         *_no_mode,
         Guard(Access.CALL, torch._C._is_tracing, (), False, False, "torch.jit.trace"),

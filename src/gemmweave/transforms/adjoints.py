@@ -241,9 +241,10 @@ def _joined(row: Sequence[_Block], axis: int, size: int) -> _Block:
         return row[0]
     last = len(row[0].spans) - 1
     values = [_swapped(each.value, axis, last) for each in row]
-    parts = []
+    line = with_rank(_resized(expanded(ZERO, row[0].value), axis, 1), last + 1)
+    zeros, parts = _swapped(line, axis, last), []
     for value, (before, after) in zip_longest(values, pairwise([range(0), *spans, range(size, size)])):
         if gap := after.start - before.stop:
-            parts.append(with_rows_of(_beside(ZERO, Iota(gap)), values[0]))
+            parts.append(_beside(zeros, Iota(gap)))
         parts += [value] if value else []
     return _Block(_swapped(Concat(tuple(parts)), axis, last), _whole_along(row[0], axis))

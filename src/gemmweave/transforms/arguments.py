@@ -1,6 +1,6 @@
 """Transforms that change how a graph takes its arguments."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from gemmweave.ir.dtypes import FP32, DType
@@ -23,8 +23,11 @@ def specializing(axes: Collection[ArgumentAxis], shapes: Shapes) -> Rule:
 
 
 def _fixed(argument: Argument, axes: Collection[ArgumentAxis], shapes: Shapes) -> Argument:
-    index, sizes = argument.index, enumerate(argument.shape)
-    return replace(argument, shape=tuple(shapes[index][at] if (index, at) in axes else size for at, size in sizes))
+    return resized(argument, {axis: shapes[index][axis] for index, axis in axes if index == argument.index})
+
+
+def resized(argument: Argument, sizes: Mapping[int, int]) -> Argument:
+    return replace(argument, shape=tuple(sizes.get(axis, size) for axis, size in enumerate(argument.shape)))
 
 
 def array_at(slot: int, name: str, dtype: DType, like: SymbolicShape) -> Load:

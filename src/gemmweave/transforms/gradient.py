@@ -338,7 +338,7 @@ def _composite(node: Composite, gradient: Node, needed: Collection[Node]) -> _Gi
         if node.inputs[1] in needed:  # eps
             yield node.inputs[1], summed_to((g * y * scale * scale * -0.5).node, node, ())
     else:  # the k largest
-        ids, place = Composite(composites.largest(node.width, ids=True), node.operands), Iota(node.rows.width)
+        ids, place = composites.ids_of(node), Iota(node.rows.width)
         chosen = ([Expression(columns(each, range(k, k + 1))) for each in (ids, g.node)] for k in range(node.width))
         result = Expression(added([ops.where(ops.equal(Expression(place), id), own, 0).node for id, own in chosen]))
     yield node.rows, result.node

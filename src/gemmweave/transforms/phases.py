@@ -36,6 +36,7 @@ from gemmweave.ir.nodes import (
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.transforms.arguments import array_at
+from gemmweave.transforms.chunks import Chunks, Loop, axis_in_array, is_read_in_place, loop_from, probabilities_among
 from gemmweave.transforms.concat import without_concat
 from gemmweave.transforms.lower import is_tiled, peeled
 from gemmweave.transforms.marks import unmarked
@@ -47,22 +48,27 @@ from gemmweave.transforms.views import settled, without_view
 class Phase(NamedTuple):
     graph: Graph  # its arguments are numbered by their slots
     targets: tuple[int, ...]  # the slot of each of its outputs
+    chunks: Chunks | None = None  # if it can run over a part of a vocabulary at a time
 
 
-def phases_of(graph: Graph, argument_count: int, is_gradient: bool = False) -> tuple[Phase, ...]:
+def phases_of(
+    graph: Graph, argument_count: int, is_gradient: bool = False, is_chunk: bool = False
+) -> tuple[Phase, ...]:
     """In a gradient's graph no run-time size is 1, so sizes that meet are equal. Its results often differ in rows."""
     graph = rewrite(graph, unmarked)
-    jobs = _Jobs(graph, argument_count, is_gradient)
+    probabilities = probabilities_among(graph.nodes) if is_gradient and not is_chunk else []
+    jobs = _Jobs(graph, argument_count, is_gradient, probabilities)
     slots = jobs.returned
     has_one_m = len(jobs.outputs) == len(slots) and not (is_gradient or _may_differ_in_rows(graph))
     batches = [list(slots)] if has_one_m else jobs.scheduled()
-    if len(batches) == 1:
+    if len(batches) == 1 and not jobs.chunks:
         return (Phase(replace(graph, outputs=tuple(jobs.outputs[slot] for slot in slots)), tuple(slots)),)
     phases = []
     for index, batch in enumerate(batches):
         own = Graph(f"{graph.name}_phase{index}", tuple(jobs.outputs[slot] for slot in batch))
         # A phase that only writes constants still needs an array, to tell it the library and the device.
-        phases.append(Phase(own if own.loads else replace(own, inspected=graph.arguments[:1]), tuple(batch)))
+        own = own if own.loads else replace(own, inspected=graph.arguments[:1])
+        phases.append(Phase(own, tuple(batch), jobs.chunks.get(batch[0])))
     return tuple(phases)
 
 
@@ -80,33 +86,64 @@ def _may_differ_in_rows(graph: Graph) -> bool:
 class _Jobs:
     """What to write to each slot: a value that needs nothing but arguments and other slots."""
 
-    def __init__(self, graph: Graph, argument_count: int, is_gradient: bool) -> None:
+    def __init__(self, graph: Graph, argument_count: int, is_gradient: bool, probabilities: Sequence[Node]) -> None:
         self._equal = EqualSizes(graph.nodes) if is_gradient else None
         self._loads: dict[Node, Load] = {}  # of the values that have a temporary array
+        self._slots: dict[Node, int] = {}  # in a gradient's graph, of the values that are written anyway
         self.returned = range(argument_count, argument_count + len(graph.outputs))
         self.outputs: dict[int, Output] = {}
+        self.chunks: dict[int, Chunks] = {}  # of the slots that a loop writes
         self._waiting = list(enumerate(graph.outputs, argument_count))
+        for each in probabilities:
+            if loop := loop_from(each, [output.value for _, output in self._waiting]):
+                self._set_apart(loop)
         while self._waiting:
             slot, output = self._waiting.pop()
-            self.outputs[slot] = self._prepared(output)
+            self.outputs[slot] = self._prepared(slot, output)
 
-    def _prepared(self, output: Output) -> Output:
+    def _set_apart(self, loop: Loop) -> None:
+        """Makes a job of each of the loop's results, on arrays alone. The other jobs then read those."""
+        given, axes = dict[Node, Node](), dict[int, int]()
+        for operand, axis in loop.operands.items():
+            load = given[operand] = operand if is_read_in_place(operand, axis) else self._temporary(operand, ())
+            assert isinstance(load, Load)
+            axes |= {load.argument.index: axis_in_array(load, axis)} if axis else {}
+        inside, chunks = rewrite_nodes(loop.results, without_view, given), Chunks(loop.classes, axes)
+        for result, axis in loop.results.items():
+            # A sum must stay fp32 until its last chunk. Any other result may go straight into what is returned.
+            uses = [job for job in self._waiting if result in ancestors([job[1].value])]
+            if not (axis and len(uses) == 1 and _only_rounds(uses[0][1], result)):
+                self._temporary(result, ())
+                uses = self._waiting[-1:]
+            slot, output = uses[0]
+            self._waiting.remove(uses[0])
+            self.outputs[slot], self.chunks[slot] = replace(output, value=inside[result]), chunks
+            axes |= {slot: axis % len(result.shape)} if axis else {}
+        arrays = {each: self._loads[each] for each in loop.results if each in self._loads}
+        new = rewrite_nodes((output.value for _, output in self._waiting), given=arrays)
+        self._waiting = [(slot, replace(output, value=new[output.value])) for slot, output in self._waiting]
+
+    def _prepared(self, slot: int, output: Output) -> Output:
         given: dict[Node, Node] = {}
         while True:
             output = replace(output, value=settled(rewrite_nodes([output.value], _simplified, given)[output.value]))
-            given = {each: self._temporary(each, self.outputs) for each in _needing_arrays(output)}
+            value, needed = output.value, list(_needing_arrays(output))
+            if self._equal and output.dtype is value.dtype:
+                self._slots.setdefault(value, slot)
+            if isinstance(value, Merge) and value.value in self._slots and _is_whole(value.value):
+                needed = [value.value]  # a copy of a row's sum costs less than a second sum
+            given = {each: self._temporary(each, self.outputs) for each in needed}
             if not given:
                 return output
 
     def _temporary(self, value: Node, written: Collection[int]) -> Load:
         """In a gradient's graph an output serves, such as a weight that is saved, if it is among the `written`."""
         if value not in self._loads:
-            outputs = ((slot, self.outputs[slot]) for slot in written if self._equal)
-            slot = next((slot for slot, each in outputs if each.value is value and each.dtype is value.dtype), None)
-            if slot is None:
+            slot, name = self._slots.get(value), f"temporary{len(self._loads)}"
+            if slot is None or slot not in written:
                 slot = self.returned.stop + len(self._loads)
-                self._waiting.append((slot, Output(value, value.dtype, name=f"temporary{len(self._loads)}")))
-            self._loads[value] = array_at(slot, f"temporary{len(self._loads)}", value.dtype, value.shape)
+                self._waiting.append((slot, Output(value, value.dtype, name=name)))
+            self._loads[value] = array_at(slot, name, value.dtype, value.shape)
             if self._equal:
                 self._equal.tie(self._loads[value].shape, value.shape)
         return self._loads[value]
@@ -140,6 +177,8 @@ class _Jobs:
 
     def _go_together(self, *slots: int) -> bool:
         """Whether two jobs are sure to have the same rows, and gain by one phase."""
+        if not self.chunks.keys().isdisjoint(slots):
+            return self.chunks.get(slots[0]) is self.chunks.get(slots[1])
         first, second = (peeled(self.outputs[slot]).source for slot in slots)
         if isinstance(first, Concat) or isinstance(second, Concat):
             return False
@@ -158,6 +197,8 @@ class _Jobs:
         )
 
     def _hand_on(self, group: list[int], later: Sequence[int]) -> None:
+        if group[0] in self.chunks:
+            return
         multiplied: set[Node] = set()
         nodes = self._graph(group).nodes
         again = logits_among(nodes) if self._equal else set()
@@ -165,7 +206,7 @@ class _Jobs:
             if isinstance(node, Contract) or multiplied.intersection(node.inputs):
                 multiplied.add(node)
         multiplied -= {node for node in multiplied if node.dtype is UINT8}
-        for slot in later:
+        for slot in (each for each in later if each not in self.chunks):
             output = self.outputs[slot]
             shared = [node for node in ancestors([output.value], multiplied.__contains__) if node in multiplied]
             given = {each: self._temporary(each, group) for each in shared}
@@ -178,8 +219,14 @@ class _Jobs:
 def logits_among(nodes: Sequence[Node]) -> set[Node]:
     """The values between a matmul and the logsumexp of its wide rows. They are too large to keep, so are made again."""
     sums = (node for node in nodes if isinstance(node, Reduce) and node.monoid is LOGSUMEXP and is_tiled(node))
-    behind = ancestors((each.value for each in sums), stop=lambda node: not isinstance(node, Apply | Cast))
-    return {node for node in behind if isinstance(node, Apply | Cast | Contract) and node.shape[-1:] != (1,)}
+    between = Apply | Cast | Merge | Viewed
+    behind = ancestors((each.value for each in sums), stop=lambda node: not isinstance(node, between))
+    return {node for node in behind if isinstance(node, between | Contract) and node.shape[-1:] != (1,)}
+
+
+def _only_rounds(output: Output, value: Node) -> bool:
+    stored = peeled(output)
+    return stored.value is value and not stored.transposed and stored.merged is None
 
 
 def _simplified(node: Node) -> Node | None:

@@ -64,7 +64,7 @@ class Differentiated:
     def _worth_saving(self, nodes: Sequence[Node], saving: Saving) -> set[Node]:
         matmuls = self.graph.matmuls
         weights = (each.right.value if isinstance(each.right, Transpose) else each.right for each in matmuls)
-        worthy = {each for each in weights if isinstance(each, Cast)} | set(filter(_takes_a_phase, self.graph.nodes))
+        worthy = {each for each in weights if isinstance(each, Cast)} | set(filter(_takes_a_phase, nodes))
         if saving is Saving.SMALL:
             return worthy
         multiplied: set[Node] = set()
@@ -76,7 +76,8 @@ class Differentiated:
         # Where two matmuls meet, as in a residual stream, one array stands for both.
         joins = (node for node in multiplied if isinstance(node, Apply) and _joins(node, multiplied))
         large.update(joins, (node for node in multiplied if isinstance(node, Contract) or _is_rounded(node)))
-        return worthy | (large - logits_among(self.graph.nodes))
+        widths = {each.width for each in logits_among(nodes)}
+        return worthy | {each for each in large if each.shape[-1] not in widths}
 
     def forward(self, saved: Sequence[Node]) -> tuple[Graph, list[int]]:
         """The graph that returns these values too, and each one's place among its outputs. A result may serve."""

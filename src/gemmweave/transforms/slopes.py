@@ -73,7 +73,9 @@ def _mish(x: Any) -> Any:
 
 def _softplus(y: Any, x: Any, beta: Any, threshold: Any) -> Any:
     is_linear, slope = x * beta > threshold, sigmoid(x * beta)
-    return where(is_linear, 1, slope), Gate(is_linear, (x * slope - y) / beta, inverted=True), None
+    is_one_there = isinstance(threshold.node, Constant) and threshold.node.value >= 18  # a sigmoid, in fp32
+    of_beta = Gate(is_linear, (x * slope - y) / beta, inverted=True)
+    return slope if is_one_there else where(is_linear, 1, slope), of_beta, None
 
 
 def _larger(a: Any, b: Any) -> Gate:

@@ -33,6 +33,7 @@ def _empty(module: Any, shape: Shape, spec: Spec) -> Any:
 
 class NumPy(Library):
     name = "NumPy"
+    has_views = True
 
     def read(self, value: Any, name: str) -> Array:
         if hasattr(value, "mask"):
@@ -48,6 +49,7 @@ class NumPy(Library):
 
 class CuPy(Library):
     name = "CuPy"
+    has_views = True
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
