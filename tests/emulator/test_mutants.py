@@ -104,13 +104,13 @@ MUTANTS = {
     ),
     "a slot that is never freed": Mutant("ring", "chain/layer.cuh", "walk.ring.release();", "", "deadlock"),
     "no meeting before an outer sum": Mutant(
-        "backward", "backward/kernel.cuh", "if constexpr (!Plan::meets_first) Warpgroup::sync();", "", RACE
+        "backward", "backward/kernel.cuh", "if constexpr (!Plan::meets_first) walk.meet();", "", RACE
     ),
     "no meeting before a tile's memory is reused": Mutant(
-        "backward", "backward/kernel.cuh", "(sums.settle(), ...); Warpgroup::sync();", "(sums.settle(), ...);", RACE
+        "backward", "backward/kernel.cuh", "(sums.settle(), ...); walk.meet();", "(sums.settle(), ...);", RACE
     ),
     "no proxy fence after a level": Mutant(
-        "backward", "backward/kernel.cuh", "ptx::fence_async_proxy(); // wgmma", "// wgmma", "proxy fence"
+        "backward", "backward/tiles.cuh", "ptx::fence_async_proxy();", "", "proxy fence"
     ),
     "a barrier count too low": Mutant(
         "mma.sync",

@@ -46,7 +46,8 @@ struct Warpgroup {
   static constexpr int size = 128;
   static GW_DEVICE int rank() { return ptx::thread_index() & 127; }
   static GW_DEVICE bool leads() { return warp_index() % 4 == 0 && ptx::elect(); }
-  static GW_DEVICE void sync() { ptx::sync_threads(2 + warp_index() / 4, size); }
+  static GW_DEVICE int barrier() { return 2 + warp_index() / 4; }
+  static GW_DEVICE void sync() { ptx::sync_threads(barrier(), size); }
 };
 
 // A block's first Threads threads.

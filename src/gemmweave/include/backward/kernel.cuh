@@ -34,37 +34,36 @@ GW_DEVICE void start_product(Accumulators& acc, Ready<Left> left, Ready<Weight> 
 template <class Plan, class Products, class OuterSums, class Epilogue, class... Accumulators>
 GW_DEVICE void level(const RowWalk& walk, Products products, OuterSums outer_sums, Epilogue epilogue,
                      Accumulators... acc) {
-  if constexpr (Plan::meets_first) Warpgroup::sync();
+  if constexpr (Plan::meets_first) walk.meet();
   products(acc...);
   if constexpr (sizeof...(acc) > 0) Wgmma::commit();
-  if constexpr (!Plan::meets_first) Warpgroup::sync();
+  if constexpr (!Plan::meets_first) walk.meet();
   outer_sums();
   if constexpr (Plan::has_outer_sums) Wgmma::commit();
   Wgmma::wait<Plan::has_outer_sums ? 1 : 0>(acc...);
 
-  auto rows = walk.rows();
+  auto rows = walk.rows;
   rows.col = Plan::sliced ? walk.first_col : 0, rows.cols = Plan::width;
   rows.looped = Plan::sliced && Plan::width % Plan::cols == 0;
 #pragma unroll
   for (int col = 0; col < Plan::cols; col += Plan::subtile) {
     epilogue(rows.template columns<Plan::subtile>(col), acc.template columns<Plan::subtile>(col)...);
   }
-  ptx::fence_async_proxy();  // wgmma must see the tiles that were written, and TMA must not overtake those read
 }
 
 // The outer sums that the last level has made the operands of.
 template <class OuterSums>
-GW_DEVICE void last_sums(OuterSums outer_sums) {
-  Warpgroup::sync();
+GW_DEVICE void last_sums(const RowWalk& walk, OuterSums outer_sums) {
+  walk.meet();
   outer_sums();
   Wgmma::commit();
 }
 
 // Ends a tile. Everything in shared memory may then be replaced.
 template <class... Sums>
-GW_DEVICE void settle(Sums&... sums) {
+GW_DEVICE void settle(const RowWalk& walk, Sums&... sums) {
   (sums.settle(), ...);
-  Warpgroup::sync();
+  walk.meet();
 }
 
 // Loads the sources, and gives this warpgroup's walk.
@@ -85,7 +84,11 @@ GW_DEVICE RowWalk begin_walk(Size size, Sources&... sources) {
                         /*step=*/Plan::warps / 4 * groups,
                         /*end=*/tiles_per_batch * size.batches,
                         /*first_col=*/int(u32(ptx::block_index()) % Plan::slices * Plan::slice),
-                        /*part=*/int(group * (Plan::warps / 4) + warpgroup)};
+                        /*part=*/int(group * (Plan::warps / 4) + warpgroup),
+                        /*warp=*/warp_index() % 4,
+                        /*barrier=*/Warpgroup::barrier(),
+                        /*region=*/own_region<Plan>(),
+                        /*rows=*/{}};
   (sources.start(walk), ...);
   (sources.publish(), ...);
   return walk;

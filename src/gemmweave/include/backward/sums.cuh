@@ -28,7 +28,7 @@ struct OuterSum {
     const int bottom = Plan::rows_sliced && top + Plan::slice < Plan::height ? top + Plan::slice : Plan::height;
 #pragma unroll
     for (int strip = 0; strip < Plan::strips; ++strip) {
-      const int row = top + 64 * strip + warp_index() % 4 * 16;
+      const int row = top + 64 * strip + walk.warp * 16;
       const Patch<16, Plan::cols> at = {walk.part, row, left, bottom, Plan::width};
       DirectStore<float, Plan::aligned>(parts).write(at, sums.template rows<16>(strip));
     }
@@ -50,7 +50,7 @@ struct HeldColumnSums {
 
   GW_DEVICE void store(const RowWalk& walk, const Tensor<float>& parts) const {
     if (!Plan::sliced && walk.first_col > 0) return;
-    float* const own = parts.address(4 * walk.part + warp_index() % 4, 0, 0);
+    float* const own = parts.address(4 * walk.part + walk.warp, 0, 0);
 #pragma unroll
     for (int first = 0; first < Plan::cols; first += Plan::subtile) {
 #pragma unroll

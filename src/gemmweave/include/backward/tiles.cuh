@@ -16,16 +16,28 @@ struct RowWalk {
   u32 tiles_per_batch, tile, step, end;
   int first_col;  // of this block's slice of the hidden layer
   int part;       // this warpgroup's number among those that have the same slice
+  // These are kept, since every level would wait for them between its matmul and its epilogue.
+  int warp;           // in its warpgroup
+  int barrier;        // the warpgroup's
+  u32 region;         // of shared memory, likewise
+  Patch<16, 0> rows;  // this warp's of the present tile
 
   GW_DEVICE Window window(u32 of_tile, int col, int cols) const {
     const u32 b = size.batches == 1 ? 0 : of_tile / tiles_per_batch;
     return {int(b), int(of_tile - b * tiles_per_batch) * 64, col, size.rows, cols};
   }
 
-  // This warp's 16 rows.
-  GW_DEVICE Patch<16, 0> rows() const {
+  // Whether there is another tile.
+  GW_DEVICE bool begin_tile() {
     const Window at = window(tile, 0, 0);
-    return {at.batch, at.row + warp_index() % 4 * 16, 0, at.rows, 0};
+    rows = {at.batch, at.row + 16 * warp, 0, at.rows, 0};
+    return tile < end;
+  }
+
+  // After it, wgmma sees the tiles that were written, and TMA cannot overtake the reads of any.
+  GW_DEVICE void meet() const {
+    ptx::fence_async_proxy();
+    ptx::sync_threads(barrier, Warpgroup::size);
   }
 };
 
@@ -108,37 +120,53 @@ class Held {
  public:
   Fragment<typename Tile::Element, 16, Plan::width, Plan::relu> fragment;
 
+  GW_DEVICE explicit Held(const RowWalk& walk) : address_(walk.region + Plan::offset), warp_(walk.warp) {}
+
   template <int Cols>
   GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& values) {
     fragment.write_from(patch.first, patch, values);
     if constexpr (!Plan::has_tile) return;
-    const u32 own_rows = address() + Tile::unswizzled(warp_index() % 4 * 16, 0);
+    // A row past the end of M holds what the biases make of zeros, and must add nothing to a sum.
+    if (Plan::is_summed && patch.row + 16 > patch.rows) {
+#pragma unroll
+      for (int r = patch.first / 4; r < (patch.first + Cols) / 4; ++r) {
+        if (patch.row_of(0, 2 * r) >= patch.rows) fragment.at[0][r] = 0;
+      }
+    }
+    const u32 own_rows = address_ + Tile::unswizzled(16 * warp_, 0);
     const int end = patch.first + Cols < Plan::width ? patch.first + Cols : Tile::cols;  // its padding is zeros
 #pragma unroll
     for (int col = patch.first; col < end; col += 16) {
       u32 pairs[4];
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        // A row past the end of M holds what the biases make of zeros, and must add nothing to a sum.
-        const bool counts = !Plan::is_summed || patch.row_of(0, 2 * r) < patch.rows;
-        pairs[r] = counts && col < Plan::width ? fragment.at[0][col / 4 + r] : 0;
-      }
+      for (int r = 0; r < 4; ++r) pairs[r] = col < Plan::width ? fragment.at[0][col / 4 + r] : 0;
       ptx::store_matrices<false>(own_rows + Tile::matrices(0, col), pairs);
     }
   }
 
   // The warps must have met since they wrote it.
-  GW_DEVICE Ready<Tile> tile() const { return Landed(address()).tile<Tile>(); }
+  GW_DEVICE Ready<Tile> tile() const { return Landed(address_).tile<Tile>(); }
 
  private:
-  static GW_DEVICE u32 address() { return own_region<Plan>() + Plan::offset; }
+  const u32 address_;
+  const int warp_;
 };
 
 // A tile as an epilogue's operand.
 template <class Tile, int Cols>
-GW_DEVICE Values<16, Cols> read_patch(Ready<Tile> tile, Patch<16, Cols> patch) {
+GW_DEVICE Values<16, Cols> read_patch(const RowWalk& walk, Ready<Tile> tile, Patch<16, Cols> patch) {
   using Rounded = Fragment<typename Tile::Element, 16, Cols>;
-  return Rounded::load(tile.from(warp_index() % 4 * 16, patch.first)).read(Patch<16, Cols>{});
+  return Rounded::load(tile.from(16 * walk.warp, patch.first)).read(Patch<16, Cols>{});
+}
+
+// The same, where the epilogue only asks whether an element is 0.
+template <class Tile, int Cols>
+GW_DEVICE Values<16, Cols> read_condition(const RowWalk& walk, Ready<Tile> tile, Patch<16, Cols> patch) {
+  const auto pairs = Fragment<typename Tile::Element, 16, Cols>::load(tile.from(16 * walk.warp, patch.first));
+  Values<16, Cols> flags;
+#pragma unroll
+  for (int r = 0; r < Cols / 4; ++r) ptx::are_nonzero(pairs.at[0][r], flags.at[0][2 * r], flags.at[0][2 * r + 1]);
+  return flags;
 }
 
 }  // namespace gw

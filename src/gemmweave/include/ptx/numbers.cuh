@@ -88,6 +88,16 @@ GW_DEVICE u32 pack_relu(float low, float high) {
   }
 }
 
+// 1 for each of two 16-bit floats that is not zero, or else 0. A `where` then takes the predicates, so that this is one
+// instruction for both. Zero has the same bits in fp16 and in bf16.
+GW_DEVICE void are_nonzero(u32 pair, float& low, float& high) {
+  u32 first, second;
+  asm("{ .reg .pred p, q; setp.neu.f16x2 p|q, %2, %3; selp.u32 %0, 1, 0, p; selp.u32 %1, 1, 0, q; }"
+      : "=r"(first), "=r"(second)
+      : "r"(pair), "r"(0));
+  low = first ? 1.0f : 0.0f, high = second ? 1.0f : 0.0f;
+}
+
 // Two instructions. Written as a choice, it often compiles to three.
 GW_DEVICE float scale_if_negative(float x, float scale) {
   asm("{ .reg .pred p; setp.lt.f32 p, %0, 0f00000000; @p mul.f32 %0, %0, %1; }" : "+f"(x) : "f"(scale));

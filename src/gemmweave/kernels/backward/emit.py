@@ -36,15 +36,15 @@ class _Emitter:
 
         tile = self._row_operands() + [line for index in range(len(schedule.levels)) for line in self._level(index)]
         if last := self._outer_sums(len(schedule.levels)):
-            tile += [*self._inputs(len(schedule.levels)), *call_with("gw::last_sums", closure("", last))]
-        tile.append(f"gw::settle({', '.join(names[each.output] for each in plan.partial_sums)});")
+            tile += [*self._inputs(len(schedule.levels)), *call_with("gw::last_sums", ["walk"], closure("", last))]
+        tile.append(f"gw::settle(walk, {', '.join(names[each.output] for each in plan.partial_sums)});")
         tile += [f"{self._source(each)}.refill(walk);" for each in schedule.inputs]
         source.body = [
             *sources,
             f"auto walk = gw::begin_walk<Plan>({', '.join(['p.size', *map(self._source, loads)])});",
             *sinks,
             "#pragma unroll 1",
-            "for (; walk.tile < walk.end; walk.tile += walk.step) {",
+            "for (; walk.begin_tile(); walk.tile += walk.step) {",
             *indent(tile),
             "}",
             *map(self._stored_sum, plan.partial_sums),
@@ -119,7 +119,7 @@ class _Emitter:
         """Loads the per-row operands before the first level, so that they have arrived when an epilogue needs them."""
         operands = dict.fromkeys(each for level in self.schedule.levels for each in level.operands if each.width == 1)
         return [
-            f"const auto {self.names[x]} = gw::load_rows({self.parameters.tensor(x)}, walk.rows());" for x in operands
+            f"const auto {self.names[x]} = gw::load_rows({self.parameters.tensor(x)}, walk.rows);" for x in operands
         ]
 
     def _inputs(self, index: int) -> list[str]:
@@ -167,7 +167,7 @@ class _Emitter:
             has_tile=value in plan.own_offsets,
             is_summed=bool(self.schedule.sums_of(value)),
         )
-        return f"gw::Held<{constants}> {name};"
+        return f"gw::Held<{constants}> {name}(walk);"
 
     def _product(self, first: Contract, matmul: Contract, index: int) -> str:
         in_registers, shared = self.plan.from_registers(matmul.left, index), self.plan.weights[matmul.weight]
@@ -187,9 +187,10 @@ class _Emitter:
         if node in level.matmuls:
             return "gw::already_added()"
         if node in self.schedule.held and node.width != level.width:
-            return f"gw::first_column(gw::read_patch({self._tile(node)}, gw::Patch<16, 16>{{}}))"
+            return f"gw::first_column(gw::read_patch(walk, {self._tile(node)}, gw::Patch<16, 16>{{}}))"
         if node in self.schedule.held or (node in self.schedule.inputs and node.width > 1):
-            return f"gw::read_patch({self._tile(node)}, at)"
+            read = "read_condition" if level.only_tests(node) else "read_patch"
+            return f"gw::{read}(walk, {self._tile(node)}, at)"
         if node in level.earlier:
             floats = self._floats(node)
             return f"{floats}.read(at)" if node.width == level.width else f"gw::first_column({floats})"

@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 from gemmweave.ir.composites import Composite, Statistics, elementwise_inputs
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import Apply, Cast, Contract, Iota, Literal, Load, Node, Scalar, ancestors
-from gemmweave.ir.ops import add, cos, relu, sin
+from gemmweave.ir.ops import add, cos, relu, sin, where
 
 T = TypeVar("T")
 End = Cast | Output | None  # why a level must finish a value: as a left operand, as an output, or to keep it whole
@@ -88,6 +88,13 @@ class Level:
         return tuple(
             node for node in ancestors(self.results, inputs.__contains__, elementwise_inputs) if node not in inputs
         )
+
+    def only_tests(self, value: Node) -> bool:
+        """Whether the epilogue takes this input as the condition of a `where`, and in no other way."""
+        operands = (
+            each.inputs[1:] if isinstance(each, Apply) and each.op is where else each.inputs for each in self.computed
+        )
+        return value not in self.results and all(value not in each for each in operands)
 
     @property
     def is_periodic(self) -> bool:

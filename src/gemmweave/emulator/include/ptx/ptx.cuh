@@ -247,6 +247,9 @@ u32 pack_relu(float low, float high) {
   return pack<T>(maximum(low, 0), maximum(high, 0));
 }
 
+inline void are_nonzero(u32 pair, float& low, float& high) {
+  low = (pair & 0x7FFF) != 0, high = (pair & 0x7FFF0000) != 0;
+}
 inline float scale_if_negative(float x, float scale) { return x < 0 ? x * scale : x; }
 inline float subtract(float a, float b) { return a - b; }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
