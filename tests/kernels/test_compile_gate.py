@@ -155,7 +155,20 @@ def test_a_card_that_is_newer_than_nvrtc():
     ],
 )
 def test_the_machine_code_has_the_instructions_meant(name, arch, instructions, tmp_path):
-    (tmp_path / "kernel.cubin").write_bytes(compiled_for(name, arch)[0].image)
-    command = [packaged("nvidia", "*/bin/nvdisasm") or shutil.which("nvdisasm"), "-c", tmp_path / "kernel.cubin"]
-    code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = machine_code(compiled_for(name, arch)[0], tmp_path)
     assert [each for each in instructions if each not in code] == []
+
+
+def test_no_activation_branches_for_each_element(tmp_path):
+    def program(x, w):
+        return sum(each(x @ w.T) for each in (gw.softplus, gw.elu, gw.mish, gw.erf, gw.tanh, gw.log, gw.log1p))
+
+    compiled = gw.fuse(program, arch="sm_90", plan={"schedule": "pingpong", "tile_m": 64, "tile_n": 64})
+    (binary,) = compiled.compile(*specs("bf16", (4096, 64), (64, 64)))._variant.binaries
+    assert machine_code(binary, tmp_path).count("BSSY") < 32  # a thread's elements
+
+
+def machine_code(binary, folder):
+    (folder / "kernel.cubin").write_bytes(binary.image)
+    command = [packaged("nvidia", "*/bin/nvdisasm") or shutil.which("nvdisasm"), "-c", folder / "kernel.cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout

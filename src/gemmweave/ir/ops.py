@@ -150,7 +150,7 @@ square = Op("square", lambda x: x * x, "{0} * {0}")
 sqrt = _approximate("sqrt", lambda x: np.sqrt(x), "std::sqrt({0})", cost=4)
 rsqrt = _approximate("rsqrt", lambda x: 1 / np.sqrt(x), "1 / std::sqrt({0})", cost=4)
 log = _approximate("log", lambda x: np.log(x), "std::log({0})", cost=11)
-log1p = _approximate("log1p", lambda x: np.log1p(x), "std::log1p({0})", cost=11)
+log1p = _approximate("log1p", lambda x: np.log1p(x), "std::log1p({0})", cost=8)
 power = _approximate("power", lambda x, exponent: x**exponent, "std::pow({0}, {1})", cost=9, special=2)  # not an int
 sin = Op("sin", lambda x: np.sin(x), "std::sin({0})", cuda="angles.sin({0})", cost=7, special=1, accuracy=PERIODIC)
 cos = Op("cos", lambda x: np.cos(x), "std::cos({0})", cuda="angles.cos({0})", cost=7, special=1, accuracy=PERIODIC)
@@ -172,6 +172,6 @@ gelu_tanh_gate = _approximate("gelu_tanh_gate", _gelu_tanh_gate, _GELU_TANH_GATE
 _SOFTPLUS = "{0} * {1} > {2} ? {0} : (larger({0} * {1}, 0) + std::log1p(std::exp(-std::fabs({0} * {1})))) / {1}"
 _MISH = "larger({0}, -1e30f) * std::tanh(std::log1p(std::exp({0})))"
 _HARDSWISH = "larger({0}, -1e30f) * (smaller(larger({0} + 3, 0), 6) / 6)"
-softplus = _approximate("softplus", _softplus, _SOFTPLUS, cost=17, special=2)
+softplus = _approximate("softplus", _softplus, _SOFTPLUS, cost=15, special=2)
 mish = _approximate("mish", lambda x: _gated(x, np.tanh(np.logaddexp(0, x))), _MISH, cost=11, special=2)
 hardswish = Op("hardswish", lambda x: _gated(x, _clamp(x + 3, 0, 6) / 6), _HARDSWISH, cost=6)

@@ -48,14 +48,14 @@ GW_DEVICE float exp(float x) { return ptx::exp2(x * log2_e); }
 GW_DEVICE float abs(float x) { return ptx::magnitude(x); }
 GW_DEVICE float square(float x) { return x * x; }
 
-// The logarithm of x, which is 1 + excess. Near 1 the instruction's absolute error would swamp the result.
-GW_DEVICE float logarithm(float x, float excess) {
+// The logarithm of 1 + excess. Near 1 the absolute error of the instruction, which gave `log2`, would swamp the result.
+GW_DEVICE float logarithm(float log2, float excess) {
   const float near = excess * (1.0f + excess * (excess * (1.0f / 3.0f) - 0.5f));
-  return abs(excess) < 1.0f / 32.0f ? near : ptx::log2(x) * ln_2;
+  return where(abs(excess) < 1.0f / 32.0f, near, log2 * ln_2);
 }
 
-GW_DEVICE float log(float x) { return logarithm(x, x - 1.0f); }
-GW_DEVICE float log1p(float x) { return logarithm(1.0f + x, x); }
+GW_DEVICE float log(float x) { return logarithm(ptx::log2(x), x - 1.0f); }
+GW_DEVICE float log1p(float x) { return logarithm(ptx::log2</*MayBeSubnormal=*/false>(1.0f + x), x); }
 
 // For an exponent that is no integer. A negative x then gives NaN, but for minus infinity.
 GW_DEVICE float power(float x, float exponent) {
@@ -64,12 +64,12 @@ GW_DEVICE float power(float x, float exponent) {
 
 GW_DEVICE float softplus(float x, float beta, float threshold) {
   const float scaled = x * beta;
-  return scaled > threshold ? x : (relu(scaled) + log1p(exp(-abs(scaled)))) * divide(1.0f, beta);
+  return where(scaled > threshold, x, (relu(scaled) + log1p(exp(-abs(scaled)))) * divide(1.0f, beta));
 }
 
 GW_DEVICE float elu(float x, float alpha) {
   const float near = x * (1.0f + x * (0.5f + x * (1.0f / 6.0f)));  // near 0, exp(x) - 1 cancels
-  return x > 0.0f ? x : alpha * (x > -1.0f / 32.0f ? near : exp(x) - 1.0f);
+  return where(x > 0.0f, x, alpha * where(x > -1.0f / 32.0f, near, exp(x) - 1.0f));
 }
 
 // x times a gate that goes to 0 far below zero. Minus infinity is made finite first, or it would give NaN and not 0.

@@ -132,8 +132,10 @@ GW_DEVICE float sqrt(float x) {
 }
 
 // Between 0.5 and 2 its error is absolute, and up to 2^-22.
+template <bool MayBeSubnormal = true>  // which takes three more instructions
 GW_DEVICE float log2(float x) {
-  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  if constexpr (MayBeSubnormal) asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  if constexpr (!MayBeSubnormal) asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -261,7 +261,10 @@ inline float sqrt(float x) { return __builtin_sqrtf(x); }
 
 // The GPU has these in fixed point, so small results are no more exact than large ones.
 inline float fixed_point(float x) { return __builtin_rintf(x * 0x1p21f) * 0x1p-21f; }
-inline float log2(float x) { return fixed_point(__builtin_log2f(x)); }
+template <bool MayBeSubnormal = true>
+float log2(float x) {
+  return fixed_point(__builtin_log2f(x));
+}
 inline float sin(float x) { return fixed_point(__builtin_sinf(x)); }
 inline float cos(float x) { return fixed_point(__builtin_cosf(x)); }
 inline float exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }  // the GPU flushes subnormal results
