@@ -1,12 +1,14 @@
 """Reductions along a row: whole in a chain or a rows kernel, and tile by tile in a GEMM. Also the cross-entropy."""
 
 import math
+import re
 
 import numpy as np
 import pytest
 
 import gemmweave as gw
-from tests.support.harness import ARCHS, FUSED, wide
+from gemmweave.partition import plan as plans
+from tests.support.harness import ARCHS, FUSED, laid_out, wide
 
 INF, NAN = np.inf, np.nan
 
@@ -148,3 +150,28 @@ def test_a_smoothed_cross_entropy_of_many_classes_is_pytorchs(bench, data, torch
     logits, flat = torch.tensor(wide(h) @ wide(w).T).view(-1, 777), torch.tensor(labels).long().view(-1)
     wanted = torch.nn.functional.cross_entropy(logits, flat, label_smoothing=0.1)
     assert bench.check(loss, h, w, labels, "mean", None, 0.1, arch=arch) == pytest.approx(float(wanted), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "layout"), [(2, 300, {}), (5, 100, {}), (2, 300, {"order": "col", "pad": 4})]
+)
+def test_wide_rows_are_reduced_in_rounds(bench, data, monkeypatch, batch, rows, layout):
+    monkeypatch.setattr(plans, "MOST_PARTIAL_BYTES", 1)
+    x, w = laid_out(data.integers(batch, rows, 16), **layout), data.integers(batch, 1500, 16)
+    bias, scale = data.integers(1500), data.integers(batch, rows, 1)
+
+    def program(x, w, bias, scale):
+        logits = (x @ w.mT + bias) * scale
+        return logits.amax(-1), logits.argmax(-1)
+
+    bench.check(program, x, w, bias, scale, exact=True)
+    assert bench.fuse(program).compile(x, w, bias, scale).plan.round_rows == 256
+
+
+@pytest.mark.usefixtures("plans_only")
+@pytest.mark.parametrize("leading", [(1 << 20,), (4096, 256)])
+def test_a_loss_has_bounded_scratch(leading):
+    specs = gw.Spec((*leading, 2048), "bf16"), gw.Spec((128256, 2048), "bf16"), gw.Spec(leading, "int64")
+    compiled = gw.fuse(lambda h, w, labels: gw.cross_entropy(h @ w.T, labels)).compile(*specs)
+    for text in (compiled.explain(), compiled.explain(backward=True).partition("Backward: ")[0]):
+        assert max(map(int, re.findall(r"(\d+) bytes of workspace", text))) < 140e6

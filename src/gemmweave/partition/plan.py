@@ -5,14 +5,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from gemmweave.ir.dtypes import UINT8
 from gemmweave.ir.graph import Graph, Output, Port
 from gemmweave.kernels.codegen.parameters import Location
 from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.kernels.families import generate
 from gemmweave.kernels.planning.plan import KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
+from gemmweave.kernels.planning.tiles import padded
 from gemmweave.partition.segment import Intermediate, Segment, spare_ports
 from gemmweave.partition.steps import steps_of
+
+MOST_PARTIAL_BYTES = 128 << 20
+FEW_BYTES = 64  # of a row's partial results, which may grow with M
+ROUND_UNIT = 256  # rows, so that a round starts as aligned as its array
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,8 +78,22 @@ class Plan:
     def scratch_index(self, region: Scratch) -> int:
         return [each.owner for each in self.scratch].index(region.owner)
 
+    @cached_property
+    def round_rows(self) -> int:
+        """How many rows the kernels are launched for at a time, or 0 for all.
+
+        Each tile of a wide row leaves a partial result, which for a vocabulary is kilobytes a row.
+        """
+        graph = self.problem.graph
+        per_row = sum(each.unit_bytes for each in self.scratch if isinstance(each.owner, Output))
+        are_apart = all(y.has_rows for y in graph.outputs) and all(each.dtype is not UINT8 for each in graph.ports)
+        return padded(MOST_PARTIAL_BYTES // per_row or 1, ROUND_UNIT) if per_row > FEW_BYTES and are_apart else 0
+
     def workspace_bytes(self, rows: int, batches: int) -> int:
         """The size of the workspace, without the gaps that align its regions."""
+        if self.round_rows:
+            rows = min(rows, self.round_rows)
+            batches = min(batches, self.round_rows // max(rows, 1))
         scratch = (sum(region.bytes(rows, batches) for region in main.scratch) for main in self.main_kernels)
         return self.intermediate_bytes * rows * batches + max(scratch)
 

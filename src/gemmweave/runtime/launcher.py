@@ -66,6 +66,7 @@ class _Variant(ctypes.Structure):
         ("kernel_count", c_int32),
         ("scratch_count", c_int32),
         ("intermediate_bytes", c_int64),
+        ("round_rows", c_int64),
     )
 
 
@@ -77,7 +78,7 @@ class Recipe(ctypes.Structure):
     def with_variant(self, sizes: Sizes, plan: Plan, kernels: Sequence[Kernel], functions: Sequence[int]) -> "Recipe":
         packed = (_Kernel * len(kernels))(*map(_pack, kernels, functions))
         regions = (_Scratch * len(plan.scratch))(*(_Scratch(*region[1:]) for region in plan.scratch))
-        added = _Variant(*sizes, packed, regions, len(packed), len(regions), plan.intermediate_bytes)
+        added = _Variant(*sizes, packed, regions, len(packed), len(regions), plan.intermediate_bytes, plan.round_rows)
         variants = [*self.variants[: self.variant_count], added]
         recipe = Recipe((_Variant * len(variants))(*variants), len(variants))
         vars(recipe)["keeps_alive"] = self, packed, regions  # the copied variants point into these

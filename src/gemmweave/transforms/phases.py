@@ -189,6 +189,11 @@ class _Jobs:
             return True
         if bool(mine) != bool(theirs) and not set(slots) <= set(self.returned):
             return False
+        reductions = [each for slot in slots if isinstance(each := peeled(self.outputs[slot]).value, Reduce)]
+        if len({each.over for each in reductions}) > 1 and any(
+            each.over is Over.COLS and is_tiled(each) for each in reductions
+        ):
+            return False  # beside a sum over its rows, a vocabulary's reduction could not run in rounds
         if self._equal:
             return True
         return len(first.shape) == len(second.shape) and all(

@@ -30,6 +30,10 @@ class Placement(Protocol):
     def scratch_index(self, region: Scratch) -> int: ...
 
 
+def _rows(port: Port) -> int:
+    return port.height if isinstance(port, Weight) else RUN_TIME
+
+
 class Parameters:
     """Each public method adds a member if it is new, and returns the expression for it."""
 
@@ -55,7 +59,6 @@ class Parameters:
             FieldKind.TENSOR_MAP,
             transposed=tile.transposed != swapped,
             element_bytes=port.dtype.size,
-            rows=port.height if isinstance(port, Weight) else RUN_TIME,
             cols=port.cols,
             box_inner=tile.panel,
             box_outer=tile.box,
@@ -82,13 +85,13 @@ class Parameters:
     def _add_port(self, port: Port, field: Field, c_type: str) -> str:
         if isinstance(port, Load) and port in self._problem.realigned:
             region = self._placement.scratch_index(region_of(port))
-            field = field._replace(port=region, pitch=pitch_bytes(port), in_scratch=True)
+            field = field._replace(rows=_rows(port), port=region, pitch=pitch_bytes(port), in_scratch=True)
             return self._add(field, c_type, self._names[port])
         return self._add(self._located(port, field), c_type, self._names[port])
 
     def _located(self, port: Port, field: Field) -> Field:
         location = self._placement.locate(self._problem.graph, port)
-        return field._replace(port=location.port, pitch=location.pitch)
+        return field._replace(rows=_rows(port), port=location.port, pitch=location.pitch)
 
     def _add(self, field: Field, c_type: str, name: str) -> str:
         self._members[field] = c_type, self._member_names.give(field, name)

@@ -33,8 +33,8 @@ class Field(NamedTuple):
     in_scratch: bool = False  # with a pitch: `port` is the scratch region that holds an aligned copy
     transposed: bool = False  # a tensor's strides change places; a tensor map's inner axis is the rows
     element_bytes: int = 0
+    rows: int = 0  # a weight's, or else RUN_TIME
     # For a tensor map. A depth is given in `cols` too.
-    rows: int = 0
     cols: int = 0
     box_inner: int = 0
     box_outer: int = 0

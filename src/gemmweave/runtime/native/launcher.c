@@ -7,13 +7,28 @@
 #define MAX_ROWS (INT32_MAX - 1023)
 #define MAX_TILES (INT32_MAX / 2)
 
+/* The part of a call that the kernels are launched for. Mostly that is all of it. */
+typedef struct {
+  gw_call call; /* with the round's own rows and batches */
+  int64_t first_row, first_batch;
+} gw_round;
+
+static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
 static int64_t ceil_div(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
 
 static int64_t whole_lines(int64_t bytes) { return ceil_div(bytes, 128) * 128; }
 
 static int64_t batch_bytes(const gw_scratch* region, int64_t rows) {
-  const int64_t units = ceil_div(rows, region->unit_rows);
-  return region->unit_bytes * (units < region->most_units ? units : region->most_units);
+  return region->unit_bytes * smaller(ceil_div(rows, region->unit_rows), region->most_units);
+}
+
+static int64_t rows_at_once(const gw_variant* variant, int64_t rows) {
+  return variant->round_rows ? smaller(rows, variant->round_rows) : rows;
+}
+
+static int64_t batches_at_once(const gw_variant* variant, int64_t rows, int64_t batches) {
+  return variant->round_rows ? smaller(batches, variant->round_rows / rows_at_once(variant, rows)) : batches;
 }
 
 /* Where region `index` starts. The one after the last gives the workspace's size. */
@@ -30,8 +45,15 @@ static int64_t scratch_offset(const gw_variant* variant, int index, int64_t rows
   return end;
 }
 
-static gw_tensor find_tensor(const gw_variant* variant, const gw_field* field, const gw_call* call) {
-  if (!field->pitch) return call->ports[field->port].tensor;
+static gw_tensor find_tensor(const gw_variant* variant, const gw_field* field, const gw_round* round) {
+  const gw_call* call = &round->call;
+  if (!field->pitch) {
+    gw_tensor given = call->ports[field->port].tensor;
+    const int64_t row = field->rows == GW_RUN_TIME ? round->first_row : 0;
+    given.data =
+        (char*)given.data + (round->first_batch * given.batch_stride + row * given.row_stride) * field->element_bytes;
+    return given;
+  }
   const int64_t pitch = field->pitch / field->element_bytes;
   if (field->in_scratch) {
     char* const region = (char*)call->workspace + scratch_offset(variant, field->port, call->rows, call->batches);
@@ -75,14 +97,15 @@ static int encode_map(const gw_driver* driver, const gw_field* field, const gw_c
   return status;
 }
 
-static int fill_field(const gw_driver* driver, const gw_variant* variant, const gw_field* field, const gw_call* call,
+static int fill_field(const gw_driver* driver, const gw_variant* variant, const gw_field* field, const gw_round* round,
                       char* to) {
+  const gw_call* call = &round->call;
   const int32_t size[2] = {(int32_t)call->rows, (int32_t)call->batches}, depth = find_cols(field, call);
   switch (field->kind) {
     case GW_FIELD_TENSOR_MAP:
-      return encode_map(driver, field, call, find_tensor(variant, field, call), to);
+      return encode_map(driver, field, call, find_tensor(variant, field, round), to);
     case GW_FIELD_TENSOR: {
-      const gw_tensor given = find_tensor(variant, field, call);
+      const gw_tensor given = find_tensor(variant, field, round);
       const gw_tensor swapped = {given.data, given.batch_stride, given.col_stride, given.row_stride};
       memcpy(to, field->transposed ? &swapped : &given, sizeof given);
       break;
@@ -120,14 +143,15 @@ static uint32_t count_blocks(const gw_recipe* recipe, const gw_variant* variant,
 }
 
 static int launch_kernel(const gw_driver* driver, const gw_recipe* recipe, const gw_variant* variant,
-                         const gw_kernel* kernel, const gw_call* call) {
+                         const gw_kernel* kernel, const gw_round* round) {
+  const gw_call* call = &round->call;
   const int64_t tiles = ceil_div(call->rows, kernel->tile_rows) * call->batches;
   if (tiles > MAX_TILES / kernel->tiles_across) return GW_TOO_LARGE;
 
   char storage[GW_MAX_PARAMETER_BYTES + 128];
   char* const parameters = storage + (-(uintptr_t)storage & 127); /* the driver wants tensor maps aligned */
   for (int i = 0; i < kernel->field_count; ++i) {
-    const int status = fill_field(driver, variant, &kernel->fields[i], call, parameters + kernel->fields[i].offset);
+    const int status = fill_field(driver, variant, &kernel->fields[i], round, parameters + kernel->fields[i].offset);
     if (status != GW_SUCCESS) return status;
   }
 
@@ -147,6 +171,23 @@ static int launch_kernel(const gw_driver* driver, const gw_recipe* recipe, const
   return driver->launch_kernel(&config, kernel->function, arguments, NULL);
 }
 
+static int launch_rounds(const gw_driver* driver, const gw_recipe* recipe, const gw_variant* variant,
+                         const gw_call* call) {
+  const int64_t rows = rows_at_once(variant, call->rows), batches = batches_at_once(variant, call->rows, call->batches);
+  gw_round round = {*call, 0, 0};
+  for (; round.first_batch < call->batches; round.first_batch += batches) {
+    round.call.batches = smaller(batches, call->batches - round.first_batch);
+    for (round.first_row = 0; round.first_row < call->rows; round.first_row += rows) {
+      round.call.rows = smaller(rows, call->rows - round.first_row);
+      for (int i = 0; i < variant->kernel_count; ++i) {
+        const int status = launch_kernel(driver, recipe, variant, &variant->kernels[i], &round);
+        if (status != GW_SUCCESS) return status;
+      }
+    }
+  }
+  return GW_SUCCESS;
+}
+
 static const gw_variant* find_variant(const gw_recipe* recipe, int64_t rows, int64_t batches) {
   for (int i = 0; i < recipe->variant_count; ++i) {
     const gw_variant* variant = &recipe->variants[i];
@@ -162,7 +203,9 @@ int64_t gw_workspace_bytes(const gw_recipe* recipe, int64_t rows, int64_t batche
   if (rows == 0 || batches == 0) return 0;
   if (rows > MAX_ROWS || batches > MAX_TILES) return GW_TOO_LARGE;
   const gw_variant* variant = find_variant(recipe, rows, batches);
-  return variant ? scratch_offset(variant, variant->scratch_count, rows, batches) : GW_NO_VARIANT;
+  if (!variant) return GW_NO_VARIANT;
+  return scratch_offset(variant, variant->scratch_count, rows_at_once(variant, rows),
+                        batches_at_once(variant, rows, batches));
 }
 
 /* Makes the kernels' context current in place of `current`. A default stream (the handles 0 to 2) belongs to whichever
@@ -191,9 +234,7 @@ int gw_launch(const gw_driver* driver, const gw_recipe* recipe, const gw_call* c
   const int foreign = current != driver->context;
   if (status == GW_SUCCESS && foreign) status = enter_context(driver, current, call->stream);
   if (status != GW_SUCCESS) return status;
-  for (int i = 0; i < variant->kernel_count && status == GW_SUCCESS; ++i) {
-    status = launch_kernel(driver, recipe, variant, &variant->kernels[i], call);
-  }
+  status = launch_rounds(driver, recipe, variant, call);
   if (foreign) driver->pop_context(&current);
   return status;
 }

@@ -31,7 +31,8 @@ typedef union {
  * operand's aligned copy, and `port` is that scratch region. */
 typedef struct {
   int32_t kind, offset, port, pitch, in_scratch, transposed, element_bytes;
-  int32_t rows, cols, box_inner, box_outer; /* for a tensor map; a depth is in cols too. Sizes may be GW_RUN_TIME */
+  int32_t rows;                       /* a weight's, or else GW_RUN_TIME */
+  int32_t cols, box_inner, box_outer; /* for a tensor map; a depth is in cols too. That may be GW_RUN_TIME */
 } gw_field;
 
 typedef struct {
@@ -54,6 +55,7 @@ typedef struct {
   const gw_scratch* scratch;
   int32_t kernel_count, scratch_count;
   int64_t intermediate_bytes; /* for each row of each batch; they come first in the workspace */
+  int64_t round_rows;         /* if not 0: the kernels run in rounds of at most so many rows, counting all batches' */
 } gw_variant;
 
 typedef struct {
