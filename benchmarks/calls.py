@@ -15,14 +15,17 @@ from cuda.bindings import driver
 from torch.nn import functional
 
 import gemmweave as gw
+from benchmarks import steps
 from benchmarks.forms import FP16, Tensors, mlp
 from benchmarks.measure import Case, require_gpu
 from benchmarks.report import table_header, table_row
+from benchmarks.training import errors
 from benchmarks.workloads import EX44
 from gemmweave.runtime import cuda
 from gemmweave.runtime.nvrtc import compile_kernel
 
 CALLS, ROUNDS = 100, 101  # few enough calls in a row that the launch queue never fills
+STEPS = 20  # the same, with several kernels in each
 BARE_LAUNCH = "An empty kernel, through cuda-bindings"
 
 FIRST_CALL = """
@@ -91,11 +94,33 @@ def host_times() -> dict[str, float]:
     return {name: statistics.median(each[name] for each in rounds) for name in runs}
 
 
-def _microseconds(run: Callable[[], None]) -> float:
+def training_times() -> dict[str, float]:
+    """Each pass of a training step through autograd, fused and in PyTorch's own layers."""
+    step = steps.mlp("step", 256, EX44, FP16, "ReLU", biases=True)
+    leaves, (dy,) = [each.requires_grad_() for each in step.arguments()], step.given()
+
+    def passes(function: Callable[..., Any]) -> tuple[float, float]:
+        results: Tensors = []
+        forward = _microseconds(lambda: results.extend(function(*leaves) for _ in range(STEPS)), STEPS)
+        return forward, _microseconds(lambda: [torch.autograd.grad(y, leaves, dy) for y in results], STEPS)
+
+    functions = {"": gw.fuse(step.function), ", in PyTorch's layers": step.function}
+    ours, theirs = (torch.autograd.grad(each(*leaves), leaves, dy) for each in functions.values())
+    if max(errors(ours, [each.float() for each in theirs])) > 0.05:
+        raise SystemExit("a wrong gradient")
+    rounds = [{suffix: passes(each) for suffix, each in functions.items()} for _ in range(ROUNDS)]
+    return {
+        f"Training, {name}{suffix}": statistics.median(each[suffix][index] for each in rounds)
+        for index, name in enumerate(("forward", "backward"))
+        for suffix in functions
+    }
+
+
+def _microseconds(run: Callable[[], object], calls: int = CALLS) -> float:
     torch.cuda.synchronize()
     started = time.perf_counter()
     run()
-    return (time.perf_counter() - started) * 1e6 / CALLS
+    return (time.perf_counter() - started) * 1e6 / calls
 
 
 def first_call_seconds() -> float:
@@ -106,7 +131,7 @@ def first_call_seconds() -> float:
 
 def main() -> None:
     require_gpu()
-    times = host_times()
+    times = host_times() | training_times()
     print(f"{torch.cuda.get_device_name()}: the host's time for a call of three layers with biases\n")
     print(table_header("Call", "Microseconds", "Times a bare launch"))
     for name, microseconds in times.items():

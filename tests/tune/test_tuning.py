@@ -109,6 +109,13 @@ def test_a_fast_plan_with_one_wrong_element_is_dropped(runs, byte):
         assert "copy sync" not in compiled_chain().tune(quiet=True).explain()
 
 
+def test_stream_k_may_round_equal_rows_differently():
+    x, w = gw.Spec((64 * 5 - 9, 1500), "fp16"), gw.Spec((32, 1500), "fp16")
+    plan = {"schedule": "pingpong", "swap": False, "tile_m": 64, "tile_n": 32, "cluster_m": 1, "stream_k": 2}
+    fused = gw.fuse(lambda x, w: (x @ w.T).to("fp32"), device="emulator", plan=plan | {"realign": "all", "stages": 3})
+    assert is_tuned(fused.compile(x, w).tune(quiet=True, budget=1))
+
+
 def test_tuning_never_touches_the_users_arrays_or_changes_fast_accum(tuning_file):
     x, w, c = (np.ones((64, 64), kind) for kind in (ml_dtypes.float8_e4m3fn,) * 2 + (ml_dtypes.bfloat16,))
     compiled = gw.fuse(lambda x, w, c: x @ w.T + c, device="emulator").compile(x, w, c, out=c).tune(quiet=True)

@@ -18,7 +18,7 @@ from gemmweave.partition.steps import steps_of
 
 WORTH_A_KERNEL = 1.005  # what one more must gain over the band
 WORTH_OTHER_CUTS = 1.02  # what those must gain in a cell
-POWER_OF_TWO_SHARE = 0.4  # of all calls, whose M is one
+POWER_OF_TWO_SHARE = 0.5  # of all calls, whose M is one
 AVERSION = 4  # the order of the mean over the cells, which makes one large loss count more than several small ones
 FEWER_FROM = 2048  # from this band on, a program of several kernels gets one fewer of each, for its compile time
 

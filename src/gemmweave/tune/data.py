@@ -1,11 +1,11 @@
 """The tuner's own arrays, laid out as the user's are, and what the results must be.
 
-Rows repeat with a short period. So the float64 reference is needed only for the first few, and every other row
-must have the very same bits as one of those.
+Rows repeat with a short period. So the float64 reference is needed only for the first few, and most other rows have
+the very same bits as one of those. Under stream-K some do not, since tiles are split at different places in K.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -138,15 +138,11 @@ class Data:
         return arguments
 
     def is_right(self, memories: Sequence[Numbers]) -> bool:
-        """Whether the outputs in these memories are right: the first rows by float64, and the others by those."""
+        """Whether the outputs in these memories are right."""
         for output, out, memory, expected in zip(self.graph.outputs, self.outs, memories, self.expected, strict=True):
             result, axis = out.view(memory), _row_axis(output)
-            if self._row_axes and axis:
-                rows = np.moveaxis(_bits(result), axis, 0)
-                if not np.array_equal(rows[PERIOD:], rows[: max(len(rows) - PERIOD, 0)]):
-                    return False
-                result = _first_period(result, axis)
-            if compare(result, expected, output.dtype).mismatches:
+            periods = _distinct_periods(result, axis) if self._row_axes and axis else [result]
+            if any(compare(each, expected, output.dtype).mismatches for each in periods):
                 return False
         return True
 
@@ -158,6 +154,16 @@ def weight_scales(graph: Graph) -> dict[int, float]:
 
 def _first_period(array: Numbers, axis: int) -> Numbers:
     return array.swapaxes(axis, 0)[:PERIOD].swapaxes(0, axis)
+
+
+def _distinct_periods(array: Numbers, axis: int) -> Iterator[Numbers]:
+    """The first period, and each that differs from the one before. That one also fills up a short last one."""
+    rows = array.swapaxes(axis, 0)
+    yield _first_period(array, axis)
+    differs = (_bits(rows[PERIOD:]) != _bits(rows[:-PERIOD])).any(tuple(range(1, rows.ndim)))
+    for start in PERIOD + PERIOD * np.unique(np.flatnonzero(differs) // PERIOD):
+        own = rows[start : start + PERIOD]
+        yield np.concatenate([own, rows[start - PERIOD + len(own) : start]]).swapaxes(0, axis)
 
 
 def _row_axis(output: Output) -> int:
