@@ -13,7 +13,7 @@ class ArgumentError(Error):
 
 
 class ConfigError(Error):
-    """A config or tuning file cannot be read, or is not valid."""
+    """A config, a tuning file or a stored program cannot be read, or is not valid."""
 
 
 class ProgramError(Error):

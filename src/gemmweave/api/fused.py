@@ -43,6 +43,8 @@ from gemmweave.runtime.route import Example, route_to_phases
 class Fused(Dispatcher):
     """A fused function. Call it with arrays. `out=` takes the arrays to write into."""
 
+    _is_part = False  # of another function, whose call the library's tracers have seen
+
     def __init__(self, function: Callable[..., Any], options: Options) -> None:
         if not callable(function):
             raise ArgumentError(f"gw.fuse got a {type(function).__name__}; give it a function, and options by keyword")
@@ -60,7 +62,7 @@ class Fused(Dispatcher):
     def _call_slowly(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Makes a call that no route serves. If the arrays' library is tracing, it has to see the call."""
         for argument in self._signature.flatten(args, kwargs):
-            if (library := library_of(argument)) and library.is_recording(argument):
+            if (library := library_of(argument)) and library.is_recording(argument, self._is_part):
                 return library.record(self, args, kwargs | {"out": out})
         return self._run(args, kwargs, out)
 
@@ -148,7 +150,9 @@ class Fused(Dispatcher):
     def outputs(self, *args: Any, **kwargs: Any) -> list[Spec]:
         """What a call with these arrays or Specs would return. Nothing is compiled."""
         values = self._read(args, kwargs)
-        trace = self._traces.find(values)
+        return self._outputs(values, self._traces.find(values))
+
+    def _outputs(self, values: Sequence[Value], trace: Trace) -> list[Spec]:
         if trace.phases:
             return self._phases_of(trace).outputs(values)
         return list(self._traces.choose(values, trace).outputs)
@@ -221,12 +225,11 @@ def _train(library: Library, step: Step, name: str, arguments: Sequence[Any], ou
 class TracedFunction(Fused):
     """A function that is one trace, such as a phase of a program. It takes None for what the trace does not read."""
 
-    def __init__(self, trace: Trace, options: Options, traces: type[FixedTrace] = FixedTrace) -> None:
-        super().__init__(lambda *arguments: None, options)
-        self.trace, self._traces = trace, traces(self._signature, trace)
+    _is_part = True
 
-    def _call_slowly(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return self._run(args, kwargs, out)  # a tracer has seen the whole function already
+    def __init__(self, trace: Trace, options: Options) -> None:
+        super().__init__(lambda *arguments: None, options)
+        self.trace, self._traces = trace, FixedTrace(self._signature, trace)
 
 
 @overload

@@ -94,8 +94,11 @@ class Library(ABC):
         """The address of a gw_tensor_reader by which C may read this kind of array without `read`, or 0."""
         return 0
 
-    def is_recording(self, value: Any) -> bool:
-        """Whether a tracer of the library's must see a call on this array, which `record` then makes."""
+    def is_recording(self, value: Any, is_part: bool = False) -> bool:
+        """Whether a tracer of the library's must see a call on this array, which `record` then makes.
+
+        A part of a function is also called while a tracer carries out what it has recorded.
+        """
         return False
 
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

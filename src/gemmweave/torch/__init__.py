@@ -18,6 +18,8 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < LOWEST_VERSIO
     _lowest = ".".join(map(str, LOWEST_VERSION))
     raise UnsupportedError(f"gemmweave needs PyTorch {_lowest} or later, and this is {torch.__version__}; upgrade it")
 
+from gemmweave.torch import operator  # noqa: E402, F401  # it registers itself, so that a saved graph can be loaded
+
 
 def __getattr__(name: str) -> Any:
     """The back end needs PyTorch's compiler, whose import takes a second that a plain call should not wait for."""

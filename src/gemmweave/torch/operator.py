@@ -1,36 +1,31 @@
-"""The PyTorch operator gemmweave::call, which stands for a fused function in PyTorch's graphs. Where a gradient is
-needed, gemmweave::train does: it is the forward pass of a training step, whose backward pass is a gemmweave::call.
+"""The PyTorch operator gemmweave::call, which stands for a fused function in PyTorch's graphs.
 
-The first argument names a traced program by its content. PyTorch's caches take that name into their keys, so they can
-never serve one program with code that was compiled for another.
+Its first argument is the traced program itself, as text (api/stored.py). Its gradient is the one of an eager call
+(autograd.py): under a tracer, that step's two passes come back here, each as a gemmweave::call of its own.
 """
 
-import hashlib
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 
-from gemmweave.api.arguments import read_arguments
-from gemmweave.api.fused import Fused, TracedFunction
-from gemmweave.api.traces import Choice, FixedTrace
-from gemmweave.api.training import Saved, Step
+from gemmweave.api.arguments import Value, read_arguments, wanting_gradients
+from gemmweave.api.fused import Fused
+from gemmweave.api.stored import StoredFunction, store, stored_function
+from gemmweave.api.training import Step
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.integers import SMALL_INTEGERS
 from gemmweave.frontend.recorder import Caller
 from gemmweave.frontend.signature import Place, branch_of
 from gemmweave.frontend.trace import Trace
-from gemmweave.ir.dtypes import as_dtype
-from gemmweave.ir.graph import Graph, fingerprint
+from gemmweave.ir.dtypes import FP32, as_dtype
+from gemmweave.ir.graph import Output
 from gemmweave.ir.nodes import Transpose
 from gemmweave.ir.shapes import Dim, concrete
 from gemmweave.ir.spec import Spec, swap_last
-from gemmweave.runtime.geometry import output_shapes, output_specs
+from gemmweave.torch import autograd
 from gemmweave.torch.autocast import autocast_type
-from gemmweave.torch.plain import check_plain, wants_gradient
-from gemmweave.transforms.arguments import load_scalars
-from gemmweave.transforms.phases import Phase
+from gemmweave.torch.plain import check_plain, is_watched, wants_gradient
 
 # How the operator takes an argument. PyTorch's compiler would fix the value of a number that it passes to an operator,
 # so one that may change goes as a tensor without axes.
@@ -44,54 +39,14 @@ class Binding(NamedTuple):
     places: tuple[Place, ...]  # of each flat argument in the call
     kinds: tuple[str, ...]
     returned: Any  # what the function returns, with each output's index in its place
-    trains: bool
-
-
-class _Lowered(FixedTrace):
-    """A trace whose graph is lowered already."""
-
-    def choose(self, values: Sequence[Any], chosen: Trace | None = None) -> Choice:
-        trace = chosen or self.find(values)
-        return Choice(trace, trace.graph, output_specs(trace.graph, values))
-
-
-class _Program(TracedFunction):
-    """What the operator runs. It holds nothing of the user's, and lives as long as the process."""
-
-    def __init__(self, function: Fused, trace: Trace, kinds: Sequence[str]) -> None:
-        super().__init__(trace, function._options, _Lowered)
-        self._kinds = kinds
-
-    def arguments(self, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
-        if len(arrays) == len(self._kinds):
-            return list(arrays)
-        tensors, floats = iter(arrays), iter(numbers)
-        return [None if kind == UNUSED else next(floats if kind == NUMBER else tensors) for kind in self._kinds]
-
-
-class _Backward(NamedTuple):
-    """The backward pass of a gemmweave::train. The places count among its `arrays`, and then its results."""
-
-    program: str
-    arrays: list[int]  # the places of what it reads of those
-    numbers: list[int]  # and among its numbers
-    first_gradient: int  # where the results' gradients go among the arrays that it reads
-    differentiable: tuple[bool, ...]
-    results: list[int]  # those whose gradient it reads
-    targets: list[int]  # the array that each of its own results is the gradient of
-
-
-_programs: dict[str, _Program] = {}
-_backwards: dict[str, _Backward] = {}
 
 
 def bind(function: Fused, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Binding, Trace]:
-    """Traces a call, whose tensors may be fake and whose numbers symbolic, and makes its program known."""
+    """Traces a call, whose tensors may be fake and whose numbers symbolic. It raises what the call would."""
     named = {name: value for name, value in kwargs.items() if name != "out"}
     given = function._signature.flatten(args, named)
-    values = read_arguments(function._signature, list(map(_stand_in, given, function._signature.names(given))))
+    values, wanted = _values(function, given), wanting_gradients(given)
     device_type = next((each.device.type for each in given if isinstance(each, torch.Tensor)), "cuda")
-    wanted = tuple(index for index, each in enumerate(given) if wants_gradient(each))
     if wanted and kwargs.get("out") is not None:
         raise ArgumentError("an argument requires a gradient, and out= has none; leave that out, or use no_grad")
     trace = function._traces.find(values, Caller(lambda: autocast_type(device_type), "torch", trains=bool(wanted)))
@@ -99,56 +54,25 @@ def bind(function: Fused, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
         int(given[index])  # which guards a symbol
     for index in trace.small:
         bool(abs(given[index]) <= SMALL_INTEGERS)  # and so does this
-    kinds = tuple(_kind(each) if index in trace.graph.slots_read else UNUSED for index, each in enumerate(given))
-    step = function._step(trace, wanted, values) if wanted else None
-    trains = step is not None and any(step.differentiable)
-    program = _register_step(step, values, kinds) if step and trains else _register(function, trace, values, kinds)
+    function._outputs(values, trace)
+
+    changing = [index for index, each in enumerate(given) if _kind(each) == CHANGING_NUMBER]
+    text = store(function, trace, changing)
+    program = stored_function(text)
+    kinds = tuple(_kind(each) if index in program.graph.slots_read else UNUSED for index, each in enumerate(given))
+    _step(program, given, [Spec((), FP32) if index in changing else each for index, each in enumerate(values)])
     places = tuple(function._signature.places(given, len(args), named))
     returned = _in_tuples(trace.returned(range(len(trace.graph.outputs))))
-    return Binding(program, places, kinds, returned, trains), trace
+    return Binding(text, places, kinds, returned), trace
 
 
-def _register(function: Fused, trace: Trace, values: Sequence[Any], kinds: Sequence[str]) -> str:
-    if trace.phases:
-        function._phases_of(trace).outputs(values)  # which raises if a phase cannot be lowered
-        return register(function, trace.graph, kinds, trace.phases)
-    return register(function, function._traces.choose(values, trace).graph, kinds)
+def _values(function: Fused, arguments: Sequence[Any]) -> list[Value]:
+    return read_arguments(function._signature, list(map(_stand_in, arguments, function._signature.names(arguments))))
 
 
-def _register_step(step: Step, values: Sequence[Any], kinds: Sequence[str]) -> str:
-    """Both passes are made known at once, since PyTorch's caches may never ask for the backward one."""
-    (forward, inputs), (backward, later_inputs) = step.passes(values, Saved.KEEPS)
-    first = _register(forward.function, forward.function.trace, inputs, kinds)
-    later = [UNUSED if slot is None else kinds[slot] if slot < step.count else ARRAY for slot in backward.reads]
-    second = _register(backward.function, backward.function.trace, later_inputs, later)
-
-    arrays = [slot for slot, kind in enumerate(kinds) if kind in (ARRAY, CHANGING_NUMBER)]
-    numbers = [slot for slot, kind in enumerate(kinds) if kind == NUMBER]
-    read, first_saved = set(backward.reads), step.count + len(step.differentiable)
-    arguments = [place for place, slot in enumerate(arrays) if slot in read]
-    name = hashlib.sha256(repr((first, second, forward.targets, backward.targets)).encode()).hexdigest()[:32]
-    _programs[name] = _programs[first]
-    _backwards[name] = _Backward(
-        second,
-        arrays=arguments + [len(arrays) + at for slot, at in enumerate(forward.targets, first_saved) if slot in read],
-        numbers=[place for place, slot in enumerate(numbers) if slot in read],
-        first_gradient=len(arguments),
-        differentiable=step.differentiable,
-        results=[index for index in range(len(step.differentiable)) if step.count + index in read],
-        targets=list(map(arrays.index, backward.targets)),
-    )
-    return name
-
-
-def register(function: Fused, graph: Graph, kinds: Sequence[str], phases: Sequence[Phase] = ()) -> str:
-    """The name by which the operator finds this graph. It is lowered, unless it has these phases."""
-    name = hashlib.sha256(repr((fingerprint(graph), tuple(kinds), function._options)).encode()).hexdigest()[:32]
-    if name not in _programs:
-        changing = {index for index, kind in enumerate(kinds) if kind == CHANGING_NUMBER}
-        loading = tuple(each._replace(graph=load_scalars(each.graph, changing)) for each in phases)
-        _programs[name] = _Program(function, Trace(load_scalars(graph, changing), phases=loading), kinds)
-    function._kernels.share_tunings(_programs[name]._kernels)
-    return name
+def _step(program: StoredFunction, arguments: Sequence[Any], values: Sequence[Value]) -> Step | None:
+    wanted = tuple(slot for slot in program.arrays if wants_gradient(arguments[slot]))
+    return program._step(program.trace, wanted, values[: program.slot_count]) if wanted else None
 
 
 def call(binding: Binding, defaults: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -166,7 +90,7 @@ def call(binding: Binding, defaults: Sequence[Any], args: Sequence[Any], kwargs:
             numbers.append(float(value))
         elif kind != UNUSED:
             arrays.append(value if kind == ARRAY else as_tensor(value, device))
-    results, out = (TRAIN if binding.trains else CALL)(binding.program, arrays, numbers), kwargs.get("out")
+    results, out = CALL(binding.program, arrays, numbers), kwargs.get("out")
     if out is not None:
         outs = out if isinstance(out, (tuple, list)) else [out]  # Dynamo 2.8 cannot trace a union
         if [(each.shape, each.dtype) for each in outs] != [(each.shape, each.dtype) for each in results]:
@@ -222,70 +146,45 @@ def _kind(value: Any) -> str:
     return ARRAY if isinstance(value, torch.Tensor) else NUMBER
 
 
-def _find(name: str) -> _Program:
-    if name not in _programs:
-        raise ArgumentError("this graph holds a fused function that another process traced; trace it again in this one")
-    return _programs[name]
+def _run(text: str, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
+    program = stored_function(text)
+    return list(program(*program.arguments(arrays, numbers)))
 
 
-def _run(name: str, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
-    program = _find(name)
-    results = program(*program.arguments(arrays, numbers))
-    return list(results) if isinstance(results, tuple) else [results]
+def _run_with_autograd(text: str, arrays: Sequence[Any], numbers: Sequence[float]) -> Any:
+    if not any(map(is_watched, arrays)):
+        return _run(text, arrays, numbers)  # which trains by itself, and saves a second pass through the dispatcher
+    program = stored_function(text)
+    arguments = program.arguments(arrays, numbers)
+    if step := _step(program, arguments, _values(program, arguments)):
+        return list(autograd.run(step, arguments))
+    with torch._C._AutoDispatchBelowAutograd():
+        return CALL(text, arrays, numbers)
 
 
-def _describe(name: str, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
+def _describe(text: str, arrays: Sequence[Any], numbers: Sequence[float]) -> list[Any]:
     """The results on fake tensors. Sizes that the program fixes are guarded, and the others stay symbols."""
-    program = _find(name)
-    graph, given = program.trace.graph, program.arguments(arrays, numbers)
-    shapes = {}
-    for argument in graph.arguments:
+    program = stored_function(text)
+    given, shapes = program.arguments(arrays, numbers), {}
+    for argument in program.graph.arguments:
         sizes = zip(argument.shape, given[argument.index].shape, strict=True)
         shapes[argument.index] = tuple(size if isinstance(wanted, Dim) else int(size) for wanted, size in sizes)
-    results, shapes_of = [], _traced_shapes if program.trace.phases else output_shapes
-    for output, shape in zip(graph.outputs, shapes_of(graph, shapes, torch.broadcast_shapes), strict=True):
-        by_columns = output.order == "col" and len(shape) > 1
-        dtype = getattr(torch, output.dtype.long_name)
-        result = arrays[0].new_empty(swap_last(shape) if by_columns else shape, dtype=dtype)
-        results.append(result.mT if by_columns else result)
-    return results
+    return [_empty(output, shapes, like=arrays[0]) for output in program.graph.outputs]
 
 
-def _traced_shapes(graph: Graph, shapes: Any, join: Any) -> list[Any]:
-    """The outputs' shapes, in a graph that is not lowered."""
-    results = []
-    for output in graph.outputs:
-        shape = list(concrete(output.value.shape, shapes, join))
-        if shape:
-            axis = -2 if isinstance(output.value, Transpose) else -1
-            shape[axis] = output.dtype.elements_for(shape[axis])
-        results.append(tuple(shape))
-    return results
-
-
-def _save(ctx: Any, inputs: Any, output: Sequence[Any]) -> None:
-    name, arrays, numbers = inputs
-    backward = ctx.backward = _backwards[name]
-    ctx.save_for_backward(*([*arrays, *output][place] for place in backward.arrays))
-    ctx.numbers, ctx.counts = [numbers[place] for place in backward.numbers], (len(arrays), len(numbers))
-    pairs = zip_longest(output, backward.differentiable)
-    ctx.mark_non_differentiable(*(result for result, has_gradient in pairs if not has_gradient))
-
-
-def _differentiate(ctx: Any, given: Sequence[Any]) -> tuple[Any, ...]:
-    if torch.is_grad_enabled():
-        raise ArgumentError("a fused function has no second derivative inside a traced graph; trace gw.vjp of it")
-    backward, arrays = ctx.backward, list(ctx.saved_tensors)
-    arrays[backward.first_gradient : backward.first_gradient] = (given[each].contiguous() for each in backward.results)
-    found = dict(zip(backward.targets, CALL(backward.program, arrays, ctx.numbers), strict=True))
-    return None, list(map(found.get, range(ctx.counts[0]))), None if ctx.counts[1] else []
+def _empty(output: Output, shapes: Any, like: Any) -> Any:
+    shape, dtype = list(concrete(output.value.shape, shapes, torch.broadcast_shapes)), output.dtype
+    if shape:
+        axis = -2 if isinstance(output.value, Transpose) else -1
+        shape[axis] = dtype.elements_for(shape[axis])
+    by_columns = output.order == "col" and len(shape) > 1
+    result = like.new_empty(swap_last(tuple(shape)) if by_columns else shape, dtype=getattr(torch, dtype.long_name))
+    return result.mT if by_columns else result
 
 
 _library = torch.library.Library("gemmweave", "DEF")
-for _name in ("call", "train"):
-    _schema = f"{_name}(str program, Tensor[] arrays, float[] numbers) -> Tensor[]"
-    _library.define(_schema, tags=torch.Tag.needs_exact_strides)
-    _library.impl(_name, _run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gemmweave::{_name}", _describe, lib=_library)
-torch.library.register_autograd("gemmweave::train", _differentiate, setup_context=_save, lib=_library)
-CALL, TRAIN = torch.ops.gemmweave.call.default, torch.ops.gemmweave.train.default
+_library.define("call(str program, Tensor[] arrays, float[] numbers) -> Tensor[]", tags=torch.Tag.needs_exact_strides)
+_library.impl("call", _run, "CompositeExplicitAutograd")
+_library.impl("call", _run_with_autograd, "Autograd")
+torch.library.register_fake("gemmweave::call", _describe, lib=_library)
+CALL = torch.ops.gemmweave.call.default

@@ -12,6 +12,11 @@ from gemmweave.errors import ArgumentError
 STAND_INS = (FakeTensor, FunctionalTensor)  # what PyTorch's tracers pass in the place of a plain tensor
 
 
+def is_watched(tensor: Any) -> bool:
+    """Whether an operator on the tensor would now go to a tracer or a mode, and not straight to its kernel."""
+    return isinstance(tensor, STAND_INS) or torch._C._len_torch_dispatch_stack() > 0
+
+
 def wants_gradient(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled()
 

@@ -11,7 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import gemmweave as gw
 from gemmweave.torch.effects import example, has_effects, observe, symbol
-from gemmweave.torch.operator import ARRAY, CALL, register, spec_of
+from gemmweave.api.stored import store
+from gemmweave.torch.operator import CALL, spec_of
 from gemmweave.torch.runs import Order, Run, Search, has_one_row
 from gemmweave.torch.steps import Kind, is_matmul, nodes_between, remove_idle_dropouts, same
 
@@ -62,7 +63,7 @@ def rewrite(module: Any, options: Mapping[str, Any]) -> list[Outcome]:
             program = _Program(run)
             function, specs = program.function(options), program.specs()
             compiled = function.compile(*specs)
-            name = register(function, function._graph(*specs), [ARRAY] * len(specs))
+            name = store(function, function._traces.find(specs))
             replaced |= _replace(graph, run, program, name, replaced)
             members.update(run.steps)
             outcomes.append(Outcome(matmuls, compiled))

@@ -17,9 +17,9 @@ from gemmweave.ir.dtypes import DType
 from gemmweave.ir.spec import Spec
 from gemmweave.runtime.arrays import HOST, Array, Library, element_type
 from gemmweave.runtime.launcher import native
-from gemmweave.torch import autograd
+from gemmweave.torch import autograd, operator
 from gemmweave.torch.autocast import autocast_guards, autocast_type
-from gemmweave.torch.plain import STAND_INS, check_plain, wants_gradient
+from gemmweave.torch.plain import STAND_INS, check_plain, is_watched, wants_gradient
 
 # The members of a gw_tensor_reader that are PyTorch's own functions.
 _SYMBOLS = {
@@ -100,12 +100,10 @@ class PyTorch(Library):
                 return _Reader(exchange, offset, *functions, torch.is_grad_enabled)
         return None
 
-    def is_recording(self, value: Any) -> bool:
-        return isinstance(value, STAND_INS) or not all(guard.holds() for guard in self._no_mode)
+    def is_recording(self, value: Any, is_part: bool = False) -> bool:
+        return is_watched(value) or not (is_part or all(guard.holds() for guard in self._no_mode))
 
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        from gemmweave.torch import operator
-
         return operator.call(operator.bind(function, args, kwargs)[0], function._signature.defaults, args, kwargs)
 
     def autocast(self, device: int) -> DType | None:
