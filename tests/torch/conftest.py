@@ -15,3 +15,15 @@ def place(request, torch):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
     return ("cuda", {}) if request.param == "cuda" else ("cpu", {"device": "emulator"})
+
+
+@pytest.fixture
+def fuses_all(monkeypatch):
+    """The back end fuses whatever it can. At a test's sizes, the cost model would often decline."""
+    monkeypatch.setattr("gemmweave.torch.compiler.gain.relative_time", lambda program, options: 0)
+
+
+@pytest.fixture
+def in_numpy(monkeypatch, plans_only):
+    """The back end takes host tensors, and its functions run in NumPy: for tests of which function it makes."""
+    monkeypatch.setattr("gemmweave.torch.compiler.rewrite._device_type", lambda options: "cpu")

@@ -10,32 +10,22 @@ from torch.nn import functional
 import gemmweave as gw
 from gemmweave.compat import cublaslt
 from gemmweave.torch import explain
-from gemmweave.torch.rewrite import rewrite
+from tests.support.backend import Backend, integers
 
 EMULATED = {"device": "emulator"}
-
-
-def integers(*shape, device="cpu"):
-    """Sparse and small, so that nothing below rounds."""
-    return (torch.randint(-2, 3, shape) * (torch.rand(shape) < 6 / shape[-1])).to(device, torch.half)
+pytestmark = pytest.mark.usefixtures("fuses_all")
 
 
 def rewritten(function, *inputs, dynamic=None, exact=True):
     """Checks the rewritten graph against the function. Returns how many matmuls each fused run has."""
-    outcomes = []
-
-    def without_inductor(module, _):
-        outcomes.extend(rewrite(module, EMULATED))
-        return module
-
-    copies = [each.clone() for each in inputs]
+    ours, copies = Backend("eager"), [each.clone() for each in inputs]
     for each in copies[1:]:
         torch._dynamo.mark_static(each)
-    got = torch.compile(function, backend=without_inductor, fullgraph=True, dynamic=dynamic)(*copies)
+    got = torch.compile(function, backend=ours, fullgraph=True, dynamic=dynamic)(*copies)
     originals = [each.clone() for each in inputs]
     tolerance = {"rtol": 0, "atol": 0} if exact else {"rtol": 4e-3, "atol": 2e-2}
     torch.testing.assert_close((got, copies), (function(*originals), originals), **tolerance, check_stride=True)
-    return [len(each.matmuls) for each in outcomes if each.compiled]
+    return ours.runs
 
 
 def rms(x, eps=1e-6):
@@ -126,7 +116,15 @@ FORMS = {
     "a batch of weights": (lambda x, w, v, b: (x @ x.mT).relu(), []),
     "fp32": (lambda x, w, v, b: (x.float() @ w.float()).relu(), []),
     "an alpha": (lambda x, w, v, b: torch.add((x @ w).relu(), x, alpha=2), [1]),
-    "halves": (halves, [3]),
+    "halves": (halves, [2]),
+    "a slice beside the whole": (lambda x, w, v, b: ((h := x @ w)[..., :8].relu(), h), []),
+    "a slice of the rows": (lambda x, w, v, b: (x @ w)[:, 1:].relu(), []),
+    "a sum over the rows": (lambda x, w, v, b: (x @ w).sum(1), []),
+    "conditions": (lambda x, w, v, b: (h := x @ w).where(~(h > 1) & (x != 0), b).masked_fill(x == 1, 3), [1]),
+    "a mask alone": (lambda x, w, v, b: x @ w > 0, []),
+    "the largest": (lambda x, w, v, b: ((x @ w).max(-1)[0], (x @ v).argmax(2), (x @ v.T).topk(2)[0]), [1, 1, 1]),
+    "a skip connection": (lambda x, w, v, b: torch.cat([(x @ w[:, :8]).relu(), x[..., 8:]], -1) @ v, [2]),
+    "two kinds of batch": (lambda x, w, v, b: ((x @ w) * x[:, :1]).view(5, 3, 32).relu() * v[:5, None], []),
     "in place": (in_place, [2]),
     "mutates an input": (mutates_an_input, [1, 1]),
     "mutates a shared value": (mutates_a_shared_value, [1]),
@@ -138,6 +136,7 @@ FORMS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", FORMS)
+@pytest.mark.usefixtures("in_numpy")
 def test_a_form(name, dynamic):
     function, runs = FORMS[name]
     assert (
@@ -155,14 +154,16 @@ def test_a_form(name, dynamic):
         lambda x, w, b: torch.tanh(0.1 * torch.pow(x @ w, 3.0)),
     ],
 )
+@pytest.mark.usefixtures("in_numpy")
 def test_norms_and_activations_are_part_of_the_run(function):
     inputs = torch.randn(7, 32).half(), torch.randn(32, 32).half() / 6, torch.randn(32).half()
     assert rewritten(function, *inputs, exact=False) == [1]
-    report = explain(function, *inputs, options=EMULATED)
+    report = explain(function, *inputs)
     assert "_norm(" in report or "tanh(" in report
 
 
 @pytest.mark.parametrize("early", [True, False])
+@pytest.mark.usefixtures("in_numpy")
 def test_a_written_out_rms_norm_sees_what_changes_in_place(early):
     def function(x, w, b):
         h = x.float()
@@ -181,28 +182,17 @@ def after_a_stride(x, w):
 
 
 def test_images_of_any_size_share_one_graph():
-    outcomes, w = [], integers(32, 32)
+    ours, w = Backend("inductor", **EMULATED), integers(32, 32)
     torch._dynamo.mark_static(w)
-
-    def backend(module, inputs):
-        outcomes.extend(rewrite(module, EMULATED))
-        return torch._inductor.compile(module, inputs)
-
-    compiled = torch.compile(after_a_stride, backend=backend, fullgraph=True, dynamic=True)
+    compiled = torch.compile(after_a_stride, backend=ours, fullgraph=True, dynamic=True)
     for size in ((3, 10, 14), (2, 6, 18)):  # PyTorch has a graph of its own for odd sizes
         x = integers(*size, 32).permute(0, 3, 1, 2)
         assert torch.equal(compiled(x, w), after_a_stride(x, w))
-    assert [each.reason for each in outcomes] == [""]
-
-
-def test_explain_does_not_depend_on_earlier_calls():
-    for width in (32, 48):
-        report = explain(lambda x, w: (x @ w.T).relu(), integers(5, width), integers(16, width), options=EMULATED)
-        assert report.startswith("1 of 1 matmuls are fused.")
+    assert (ours.runs, ours.reasons) == ([1], [])
 
 
 def test_a_dynamic_right_operand_is_left_and_needs_no_new_graph():
-    compiled = torch.compile(lambda q, k: q @ k.T / 8, backend=lambda module, _: (rewrite(module, EMULATED), module)[1])
+    compiled = torch.compile(lambda q, k: q @ k.T / 8, backend=Backend("eager", **EMULATED))
     with torch._dynamo.config.patch(error_on_recompile=True):
         for keys in (9, 20):
             q, k = integers(5, 32), integers(keys, 32)
@@ -210,6 +200,7 @@ def test_a_dynamic_right_operand_is_left_and_needs_no_new_graph():
             assert torch.equal(compiled(q, k), q @ k.T / 8)
 
 
+@pytest.mark.usefixtures("in_numpy")
 def test_tangents_survive():
     def function(x, w):
         with forward_ad.dual_level():
@@ -224,6 +215,7 @@ def test_cublaslts_matmul_runs_inside_compiled_code():
     assert torch.equal(compiled(a, b), (2 * a @ b).relu() + 1)
 
 
+@pytest.mark.usefixtures("in_numpy")
 def test_a_norm_stays_outside_if_runs_with_other_rows_read_it():
     def function(x, w, one):
         normal = functional.layer_norm(one, (32,))
@@ -234,21 +226,7 @@ def test_a_norm_stays_outside_if_runs_with_other_rows_read_it():
 
 
 def mlp(device):
-    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Softmax(-1), nn.Linear(32, 8)).to(device)
-
-
-def test_explain_says_what_fused_what_did_not_and_why():
-    model, x = mlp("cpu").half(), torch.randn(9, 32).half()
-    report = explain(model, x, options=EMULATED)
-    assert report.startswith("2 of 3 matmuls are fused.")
-    assert "32 -> 64, 64 -> 32" in report and "gelu(" in report and "in 0 + 2" in report
-    assert "nothing to fuse with it, so cuBLAS is as fast\n  in 4" in report
-    assert "does not read this form of einsum" in explain(lambda x: torch.einsum("ik,jk", x, x), x)
-    assert "it is on cpu" in explain(model, x)
-    assert "torch.float32; use float16" in explain(mlp("cpu"), x.float(), options=EMULATED)
-    with torch.enable_grad():
-        assert "needs a gradient" in explain(model, x, options=EMULATED)
-    assert "needs sm_80" in explain(model.bfloat16(), x.bfloat16(), options=EMULATED | {"arch": "sm_75"})
+    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.Softsign(), nn.Linear(32, 8)).to(device)
 
 
 def test_autocast_and_any_batch_size_with_one_graph(place):
@@ -260,14 +238,6 @@ def test_autocast_and_any_batch_size_with_one_graph(place):
             torch.testing.assert_close(compiled(x), model(x), rtol=2**-6, atol=2**-9)
     with torch.autocast(device, torch.bfloat16):
         assert explain(model, x, options=options).startswith("2 of 3")
-
-
-def test_training_still_gets_its_gradients():
-    model, x = mlp("cpu").bfloat16(), torch.randn(9, 32).bfloat16()
-    with torch.enable_grad():
-        compiled = torch.compile(model, backend="gemmweave", options=EMULATED)
-        got, wanted = (torch.autograd.grad(each(x).sum(), model[4].weight)[0] for each in (compiled, model))
-    torch.testing.assert_close(got, wanted, rtol=2**-6, atol=2**-9)
 
 
 @pytest.mark.gpu

@@ -2,34 +2,15 @@
 
 import itertools
 import random
-import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from gemmweave.torch import backend
-from gemmweave.torch.rewrite import rewrite
+from tests.support.backend import Backend, integers
 
-EMULATED = {"device": "emulator"}
-
-
-def integers(*shape, dtype=torch.half):
-    return (torch.randint(-2, 3, shape) * (torch.rand(shape) < 4 / shape[-1])).to(dtype)
-
-
-class Counting:
-    """The back end, with AOTAutograd in Inductor's place unless that is asked for."""
-
-    def __init__(self, rest="aot_eager"):
-        self.graphs, self.fused, self._rest = 0, 0, torch._dynamo.lookup_backend(rest)
-
-    def __call__(self, module, inputs):
-        self.fused += sum(len(each.matmuls) for each in rewrite(module, EMULATED) if each.compiled)
-        compiled = self._rest(module, inputs)
-        self.graphs += 1  # PyTorch may start again in the line above, once it knows which floats it must fix
-        return compiled
+pytestmark = pytest.mark.usefixtures("fuses_all", "in_numpy")
 
 
 def squeezes_a_gate(x, w):
@@ -92,7 +73,7 @@ def rounds_as_written(x, w):
 )
 def test_a_trap(function):
     inputs = integers(32, 32), integers(32, 32)
-    got = torch.compile(function, backend=Counting(), fullgraph=True)(*inputs)
+    got = torch.compile(function, backend=Backend(), fullgraph=True)(*inputs)
     torch.testing.assert_close(got, function(*inputs), rtol=0, atol=0)
 
 
@@ -104,24 +85,18 @@ def test_a_changing_number_needs_no_more_graphs_than_under_inductor(changing):
         scale = {"a size": x.shape[0] ** -0.5, "a float": scale, "an attribute": layer.scale}[changing]
         return layer(x).relu() * scale
 
-    ours = Counting("inductor")
+    ours = Backend("inductor")
     compiled = torch.compile(function, backend=ours, fullgraph=True)
     for rows in range(4, 16):
         x, layer.scale = integers(rows if changing == "a size" else 4, 32), rows / 8
         torch.testing.assert_close(compiled(x, rows / 4), function(x, rows / 4), rtol=2**-9, atol=2**-10)
-    assert (ours.graphs, ours.fused >= 2) == (2, True)  # the first for one value, and the second for all
+    assert (ours.graphs, len(ours.runs) >= 2) == (2, True)  # the first for one value, and the second for all
 
 
-def test_a_model_that_needs_gradients_warns_once():
-    model = nn.Sequential(nn.Linear(32, 32), nn.ReLU()).half().eval()
-    compiled = torch.compile(model, backend=backend, options=EMULATED)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        compiled(integers(5, 32))
-        assert not [each for each in caught if "gemmweave" in str(each.message)]
-        with torch.enable_grad():
-            compiled(integers(5, 32)), compiled(integers(6, 32))
-    assert len([each for each in caught if "model.eval() does not turn gradients off" in str(each.message)]) == 1
+@torch.enable_grad()
+def test_a_model_that_needs_gradients_is_fused():
+    model, ours = nn.Sequential(nn.Linear(32, 32), nn.ReLU()).half().eval(), Backend()
+    assert torch.compile(model, backend=ours)(integers(5, 32)).requires_grad and ours.runs == [1]
 
 
 # The fuzzer. Each line keeps values small integers or halves, so that no order of rounding changes a result.
@@ -131,7 +106,8 @@ VALUES = [
     *("{a}.relu()", "-{a}", "{a} + {b}", "{a} - {b}", "torch.maximum({a}, {b})", "{a} + self.bias", "{a}.clone()"),
     *("{a} * scale", "{a} + x.shape[0]", "{a} * {b}[:, :1].clamp(-1, 1)", "{a}.float().half()", "{a}.flip(0)"),
     "({a}.float() * 129).bfloat16().half() - {a} * 128",  # the cast to bf16 rounds
-    "torch.cat({a}.chunk(2, -1)[::-1], -1)",
+    *("torch.cat({a}.chunk(2, -1)[::-1], -1)", "torch.cat([{a}[:, ::2], {b}[:, 8:]], 1)", "{a} * ({b} > 0)"),
+    *("torch.where({a} >= {b}, {a}, 1)", "{a} - {a}.sum(-1, keepdim=True)", "functional.dropout({a}, 0.5)"),
 ]
 ALIASES = [
     *("{a}", "{a}.to(x.dtype)", "{a}.half()", "{a}.contiguous()", "{a}.detach()", "{a}[:]", "{a}.type_as(x)"),
@@ -147,10 +123,10 @@ WRITES = [
 ]
 
 
-def random_source(seed):
+def random_source(seed, odds_of_a_write=3):
     choices, names, lines = random.Random(seed), ["x", "y"], []
     for index in range(choices.randint(4, 12)):
-        kind = choices.choices([MATMULS, VALUES, ALIASES, WRITES], [3, 4, 3, 3])[0] if index else MATMULS
+        kind = choices.choices([MATMULS, VALUES, ALIASES, WRITES], [3, 4, 3, odds_of_a_write])[0] if index else MATMULS
         # Most lines continue from the last, so that runs form.
         line = choices.choice(kind).format(a=choices.choice(names[-1:] * 2 + names[-3:]), b=choices.choice(names))
         if kind is not WRITES:
@@ -182,7 +158,7 @@ def observed(module, function, seed, rows, scale):
 def check_random_program(seed):
     """Returns how many matmuls were fused."""
     torch.compiler.reset()
-    source, counting = random_source(seed), Counting("eager" if seed % 2 else "aot_eager")
+    source, counting = random_source(seed), Backend("eager" if seed % 2 else "aot_eager")
     eager, module = module_of(source), module_of(source)
     compiled = torch.compile(module, backend=counting, fullgraph=True)
     for rows, scale in ((16, 2.0), (5, -1.0), (9, 1.0), (16, -2.0)):
@@ -191,11 +167,50 @@ def check_random_program(seed):
         )
         torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=lambda text: f"{source}\n{text}")
         assert shared == sharing, source
-    return counting.fused
+    return sum(counting.runs)
 
 
-@pytest.mark.parametrize(
-    "first", [0, 10, *(pytest.param(each, marks=pytest.mark.sweep) for each in range(20, 2000, 10))]
-)
+def gradients(module, function, seed, rows):
+    """The results, and the gradient of each leaf. Some leaves are frozen."""
+    torch.manual_seed(seed + rows)
+    leaves = [integers(rows, 16), integers(rows, 16), nn.Parameter(integers(16, 16)), module.bias]
+    for each, is_wanted in zip(leaves, random.Random(seed).choices([True, False], [3, 1], k=4), strict=True):
+        each.requires_grad_(is_wanted).grad = None
+    results = function(leaves[0] * 1, leaves[1] * 1, leaves[2], 2.0)
+    losses = [(each * integers(*each.shape)).sum() for each in results]
+    if any(each.requires_grad for each in losses):
+        sum(losses).backward()
+    return results, [torch.zeros_like(each) if each.grad is None else each.grad for each in leaves]
+
+
+@torch.enable_grad()
+def check_random_gradients(seed):
+    """Returns how many matmuls were fused. A program that PyTorch's own compiler cannot train has none."""
+    # A product with 129 would round its gradient in eager mode, where a fused cast passes it through.
+    source, ours = random_source(seed, odds_of_a_write=1).replace("129", "2").replace("128", "1"), Backend()
+    eager, module = module_of(source), module_of(source)
+    try:
+        wanted = [gradients(eager, eager, seed, rows) for rows in (16, 5)]
+        torch.compiler.reset()
+        gradients(eager, torch.compile(eager, backend="aot_eager", fullgraph=True), seed, 16)
+    except RuntimeError:  # it changes in place a leaf, or what autograd has saved
+        return 0
+    torch.compiler.reset()
+    compiled = torch.compile(module, backend=ours, fullgraph=True)
+    got = [gradients(module, compiled, seed, rows) for rows in (16, 5)]
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=lambda text: f"{source}\n{text}")
+    return sum(ours.runs)
+
+
+def batches(count):
+    return [0, *(pytest.param(each, marks=pytest.mark.sweep) for each in range(10, count, 10))]
+
+
+@pytest.mark.parametrize("first", batches(2000))
 def test_random_programs(first):
     assert sum(map(check_random_program, range(first, first + 10))) > 0
+
+
+@pytest.mark.parametrize("first", batches(1000))
+def test_random_programs_have_eagers_gradients(first):
+    assert sum(map(check_random_gradients, range(first, first + 10))) > 0

@@ -53,7 +53,9 @@ def test_a_loaded_program_runs_and_trains_at_any_m(place, strict):
             x = rows(count, device)
             got, wanted = module(x), plain(x)
             torch.testing.assert_close(got, wanted, rtol=0, atol=0)
-            (dw,), (exact,) = (torch.autograd.grad(y["y"].sum(), each.w) for y, each in ((got, module), (wanted, plain)))
+            (dw,), (exact,) = (
+                torch.autograd.grad(y["y"].sum(), each.w) for y, each in ((got, module), (wanted, plain))
+            )
             assert torch.equal(dw, exact)
 
 

@@ -168,7 +168,9 @@ def _view(row: Any, shape: SymbolicShape) -> View:
     """No kernel checks its addresses, so a view must stay within the array."""
     axes, fixed = row
     view = View(
-        tuple(Axis(None if source is None else _count(source), range(*span) if span else None) for source, *span in axes),
+        tuple(
+            Axis(None if source is None else _count(source), range(*span) if span else None) for source, *span in axes
+        ),
         tuple((_count(source), _count(index)) for source, index in fixed),
     )
     taken: dict[int, list[range | None]] = defaultdict(list)

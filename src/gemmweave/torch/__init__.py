@@ -1,7 +1,7 @@
 """All that gemmweave knows of PyTorch.
 
 tensors.py reads its tensors. operator.py stands for a fused function in its graphs, and dynamo.py puts that there
-under torch.compile. The back end, `torch.compile(model, backend="gemmweave")`, is in compiler.py.
+under torch.compile. The back end, `torch.compile(model, backend="gemmweave")`, is in compiler/.
 """
 
 from typing import Any

@@ -124,10 +124,11 @@ def as_tensor(number: Any, device: Any) -> Any:
 
 def spec_of(tensor: Any) -> Spec:
     """The tensor's Spec, with the example's value for each symbolic size, and no guard on it."""
-    return Spec(map(_example, tensor.shape), as_dtype(tensor.dtype, "a tensor"))
+    return Spec(map(hint_of, tensor.shape), as_dtype(tensor.dtype, "a tensor"))
 
 
-def _example(number: Any) -> Any:
+def hint_of(number: Any) -> Any:
+    """The example's value of what may be a symbol."""
     if not isinstance(number, torch.SymInt | torch.SymFloat):
         return number
     return number.node.pytype(2 if number.node.hint is None else number.node.hint)
@@ -137,7 +138,7 @@ def _stand_in(value: Any, name: str) -> Any:
     if isinstance(value, torch.Tensor):
         check_plain(value, name)
         return spec_of(value)
-    return bool(value) if isinstance(value, torch.SymBool) else _example(value)
+    return bool(value) if isinstance(value, torch.SymBool) else hint_of(value)
 
 
 def _kind(value: Any) -> str:

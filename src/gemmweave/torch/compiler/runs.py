@@ -1,23 +1,23 @@
-"""Finds the runs of a graph: connected steps that follow from matmuls, and can be one fused function.
-
-A run sees each of its tensors as a matrix: the channels are its columns, and all other axes make its rows.
-"""
+"""Finds the runs of a graph: connected steps that follow from matmuls, and can be one fused function."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_free_symbols
 
-from gemmweave.torch.effects import example, has_effects, storages
-from gemmweave.torch.steps import MATMUL_TYPES, TYPES, Kind, Step, is_matmul, name_of, nodes_between, read_step
+from gemmweave.torch.compiler.axes import Order, Rows, equal, is_packed, natural, order_after, rows_of
+from gemmweave.torch.compiler.effects import example, has_effects, matmul_count, storages, writes
+from gemmweave.torch.compiler.readers import read_step, side_by_side
+from gemmweave.torch.compiler.steps import Kind, Step, name_of, nodes_between, title_of
 
-Order = tuple[int, ...]  # of a tensor's axes: the rows' from the outermost on, and then the channels
+MATMUL_TYPES = (torch.float16, torch.bfloat16)
+TYPES = (*MATMUL_TYPES, torch.float32, torch.bool)
 
-NEEDS_GRADIENT = "it needs a gradient; compile and call the model under torch.no_grad()"
-TANGENTS = "the graph uses forward-mode differentiation"
+# A run is one node to autograd, so a graph that differentiates by itself could ask for what lies inside.
+_DIFFERENTIATING = ("_enter_dual_level", "enter_dual_level", "grad", "backward")
 
 
 class Run(NamedTuple):
@@ -25,12 +25,28 @@ class Run(NamedTuple):
     orders: Mapping[Node, Order]
     outputs: list[Node]
 
+    @property
+    def matmuls(self) -> list[Node]:
+        return [node for node, step in self.steps.items() if step.kind is Kind.MATMUL]
+
+    @property
+    def costly(self) -> set[Node]:
+        """The steps that may take a kernel or smaller tiles, so that the rest of the run may do better without them."""
+
+        def is_costly(node: Node, step: Step) -> bool:
+            if step.kind is Kind.ELEMENTWISE:
+                by_batch = (rows_of(each, node, self.orders[node]) is Rows.BY_BATCH for each in step.flowing)
+                return any(by_batch) or name_of(node) == "dropout"
+            return step.kind in (Kind.NORM, Kind.ROWWISE, Kind.REDUCTION) and not step.is_view
+
+        return {node for node, step in self.steps.items() if is_costly(node, step)}
+
 
 class Search:
     """Grows runs forwards from each matmul, trims the steps at their ends that gain nothing, and adds a norm before."""
 
-    def __init__(self, nodes: Iterable[Node], device_type: str) -> None:
-        self.nodes, self._device_type = list(nodes), device_type
+    def __init__(self, nodes: Iterable[Node], device_type: str, left_out: Collection[Node]) -> None:
+        self.nodes, self._device_type, self._left_out = list(nodes), device_type, left_out
         self.reasons: dict[Node, str] = {}  # why a matmul stays with PyTorch
         self._steps: dict[Node, Step] = {}
         self._orders: dict[Node, Order] = {}
@@ -40,7 +56,7 @@ class Search:
         self._floor = 0
         self._sharers: defaultdict[object, list[Node]] = defaultdict(list)  # the nodes so far on each storage
         self._annotations: object = None
-        self._has_tangents = any("dual_level" in getattr(each.target, "__name__", "") for each in self.nodes)
+        self._differentiates = any(getattr(each.target, "__name__", "") in _DIFFERENTIATING for each in self.nodes)
         for node in self.nodes:
             self._visit(node)
             for memory in storages(node):
@@ -52,53 +68,71 @@ class Search:
 
     def runs(self) -> list[Run]:
         """The runs, in the order of their last steps."""
-        groups = {node: frozenset([node]) for node in self._steps}
-        for node in self._steps:
-            merged = groups[node].union(*(groups[each] for each in self._joined(node)))
-            groups |= dict.fromkeys(merged, merged)
-        members: dict[frozenset[Node], dict[Node, Step]] = {}
-        for node in (each for each in self.nodes if each in self._steps):
-            members[groups[node]] = members.pop(groups[node], {}) | {node: self._steps[node]}
         outputs, _ = self._needed()
-        return [Run(steps, self._orders, [node for node in steps if node in outputs]) for steps in members.values()]
+        groups = sorted(map(sorted, connected(self._steps, self._joined)), key=lambda nodes: nodes[-1])
+        return [
+            Run({node: self._steps[node] for node in nodes}, self._orders, [node for node in nodes if node in outputs])
+            for nodes in groups
+        ]
+
+    def wasteful(self) -> set[Node]:
+        """The steps along rows that are written out anyway. A slice of those would even be multiplied twice."""
+        outputs, _ = self._needed()
+        along_rows = (node for node, step in self._steps.items() if step.kind in (Kind.ROWWISE, Kind.REDUCTION))
+        sources = (
+            (node, each)
+            for node in along_rows
+            if self._steps[node].function is not side_by_side
+            for each in self._joined(node)
+        )
+        return {node for node, source in sources if not outputs.isdisjoint(self._forms(source))}
 
     # Growing runs forwards from their matmuls.
 
     def _visit(self, node: Node) -> None:
         if node.op.startswith("call") and node.meta.get("custom") != self._annotations:  # such as another stream
             self._annotations, self._floor = node.meta.get("custom"), max(self._depths.values(), default=0) + 1
-        step = read_step(node)
+        step = self._read(node)
         if step and self._join(node, step):
             return
-        if not step and is_matmul(node):
-            self.reasons[node] = f"the back end does not read this form of {name_of(node)}"
+        if matmul_count(node):
+            self.reasons.setdefault(node, f"the back end does not read this form of {title_of(node)}")
         self._depths[node] = self._depth_after(node.all_input_nodes)
         if has_effects(node):
             self._floor = self._depths[node] = max(self._depths.values()) + 1
+
+    def _read(self, node: Node) -> Step | None:
+        return None if node in self._left_out else read_step(node)
 
     def _depth_after(self, outside: Iterable[Node], inside: Iterable[Node] = ()) -> int:
         leaving = (self._depths[each] + 1 if each in self._steps else self._depths[each] for each in outside)
         return max([self._floor, *leaving, *(self._depths[each] for each in inside)])
 
     def _join(self, node: Node, step: Step) -> bool:
-        if obstacle := TANGENTS if self._has_tangents else _obstacle(node, step, self._device_type):
+        obstacle = _obstacle(node, step, self._device_type)
+        if obstacle or self._differentiates:
             if step.kind is Kind.MATMUL:
-                self.reasons[node] = obstacle
+                self.reasons[node] = obstacle or "the graph takes derivatives by itself"
             return False
-        flowing = step.nodes if step.kind is Kind.ELEMENTWISE else step.nodes[:1]
-        orders = {each: order_after(each, self._orders[each], node, step) for each in flowing if each in self._steps}
+        continued = (
+            each for each in step.flowing if each in self._steps and self._steps[each].kind is not Kind.REDUCTION
+        )
+        orders = {each: order_after(each, self._orders[each], node, step) for each in continued}
         inside = [each for each in orders if orders[each]]
-        outside = [each for each in flowing if each not in inside] + step.nodes[len(flowing) :] + step.numbers
+        outside = [each for each in step.flowing if each not in inside] + step.parameters + step.numbers
         depth = self._depth_after(outside, inside)
         inside = [each for each in inside if self._depths[each] == depth]
-        order = orders[inside[0]] if inside else natural(node) if step.kind is Kind.MATMUL else None
+        order = orders[inside[0]] if inside else natural(node, step.axis) if step.kind is Kind.MATMUL else None
         if not order or any(orders[each] != order for each in inside):
             return False
         if step.in_place and not (step.nodes[0] in inside and self._is_private(step.nodes[0], depth)):
             return False
-        others = (each for each in step.nodes if each not in inside and step.kind is Kind.ELEMENTWISE)
-        packed = (step.kind is Kind.MATMUL and step.is_view) or _is_packed(node, order)
-        if not packed or not all(spreads(each, node, order) for each in others):
+        is_slice = step.kind is Kind.ROWWISE and step.is_view
+        if not (is_slice or is_packed(node, natural(node) if step.kind is Kind.REDUCTION else order)):
+            if step.kind is Kind.MATMUL:
+                self.reasons[node] = "its channels are not last in memory; use torch.channels_last"
+            return False
+        if not all(rows_of(each, node, order) for each in step.flowing if each not in inside):
             return False
         self._steps[node], self._orders[node], self._depths[node] = step, order, depth
         return True
@@ -138,16 +172,15 @@ class Search:
         def is_idle(node: Node) -> bool:
             kind, joined = self._steps[node].kind, self._joined(node)
             if kind not in (Kind.MATMUL, Kind.NORM):
-                return kind is Kind.CAST or self._scales_a_norm(node, outputs)
+                is_a_copy = kind is Kind.CAST or self._steps[node].function is side_by_side
+                return is_a_copy or example(node).dtype is torch.bool or self._scales_a_norm(node, outputs)
             # These gain only where their operand need not be written out.
-            shared = not joined or any(each in outputs or readers[each] > 1 for each in self._forms(joined[0]))
-            if shared and kind is Kind.MATMUL:
-                self.reasons[node] = "there is nothing to fuse with it, so cuBLAS is as fast"
-            return shared
+            return not joined or any(each in outputs or readers[each] > 1 for each in self._forms(joined[0]))
 
         idle = [node for node in self._steps if node not in inner and (node not in outputs or is_idle(node))]
         for node in idle:
-            del self._steps[node]
+            if self._steps.pop(node).kind is Kind.MATMUL:
+                self.reasons.setdefault(node, _with_nothing_to_fuse(node))
         return bool(idle)
 
     def _forms(self, node: Node) -> list[Node]:
@@ -169,7 +202,7 @@ class Search:
         """Adds a norm to the matmul's run, with the scaling, casts and reshapes between, if nothing else reads them."""
         chain: dict[Node, Step] = {}
         node, depth = self._steps[matmul].nodes[0], self._depths[matmul]
-        while node not in self._steps and (step := read_step(node)) and not _obstacle(node, step, self._device_type):
+        while node not in self._steps and (step := self._read(node)) and not _obstacle(node, step, self._device_type):
             source = _row_by_row_source(node, step)
             private = all(each in chain or self._can_read(each, node, depth) for each in node.users)
             joins_another = any(each in self._steps for each in step.nodes if each is not source)
@@ -184,14 +217,11 @@ class Search:
             node = source
 
     def _can_read(self, reader: Node, node: Node, depth: int) -> bool:
-        """Whether the reader is a step of this depth with the node's rows, or a matmul whose parts all are."""
-        if step := self._steps.get(reader):
-            flows = step.kind is Kind.ELEMENTWISE or step.nodes.count(node) == step.nodes[:1].count(node)
-            follows = order_after(node, natural(node), reader, step) == self._orders[reader]
-            return self._depths[reader] == depth and flows and follows
-        parts = [part for whole in reader.users for part in whole.users] if read_step(reader) else []
-        in_runs = all(name_of(part) == "getitem" and part in self._steps for part in parts)
-        return bool(parts) and in_runs and all(self._can_read(part, node, depth) for part in parts)
+        """Whether the reader is a step of this depth, with the node's rows."""
+        step = self._steps.get(reader)
+        if not step or node in step.parameters:
+            return False
+        return self._depths[reader] == depth and order_after(node, natural(node), reader, step) == self._orders[reader]
 
     def _crosses_an_effect(self, first: Node, last: Node) -> bool:
         between = (each for each in nodes_between(first, last) if each not in self._steps)
@@ -204,71 +234,56 @@ def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
         return f"it is on {result.device}, and fused functions run on {device_type}"
     if any(type(each).__name__ != "FakeTensor" or each.layout is not torch.strided for each in (result, *operands)):
         return "it has a sparse tensor, or one of a subclass"
-    allowed = MATMUL_TYPES if step.kind is Kind.MATMUL else TYPES
-    if result.dtype not in allowed or any(each.dtype not in TYPES for each in operands):
+    allowed = MATMUL_TYPES if step.kind is Kind.MATMUL else TYPES if step.axis is None else (*TYPES, torch.int64)
+    numbers = operands[:1] if step.kind is Kind.REDUCTION else operands  # and not labels
+    if result.dtype not in allowed or any(each.dtype not in TYPES for each in numbers):
         return f"it is computed in {result.dtype}; use float16 or bfloat16, or autocast"
-    if step.kind is Kind.MATMUL and (operands[1].ndim != 2 or any(each.ndim > 1 for each in operands[2:])):
+    is_convolution = name_of(node).startswith("conv")
+    if (
+        step.kind is Kind.MATMUL
+        and not is_convolution
+        and (operands[1].ndim != 2 or any(b.ndim > 1 for b in operands[2:]))
+    ):
         return "its right operand is not one matrix, or its bias not one vector"
     if step.kind is Kind.MATMUL and (has_free_symbols(operands[1].shape) or 0 in operands[1].shape):
         return "its right operand's shape is dynamic, or empty; for a weight, use torch._dynamo.mark_static"
-    return NEEDS_GRADIENT if result.requires_grad else None
-
-
-def _is_packed(node: Node, order: Order) -> bool:
-    """Whether the node's tensor is laid out as a run's results are."""
-    tensor, inside = example(node), 1
-    for axis in reversed(order):
-        if not statically_known_true((tensor.shape[axis] == 1) | (tensor.stride(axis) == inside)):
-            return False
-        inside *= tensor.shape[axis]
-    return True
+    if result.requires_grad and free_unbacked_symbols(result.shape):
+        return "it needs a gradient, and its number of rows depends on data"
+    return None
 
 
 def _row_by_row_source(node: Node, step: Step) -> Node | None:
-    """The step's one operand that has rows, if it keeps them and their channels."""
-    matrices = [each for each in step.nodes if example(each).ndim > 1]
-    if step.in_place or step.kind in (Kind.MATMUL, Kind.PERMUTE) or len(matrices) != 1:
+    """The step's one operand that has its rows, if it keeps them and their channels."""
+    if step.in_place or step.kind not in (Kind.NORM, Kind.ELEMENTWISE, Kind.CAST, Kind.RESHAPE):
         return None
-    return matrices[0] if order_after(matrices[0], natural(matrices[0]), node, step) else None
-
-
-# Axes.
-
-
-def natural(node: Node) -> Order:
-    return tuple(range(example(node).ndim))
-
-
-def equal(first: Any, second: Any) -> bool:
-    """Whether two shapes are equal, whatever their symbols stand for."""
-    return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
-
-
-def order_after(operand: Node, order: Order, node: Node, step: Step) -> Order | None:
-    """The order of the node's axes, given its operand's. None if the node cannot follow that operand in a run."""
-    before, after = example(operand), example(node)
-    if step.kind is Kind.PERMUTE:
-        return tuple(map(step.operands[1].index, order))
-    if step.kind in (Kind.MATMUL, Kind.NORM):
-        return order if order == natural(operand) else None
-    if step.kind is Kind.RESHAPE and before.dtype != after.dtype:  # a view of the bits
+    sources = [each for each in step.flowing if order_after(each, natural(each), node, step) == natural(node)]
+    if len(sources) != 1 or not equal(example(sources[0]).shape[-1:], example(node).shape[-1:]):
         return None
-    if equal(before.shape, after.shape):
-        return order
-    keeps_channels = order == natural(operand) and equal(before.shape[-1:], after.shape[-1:])
-    return natural(node) if step.kind is Kind.RESHAPE and keeps_channels else None
+    return (
+        sources[0] if all(rows_of(each, node, natural(node)) for each in step.flowing if each not in sources) else None
+    )
 
 
-def rows_of(operand: Node, user: Node, order: Order) -> list[Any]:
-    """The sizes of an operand along the axes that make its user's rows."""
-    shape = [1] * (example(user).ndim - example(operand).ndim) + list(example(operand).shape)
-    return [shape[axis] for axis in order[:-1]]
+def _readers_of(node: Node) -> list[Node]:
+    """The nodes that use its elements, through whatever views and casts."""
+    found = []
+    for user in node.users:
+        step = read_step(user)
+        is_view = user.op != "output" and storages(user) & storages(node) and not writes(user)
+        is_form = is_view or (step and step.kind is Kind.CAST)
+        found += _readers_of(user) if is_form else [user] if storages(user) or user.op == "output" else []
+    return found
 
 
-def has_one_row(operand: Node, user: Node, order: Order) -> bool:
-    return all(statically_known_true(size == 1) for size in rows_of(operand, user, order))
+def _with_nothing_to_fuse(matmul: Node) -> str:
+    names = ("the graph's output" if each.op == "output" else title_of(each) for each in _readers_of(matmul))
+    readers = " and ".join(dict.fromkeys(names)) or "no other tensor"
+    return f"its result goes to {readers}; there is nothing to fuse with it, so cuBLAS is as fast"
 
 
-def spreads(operand: Node, user: Node, order: Order) -> bool:
-    """Whether the operand has a row for each of its user's rows, or one row for all of them."""
-    return has_one_row(operand, user, order) or equal(rows_of(operand, user, order), rows_of(user, user, order))
+def connected(nodes: Collection[Node], neighbours: Callable[[Node], Iterable[Node]]) -> list[frozenset[Node]]:
+    groups = {node: frozenset([node]) for node in nodes}
+    for node in nodes:
+        merged = groups[node].union(*(groups[each] for each in neighbours(node) if each in groups))
+        groups |= dict.fromkeys(merged, merged)
+    return list(dict.fromkeys(groups.values()))

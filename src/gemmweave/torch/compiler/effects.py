@@ -13,15 +13,23 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch.fx import Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # The keys of a node's meta.
-_WRITES, _DRAWS, _UNSTABLE, _STORAGES = (f"gemmweave_{each}" for each in ("writes", "draws", "unstable", "storages"))
+_WRITES, _WRITTEN, _DRAWS, _UNSTABLE, _STORAGES, _MATMULS = (
+    f"gemmweave_{each}" for each in ("writes", "written", "draws", "unstable", "storages", "matmuls")
+)
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# How many matmuls each of PyTorch's operators stands for. Attention's own, and wider convolutions, do not count.
+_MATMUL_NAMES = "linear matmul mm bmm mv addmm addmv addbmm baddbmm einsum tensordot _addmm_activation _int_mm"
+_MATMUL_NAMES += " _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2"
+_MATMUL_COUNTS = dict.fromkeys(_MATMUL_NAMES.split(), 1)
+_MATMUL_COUNTS |= {"_native_multi_head_attention": 2, "_transformer_encoder_layer_fwd": 4}
 
 
 def observe(module: Any) -> None:
@@ -50,6 +58,36 @@ def symbol(node: Any) -> Any:
 def writes(node: Node) -> bool:
     """Whether the node may change a tensor that existed before it."""
     return bool(node.meta.get(_WRITES))
+
+
+def written(node: Node) -> set[StorageWeakRef]:
+    """The memory that the node is known to change."""
+    return set(node.meta.get(_WRITTEN, ()))
+
+
+def matmul_count(node: Node) -> int:
+    """The matmuls that PyTorch runs for the node. Those of a checkpoint are counted in its body."""
+    if _MATMULS in node.meta:
+        return int(node.meta[_MATMULS])
+    inner = (each for body in _bodies(node) for each in body.graph.nodes)
+    return _MATMUL_COUNTS.get(getattr(node.target, "__name__", node.target), 0) + sum(map(matmul_count, inner))
+
+
+def matmuls_in(operator: Any, args: Any) -> int:
+    name = getattr(operator, "overloadpacket", operator).__name__
+    if name in ("convolution", "conv1d", "conv2d", "conv3d"):
+        return int(all(type(size) is int and size == 1 for size in args[1].shape[2:]))
+    return _MATMUL_COUNTS.get(name, 0)
+
+
+def checkpointed(node: Node) -> list[Any]:
+    """The graph of what the node checkpoints, if it does. It is observed with the graph around it."""
+    return _bodies(node) if getattr(node.target, "__name__", "") == "tag_activation_checkpoint" else []
+
+
+def _bodies(node: Node) -> list[Any]:
+    names = (each.target for each in node.all_input_nodes if each.op == "get_attr")
+    return [each for name in names if isinstance(each := getattr(node.graph.owning_module, name, None), GraphModule)]
 
 
 def has_effects(node: Node) -> bool:
@@ -108,7 +146,7 @@ class _Schemas(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.written: list[Any] = []
-        self.draws = False
+        self.draws, self.matmuls = False, 0
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -119,6 +157,7 @@ class _Schemas(TorchDispatchMode):  # type: ignore[misc]
             info.add_argument_values({name: value for name, value in given.items() if isinstance(value, bool)})
             self.written += [value for name, value in given.items() if info.is_mutable(name)]
             self.draws |= torch.Tag.nondeterministic_seeded in operator.tags
+            self.matmuls += matmuls_in(operator, args)
         else:
             self.written += [args, kwargs]
         return operator(*args, **kwargs)
@@ -145,6 +184,9 @@ class _Observer(Interpreter):  # type: ignore[misc]
             return self.copy(super().run_node(node))
         if node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator):
             node.meta[_WRITES] = True  # it has no schema
+            for body in checkpointed(node):
+                observe(body)
+                node.meta[_MATMULS] = 0
             return self.copy(_value(node))
 
         inputs = {each: _tensors(self.env[each]) for each in node.all_input_nodes}
@@ -157,6 +199,8 @@ class _Observer(Interpreter):  # type: ignore[misc]
         # A write to a tensor that the node made itself is no effect. One without a storage could be any tensor.
         outside = (not (found := _storages(each)) or found & memory for each in _tensors(schemas.written))
         node.meta[_WRITES], node.meta[_DRAWS] = bool(changed) or any(outside), schemas.draws
+        node.meta[_WRITTEN] = _storages(schemas.written) & memory
+        node.meta[_MATMULS] = 0 if node.target is torch.nn.functional.scaled_dot_product_attention else schemas.matmuls
 
         # Numbers and sizes that depend on data would be new symbols here, of which PyTorch knows nothing.
         known = _value(node)

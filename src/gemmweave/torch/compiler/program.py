@@ -1,0 +1,155 @@
+"""A run as a fused function, with the tensors that it takes."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+import gemmweave as gw
+from gemmweave.api.stored import store, stored_function
+from gemmweave.api.training import Saved
+from gemmweave.torch.compiler.axes import Order, Rows, equal, row_count, rows_of, sizes_of
+from gemmweave.torch.compiler.effects import example, symbol
+from gemmweave.torch.compiler.runs import Run
+from gemmweave.torch.compiler.steps import Kept, Kind, same
+from gemmweave.torch.operator import hint_of
+
+_functions: dict[str, gw.Fused] = {}  # by their lines, so that like layers share their plans and kernels
+
+
+class Value(NamedTuple):
+    """The result of an earlier line."""
+
+    place: int
+
+
+class Input(NamedTuple):
+    """A tensor or a number from outside a run, and the array that the run takes it as."""
+
+    node: Node
+    dtype: Any
+    shape: tuple[int, ...]  # after the axes of its rows
+    rows: Rows = Rows.ONE
+    order: Order | None = None  # of its axes, once it has as many as its user
+    kept: Kept | None = None  # then it is the mask of the node, which is a dropout
+
+
+class Pass(NamedTuple):
+    function: Any
+    specs: list[Any]
+
+
+class Program:
+    """Its lines refer to nothing in PyTorch's graph. It raises a gw.Error if the language has no such function."""
+
+    def __init__(self, run: Run, options: Mapping[str, Any]) -> None:
+        self.run, self._values = run, dict[Node, Value]()
+        self._inputs: dict[Input, Value] = {}
+        self._lines: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
+        for node, step in run.steps.items():
+            value = self._line(step.function, *(self._operand(node, each, at) for at, each in enumerate(step.operands)))
+            self._values[node] = self._rounded(value, node) if self._is_rounded(node) else value
+        self._results = [self._rounded(self._values[node], node) for node in run.outputs]
+
+        self.inputs, first = list(self._inputs), next(iter(run.steps))
+        self.row_count = row_count(first, run.orders[first])
+        function, specs = self._function(options), self._specs()
+        self.text = store(function, function._traces.find(specs))
+        self.stored = stored_function(self.text)
+        trains = any(example(each).requires_grad for each in run.outputs)
+        self.wanted = tuple(slot for slot in self.stored.arrays if trains and self._requires_grad(self.inputs[slot]))
+        self.step = self.stored._step(self.stored.trace, self.wanted, specs) if self.wanted else None
+        passes = self.step.passes(specs, Saved.KEEPS) if self.step else []
+        self.passes = [Pass(each.function, given) for each, given in passes] or [Pass(self.stored, specs)]
+
+    @property
+    def saved(self) -> list[Node]:
+        """The tensors of PyTorch's graph that the backward pass may read."""
+        if not self.step:
+            return []
+        inputs = (self.inputs[slot] for slot in self.step.needed_later)
+        results = (node for place, node in enumerate(self.run.outputs) if place in self.step.forward.targets)
+        return [*(each.node for each in inputs if not each.kept), *results]
+
+    def _function(self, options: Mapping[str, Any]) -> gw.Fused:
+        lines, results = self._lines, self._results
+
+        def run(*x: Any) -> tuple[Any, ...]:
+            values, arguments = list[Any](), iter(x)
+            for function, operands in lines:
+                given = (values[each.place] if isinstance(each, Value) else each for each in operands)
+                values.append(function(*given) if function else next(arguments))
+            return tuple(values[each.place] for each in results)
+
+        named = [(getattr(each, "name", None) or getattr(each, "__name__", ""), rest) for each, rest in lines]
+        text = repr((named, results, sorted(options.items())))
+        run.__name__ = f"run_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        return _functions.get(text) or _functions.setdefault(text, gw.fuse(run, **options))
+
+    def _specs(self) -> list[Any]:
+        """The inputs, at the sizes of this call. With one that has a row for each batch, all have an axis for those."""
+        counts = [row_count(each.node, each.order or ()) for each in self.inputs if each.rows is Rows.BY_BATCH]
+        if not all(equal([each], counts[:1]) for each in counts):
+            raise gw.UnsupportedError("its operands divide the rows into batches in different ways")
+        rows, batches = hint_of(self.row_count), hint_of(counts[0]) if counts else None
+        if batches == 0:
+            raise gw.UnsupportedError("it has no batches")
+        whole = (batches, rows // batches) if batches else (rows,)
+        leading = {Rows.ALL: whole, Rows.BY_BATCH: (batches, 1), Rows.ONE: ()}
+        return [gw.Spec((*leading[each.rows], *each.shape), each.dtype) for each in self.inputs]
+
+    @staticmethod
+    def _requires_grad(given: Input) -> bool:
+        return not given.kept and example(given.node) is not None and example(given.node).requires_grad
+
+    def _line(self, function: Callable[..., Any] | None, *operands: Any) -> Value:
+        if function is same:
+            return Value(*operands[0])
+        self._lines.append((function, operands))
+        return Value(len(self._lines) - 1)
+
+    def _rounded(self, value: Value, node: Node) -> Value:
+        return self._line(_to, value, str(example(node).dtype).removeprefix("torch."))
+
+    def _is_rounded(self, node: Node) -> bool:
+        """PyTorch rounds every value. Here a written cast does, and what is compared or may go through memory."""
+        steps, dtype = self.run.steps, example(node).dtype
+        readers = [each for each, step in steps.items() if node in step.nodes]
+        kinds = [steps[each].kind for each in readers]
+        is_shared = Kind.MATMUL in kinds and len(kinds) > 1
+        is_logical = any(example(each).dtype is torch.bool for each in (node, *readers))
+        rounds = steps[node].kind is Kind.CAST or Kind.NORM in kinds or is_shared or is_logical
+        return rounds and dtype is not torch.float32
+
+    def _operand(self, user: Node, operand: Any, place: int) -> Any:
+        step, order = self.run.steps[user], self.run.orders[user]
+        if isinstance(operand, Kept):
+            return self._input(Input(user, torch.bool, _channels(user, order), Rows.ALL, kept=operand))
+        if not isinstance(operand, Node):
+            return operand
+        if symbol(operand) is not None:
+            return self._input(Input(operand, torch.float32, ()))
+        is_flowing, tensor = place == 0 or not step.has_parameters, example(operand)
+        if is_flowing and operand in self.run.steps:
+            return self._values[operand]
+        dtype = example(user).dtype if step.kind is Kind.MATMUL and place < 2 else tensor.dtype  # under autocast
+        if is_flowing:
+            rows = Rows.ALL if step.axis is not None else rows_of(operand, user, order)
+            assert rows
+            return self._input(Input(operand, dtype, _channels(operand, order), rows, order))
+        if step.kind is Kind.REDUCTION:  # labels
+            return self._input(Input(operand, dtype, (), Rows.ALL, order=(0,)))
+        return self._input(Input(operand, dtype, tuple(map(int, tensor.shape[:2]))))  # a convolution's has more axes
+
+    def _input(self, given: Input) -> Value:
+        return self._inputs.get(given) or self._inputs.setdefault(given, self._line(None))
+
+
+def _channels(node: Node, order: Order) -> tuple[int]:
+    return (int(sizes_of(node, order)[-1]),)
+
+
+def _to(x: Any, dtype: str) -> Any:
+    return x.to(dtype)

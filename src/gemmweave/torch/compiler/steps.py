@@ -1,0 +1,92 @@
+"""A node of Dynamo's graph as a step of a fused function."""
+
+import operator
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from gemmweave.torch.compiler.effects import example, symbol
+
+
+class Kind(Enum):
+    MATMUL = auto()  # on x, a weight, a bias or None, and whether the weight is (N, K)
+    NORM = auto()  # on x, a weight and a bias or None, and eps
+    ELEMENTWISE = auto()
+    ROWWISE = auto()  # each row of its result comes from a whole row, as in a softmax, a slice or a concatenation
+    REDUCTION = auto()  # its result has no channels, so it ends a run. A loss takes labels as its second operand
+    CAST = auto()  # to the node's own type, which may be the same
+    PERMUTE = auto()  # by the order of the axes
+    RESHAPE = auto()
+
+
+class Kept(NamedTuple):
+    """An operand that is no node: the elements that a dropout keeps."""
+
+    probability: float  # that one is dropped
+
+
+class Step(NamedTuple):
+    kind: Kind
+    function: Callable[..., Any]  # on gemmweave's values
+    operands: tuple[Any, ...]  # nodes and constants
+    axis: int | None = None  # of its first operand that must be the channels, if that matters
+    has_parameters: bool = False  # only its first operand has the run's rows
+    in_place: bool = False
+    is_view: bool = False  # its result is a view, or the very tensor that it was given
+    since: Node | None = None  # the first of the earlier nodes that the step also stands for
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The operands that are tensors."""
+        return [each for each in self.operands if example(each) is not None]
+
+    @property
+    def flowing(self) -> list[Node]:
+        """The tensors whose elements line up with the run's rows and channels."""
+        return self.nodes[:1] if self.has_parameters else self.nodes
+
+    @property
+    def parameters(self) -> list[Node]:
+        return self.nodes[1:] if self.has_parameters else []
+
+    @property
+    def numbers(self) -> list[Node]:
+        """The operands that are sizes or floats, and are known only at run time."""
+        return [each for each in self.operands if symbol(each) is not None]
+
+    @property
+    def moves_data_only(self) -> bool:
+        """Such a step is made again outside a run if it is needed there, so that a view stays a view."""
+        return self.is_view or self.kind in (Kind.PERMUTE, Kind.RESHAPE)
+
+
+def same(x: Any, *_: object) -> Any:
+    """The function of a step that changes no value."""
+    return x
+
+
+def name_of(node: Any) -> str:
+    """The name of the node's PyTorch function, method or operator. A function that only shares that name has none."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    if node.op == "call_method":
+        return str(node.target)
+    name = getattr(node.target, "__name__", "")
+    is_known = any(getattr(each, name, None) is node.target for each in (operator, torch, torch.nn.functional))
+    return name if is_known else ""
+
+
+def title_of(node: Node) -> str:
+    """What a message calls the node's operation, whatever it is."""
+    return f"`{getattr(node.target, '__name__', node.target)}`"
+
+
+def nodes_between(first: Node, last: Node) -> Iterator[Node]:
+    """The nodes from `first` to `last`, both included."""
+    while first is not last:
+        yield first
+        first = first.next
+    yield last
