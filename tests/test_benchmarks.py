@@ -61,3 +61,12 @@ def test_the_fit_moves_a_wrong_cost_back_toward_the_truth(timings, factor):
 
     assert abs(np.log(fitted.gemm_start / truth.gemm_start)) < abs(np.log(factor)) / 2
     assert error(fitted) < error(wrong) / 4
+
+
+def test_a_models_reference_in_parts_is_that_of_the_whole_batch(torch):
+    from benchmarks import models
+
+    model, x = models.DiT(width=16, heads=2, depth=1), torch.randn(3 * models.CHECKED, 6, 16)
+    for run in (models.infer, models.train):
+        assert 0 <= models.error(run(model, x), models.in_fp32(run, model, x)) < 1e-5
+    assert models.error(models.train(model, x[:4]), models.in_fp32(models.train, model, x)) > 0.1

@@ -133,7 +133,8 @@ def random_source(seed, odds_of_a_write=3):
             names.append(f"v{index}")
             grows = kind is MATMULS or "*" in line or "+ " in line or " - " in line
             line = f"{names[-1]} = ({line}).clamp(-4, 4)" if grows and kind is not ALIASES else f"{names[-1]} = {line}"
-        lines.append(line)
+        # Compilers may drop or reorder a draw, so only a single one is sure to be eager's.
+        lines.append(line.replace("0.5)", "0.0)") if any("0.5)" in each for each in lines) else line)
     results = [names[-1], *choices.sample(names, choices.randint(0, 2))]
     return "\n    ".join(["def forward(self, x, y, w, scale):", *lines, f"return {', '.join(results)},"])
 
@@ -177,6 +178,7 @@ def gradients(module, function, seed, rows):
     for each, is_wanted in zip(leaves, random.Random(seed).choices([True, False], [3, 1], k=4), strict=True):
         each.requires_grad_(is_wanted).grad = None
     results = function(leaves[0] * 1, leaves[1] * 1, leaves[2], 2.0)
+    torch.manual_seed(seed)
     losses = [(each * integers(*each.shape)).sum() for each in results]
     if any(each.requires_grad for each in losses):
         sum(losses).backward()

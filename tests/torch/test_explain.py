@@ -91,7 +91,7 @@ def chosen(function, *shapes, trains):
     ours = Backend("eager")
     with FakeTensorMode(), torch.set_grad_enabled(trains):
         tensors = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-        torch.compile(function, backend=ours, fullgraph=True)(*tensors)
+        torch.compile(function, backend=ours, fullgraph=True, dynamic=False)(*tensors)
     return ours
 
 

@@ -32,11 +32,11 @@ from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import evaluate
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
-from gemmweave.partition.search import partition
 from gemmweave.runtime.aliasing import check_overlap
 from gemmweave.runtime.arrays import HOST, Array, Library
 from gemmweave.runtime.launcher import native
 from gemmweave.runtime.libraries import library_of
+from gemmweave.runtime.remembered import remembered_clocks
 from gemmweave.runtime.route import Example, route_to_phases
 
 
@@ -182,7 +182,8 @@ class Fused(Dispatcher):
             return float(sum(each.chunks * each.function._clocks(each.values, lead) for each in calls))
         _, graph, specs = self._traces.choose(values, trace)
         executable, geometry = self._kernels.prepare(graph, values, specs, lead)
-        return partition(executable.problem(geometry)).clocks
+        problem = executable.problem(geometry).at(max(geometry.rows, 1), max(geometry.batches, 1))
+        return len(geometry.launches) * remembered_clocks(problem)
 
     def _with_options(self, **changes: Any) -> "Fused":
         return Fused(self._function, self._options.changed(**changes))

@@ -16,8 +16,16 @@ from gemmweave.runtime.cache import cached
 
 def remembered_repertoire(problem: Problem) -> list[tuple[int, dict[str, Any]]]:
     """What `repertoire` gives, with each plan as its choices."""
-    key = [json.dumps(key_of(problem)), repr((problem.gpu, problem.rows, problem.batches, problem.options))]
-    return list(remembered(key, lambda: [(last, plan.choices) for last, plan in repertoire(problem)]))
+    return list(remembered(_key(problem), lambda: [(last, plan.choices) for last, plan in repertoire(problem)]))
+
+
+def remembered_clocks(problem: Problem) -> float:
+    """The time of the best plan at the problem's very sizes."""
+    return float(remembered(["clocks", *_key(problem)], lambda: partition(problem).clocks))
+
+
+def _key(problem: Problem) -> list[str]:
+    return [json.dumps(key_of(problem)), repr((problem.gpu, problem.rows, problem.batches, problem.options))]
 
 
 def remembered(key: Sequence[str], decide: Callable[[], Any]) -> Any:

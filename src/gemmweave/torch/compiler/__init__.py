@@ -38,7 +38,9 @@ def explain(model: Any, /, *inputs: Any, options: Mapping[str, Any] | None = Non
     # Dynamo keeps its results with the code, and stops compiling code that it has seen too often.
     fresh = types.FunctionType(run.__code__.replace(), run.__globals__, closure=run.__closure__)
     # Unless told not to, it takes sizes unlike the last call's for dynamic.
-    compiled = torch.compile(fresh, backend=lambda graph, _: tally.counted(graph, fuse_runs(graph, ours)), dynamic=False)
+    compiled = torch.compile(
+        fresh, backend=lambda graph, _: tally.counted(graph, fuse_runs(graph, ours)), dynamic=False
+    )
     with tally:
         compiled()
     return tally.report()

@@ -22,6 +22,8 @@ from gemmweave.torch.compiler.runs import Run, connected
 from gemmweave.torch.compiler.steps import Kind, name_of
 from gemmweave.torch.operator import hint_of
 
+WORTHWHILE = 0.99  # of the time without gemmweave. A tie is not worth the compiling
+
 _PASS_GRADIENTS_ON = ("add", "iadd", "sub", "isub")
 
 

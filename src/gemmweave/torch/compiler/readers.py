@@ -38,7 +38,7 @@ def read_step(node: Node) -> Step | None:
     step = step._replace(operands=operands, in_place=writes(node))
     if not step.nodes or (step.in_place and storages(node) != storages(step.nodes[0])):
         return None
-    shares_memory = any(storages(node) & storages(each) for each in node.all_input_nodes)
+    shares_memory = any(storages(node) & storages(each) for each in step.nodes)
     return step._replace(is_view=shares_memory and not step.in_place)
 
 

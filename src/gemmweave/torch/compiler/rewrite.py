@@ -106,7 +106,7 @@ def _worthy_program(run: Run, options: dict[str, Any]) -> Program:
     while saved and (node := node.next).op != "output":
         if node not in run.steps and written(node) & saved:
             raise gw.UnsupportedError(f"{title_of(node)} later changes in place what its backward pass would read")
-    if (ratio := gain.relative_time(program, options)) >= 1:
+    if (ratio := gain.relative_time(program, options)) > gain.WORTHWHILE:
         others = (
             title_of(node) for node, step in run.steps.items() if step.kind is not Kind.MATMUL and not step.is_view
         )

@@ -11,7 +11,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_fre
 from gemmweave.torch.compiler.axes import Order, Rows, equal, is_packed, natural, order_after, rows_of
 from gemmweave.torch.compiler.effects import example, has_effects, matmul_count, storages, writes
 from gemmweave.torch.compiler.readers import read_step, side_by_side
-from gemmweave.torch.compiler.steps import Kind, Step, name_of, nodes_between, title_of
+from gemmweave.torch.compiler.steps import Kind, Step, name_of, nodes_between, parts_of, title_of
+from gemmweave.torch.operator import hint_of
+from gemmweave.transforms.lower import WIDEST_WHOLE_ROW
 
 MATMUL_TYPES = (torch.float16, torch.bfloat16)
 TYPES = (*MATMUL_TYPES, torch.float32, torch.bool)
@@ -39,7 +41,7 @@ class Run(NamedTuple):
                 return any(by_batch) or name_of(node) == "dropout"
             return step.kind in (Kind.NORM, Kind.ROWWISE, Kind.REDUCTION) and not step.is_view
 
-        return {node for node, step in self.steps.items() if is_costly(node, step)}
+        return {part for node, step in self.steps.items() if is_costly(node, step) for part in parts_of(node, step)}
 
 
 class Search:
@@ -76,7 +78,11 @@ class Search:
         ]
 
     def wasteful(self) -> set[Node]:
-        """The steps along rows that are written out anyway. A slice of those would even be multiplied twice."""
+        """The steps that a run does better without, whatever its sizes.
+
+        One kind works along rows that are written out anyway: a slice of those would even be multiplied twice. The
+        other is a wide norm in training, whose gradient takes several kernels of ours, and one of Inductor's.
+        """
         outputs, _ = self._needed()
         along_rows = (node for node, step in self._steps.items() if step.kind in (Kind.ROWWISE, Kind.REDUCTION))
         sources = (
@@ -85,7 +91,11 @@ class Search:
             if self._steps[node].function is not side_by_side
             for each in self._joined(node)
         )
-        return {node for node, source in sources if not outputs.isdisjoint(self._forms(source))}
+        found = {node for node, source in sources if not outputs.isdisjoint(self._forms(source))}
+        for node in (each for each, step in self._steps.items() if step.kind is Kind.NORM):
+            if example(node).requires_grad and hint_of(example(node).shape[-1]) > WIDEST_WHOLE_ROW:
+                found |= parts_of(node, self._steps[node])
+        return found
 
     # Growing runs forwards from their matmuls.
 
@@ -180,7 +190,7 @@ class Search:
         idle = [node for node in self._steps if node not in inner and (node not in outputs or is_idle(node))]
         for node in idle:
             if self._steps.pop(node).kind is Kind.MATMUL:
-                self.reasons.setdefault(node, _with_nothing_to_fuse(node))
+                self.reasons[node] = _with_nothing_to_fuse(node) if node in outputs else "nothing uses its result"
         return bool(idle)
 
     def _forms(self, node: Node) -> list[Node]:

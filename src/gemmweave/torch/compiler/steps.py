@@ -84,6 +84,12 @@ def title_of(node: Node) -> str:
     return f"`{getattr(node.target, '__name__', node.target)}`"
 
 
+def parts_of(node: Node, step: Step) -> set[Node]:
+    """The nodes that the step stands for."""
+    earlier = (each for each in node.all_input_nodes if step.since and each >= step.since and each not in step.operands)
+    return {node}.union(*(parts_of(each, step) for each in earlier))
+
+
 def nodes_between(first: Node, last: Node) -> Iterator[Node]:
     """The nodes from `first` to `last`, both included."""
     while first is not last:
