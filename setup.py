@@ -8,8 +8,10 @@ setup(
     ext_modules=[
         Extension(
             "gemmweave.runtime._native",
-            sources=[f"{NATIVE}/{name}.c" for name in ("binding", "dispatch", "guards", "launcher")],
-            depends=[f"{NATIVE}/{name}.h" for name in ("dispatch", "dlpack", "driver", "guards", "launcher")],
+            sources=[f"{NATIVE}/{name}.c" for name in ("binding", "dispatch", "ffi", "guards", "launcher")],
+            depends=[
+                f"{NATIVE}/{name}.h" for name in ("dispatch", "dlpack", "driver", "ffi", "guards", "launcher", "xla")
+            ],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-fno-plt", "-fvisibility=hidden"],  # a call makes hundreds of small ones
             py_limited_api=True,

@@ -10,6 +10,7 @@ from tests.support.harness import Bench, Data
 # Many workers share few cores. Set before NumPy's BLAS starts its threads in a subprocess.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 
 def pytest_runtest_setup(item):

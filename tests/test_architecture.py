@@ -51,9 +51,10 @@ def test_no_code_outside_a_family_asks_which_one_it_has():
     assert [path.name for path in outside if asks_for_a_family(path.read_text())] == ["families.py"]
 
 
-def test_only_its_own_folder_imports_pytorch():
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_only_its_own_folder_imports_a_framework(name):
     imports = grimp.build_graph("gemmweave", include_external_packages=True, cache_dir=None)
-    assert {each.split(".")[1] for each in imports.find_modules_that_directly_import("torch")} == {"torch"}
+    assert {each.split(".")[1] for each in imports.find_modules_that_directly_import(name)} == {name}
 
 
 def test_tests_mirror_the_source_and_never_import_each_other():

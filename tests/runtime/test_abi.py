@@ -1,4 +1,4 @@
-"""The launcher declares the driver's and DLPack's structs itself. Their own headers must agree."""
+"""The launcher declares the driver's, DLPack's and XLA's structs itself. Their own headers must agree."""
 
 import subprocess
 
@@ -52,3 +52,31 @@ def test_dlpacks_structs_and_codes():
         *(f"{code} == kDL{names[dtype]}" for (code, _), dtype in DLPACK_TYPES.items()),
     ]
     assert_compiles("dlpack.h", packaged("torch", "include/ATen/dlpack.h"), facts)
+
+
+def test_xlas_structs_and_codes():
+    def starts_alike(ours, theirs, **members):
+        return [f"sizeof({ours}) <= sizeof({theirs})", *same_layout(ours, theirs, **members)[1:]]
+
+    functions = {"create_error": "Error_Create", "get_stream": "Stream_Get", "get_ordinal": "DeviceOrdinal_Get"}
+    frame = {"extensions": "extension_start", "api": "api", "context": "ctx", "arguments": "args", "results": "rets"}
+    facts = [
+        *same_layout("xla_version", "XLA_FFI_Api_Version", major="major_version", minor="minor_version"),
+        *starts_alike("xla_metadata", "XLA_FFI_Metadata", version="api_version", traits="traits"),
+        *same_layout("xla_extension", "XLA_FFI_Metadata_Extension", type="extension_base.type", metadata="metadata"),
+        *same_layout("xla_new_error", "XLA_FFI_Error_Create_Args", message="message", code="errc"),
+        *same_layout("xla_stream_query", "XLA_FFI_Stream_Get_Args", context="ctx", stream="stream"),
+        *same_layout("xla_ordinal_query", "XLA_FFI_DeviceOrdinal_Get_Args", context="ctx", ordinal="device_ordinal"),
+        *starts_alike("xla_api", "XLA_FFI_Api", **{key: f"XLA_FFI_{name}" for key, name in functions.items()}),
+        *starts_alike("xla_api", "XLA_FFI_Api", version="api_version"),
+        *same_layout("xla_buffer", "XLA_FFI_Buffer", data="data", sizes="dims"),
+        *same_layout("xla_buffers", "XLA_FFI_Args", count="size", buffers="args"),
+        *same_layout("xla_buffers", "XLA_FFI_Rets", count="size", buffers="rets"),
+        *same_layout("xla_scalar", "XLA_FFI_Scalar", value="value"),
+        *same_layout("xla_attributes", "XLA_FFI_Attrs", values="attrs"),
+        *starts_alike("xla_frame", "XLA_FFI_CallFrame", **frame, attributes="attrs"),
+        "XLA_MAJOR == XLA_FFI_API_MAJOR && XLA_MINOR <= XLA_FFI_API_MINOR",
+        "XLA_METADATA_EXTENSION == (int)XLA_FFI_Extension_Metadata",
+        "XLA_INTERNAL_ERROR == (int)XLA_FFI_Error_Code_INTERNAL",
+    ]
+    assert_compiles("xla.h", packaged("jaxlib", "include/xla/ffi/api/c_api.h"), facts)

@@ -76,8 +76,6 @@ def test_jax(dtype):
     assert np.array_equal(np.asarray(y * 1), expected)
     with pytest.raises(gw.ArgumentError, match="cannot change"):
         fused(x, *parameters, out=y)
-    with pytest.raises(gw.ArgumentError, match="outside jit"):
-        jax.jit(lambda x: fused(x, *parameters))(x)
 
 
 def test_mixed_devices_are_refused(torch):

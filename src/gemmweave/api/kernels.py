@@ -43,9 +43,9 @@ class Kernels:
         """Loads the kernels, and remembers a route to them. An empty call needs neither, and is finished here."""
         graph, lead, like = example.graph, example.values[example.lead], example.arguments[example.lead]
         executable, geometry = self.prepare(graph, example.values, example.outs, lead)
-        if 0 in (geometry.rows, geometry.batches) or all(output.anchor.width == 0 for output in graph.outputs):
+        if geometry.is_empty:
             assert isinstance(executable.target, Device)
-            for array in (array for array in example.outs if 0 not in array.shape):  # a reduction of nothing
+            for array in (array for array in example.outs if 0 not in array.shape):
                 executable.target.zero(array, 0 if lead.device == HOST else lead.library.stream(like))
             if lead.library.finish:
                 lead.library.finish(like)
@@ -99,10 +99,14 @@ class Kernels:
             each.adopt(entry)
 
     def target(self, lead: Array | None) -> Target:
-        if lead is not None and lead.device != HOST:
+        return self.target_on(HOST if lead is None else lead.device)
+
+    def target_on(self, ordinal: int) -> Target:
+        """The target for arrays on this GPU, or on the host."""
+        if ordinal != HOST:
             if self.options.device == "emulator":
-                raise ArgumentError(f"device='emulator' takes host arrays, and these are on {lead.place}")
-            return cuda.cuda_device(lead.device)
+                raise ArgumentError(f"device='emulator' takes host arrays, and these are on cuda:{ordinal}")
+            return cuda.cuda_device(ordinal)
         if self.options.device == "emulator":
             from gemmweave.emulator import emulator
 

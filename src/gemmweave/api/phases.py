@@ -83,6 +83,13 @@ class Phases:
             slots.update(zip(phase.targets, phase.run(phase.inputs(slots), given, library, like), strict=True))
         return tuple(slots[slot] for slot in self._returned)
 
+    def run_by(self, call: Callable[[Any, list[Any]], Sequence[Any]], arguments: Sequence[Any]) -> list[Any]:
+        """The results, where `call` gives those of a phase's function for its inputs. No phase runs in chunks."""
+        slots = dict(enumerate(arguments))
+        for phase in self._phases:
+            slots.update(zip(phase.targets, call(phase.function, phase.inputs(slots)), strict=True))
+        return [slots[slot] for slot in self._returned]
+
     def check(self, values: Sequence[Any], out: Any) -> None:
         """Raises before any phase has written, if one cannot run or `out` is wrong."""
         specs = self.outputs(values)

@@ -17,7 +17,7 @@ from gemmweave.partition.search import Ranked, partition
 from gemmweave.partition.sizes import BATCH_RANGES, ROW_RANGES, Sizes, band_of, sizes_of
 from gemmweave.runtime.device import OTHER_CONTEXT_REFUSAL, Device, Target
 from gemmweave.runtime.geometry import Geometry
-from gemmweave.runtime.launcher import OTHER_CONTEXT, TOO_LARGE, Recipe
+from gemmweave.runtime.launcher import OTHER_CONTEXT, TOO_LARGE, Recipe, native
 from gemmweave.runtime.remembered import remembered_repertoire, replayed
 from gemmweave.runtime.variants import Variant, compile_each
 
@@ -70,6 +70,12 @@ class Executable:
         """Makes `recipe` serve these sizes."""
         with self._lock:
             self._load([self._serving(geometry)])
+
+    def workspace_bytes(self, geometry: Geometry) -> int:
+        """What a call of these sizes needs. It loads their kernels."""
+        self.load(geometry)
+        nbytes = int(native().workspace_bytes(self.recipe.value, geometry.rows, geometry.batches))
+        return nbytes if nbytes >= 0 else self.fail(nbytes, geometry.rows, geometry.batches)
 
     def prepare(self, geometry: Geometry, max_rows: int) -> None:
         """Builds, in parallel, the variants for every M up to this one, and loads them if there is a device."""

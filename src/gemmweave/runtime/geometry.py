@@ -55,6 +55,11 @@ class Geometry:
     # launches, each as a further offset in bytes for every port.
     launches: tuple[Shape, ...]
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the call needs no kernel. An output that has elements is then a reduction of nothing."""
+        return 0 in (self.rows, self.batches) or all(output.anchor.width == 0 for output in self.graph.outputs)
+
     def extent(self, port: Load | Output) -> tuple[int, int]:
         """The rows and columns of one of the port's matrices."""
         if isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum):

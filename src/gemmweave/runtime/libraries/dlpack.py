@@ -1,6 +1,8 @@
 """JAX's arrays, and all others that have DLPack."""
 
 import sys
+from collections.abc import Mapping, Sequence
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -86,9 +88,15 @@ class DLPack(Library):
 class Jax(DLPack):
     name = "JAX"
 
+    def is_recording(self, value: Any, is_part: bool = False) -> bool:
+        return isinstance(value, sys.modules["jax"].core.Tracer)
+
+    def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return resolve_name("gemmweave.jax.primitive:record")(function, args, kwargs)  # which builds on all else
+
     def read(self, value: Any, name: str) -> Array:
-        if isinstance(value, sys.modules["jax"].core.Tracer):
-            raise ArgumentError(f"{name} is a JAX tracer; call gemmweave outside jit, grad and vmap")
+        if self.is_recording(value):
+            raise ArgumentError(f"{name} is a JAX tracer, which only a call takes; pass a gw.Spec, or leave jit")
         if value.is_deleted():
             raise ArgumentError(f"{name} has been deleted, or donated to a jitted function")
         if len(value.devices()) != 1:

@@ -1,5 +1,6 @@
-/* Python's way into the launcher, and into DLPack capsules. It keeps to the stable ABI. */
+/* Python's way into the launcher, into DLPack capsules and into XLA's handlers. It keeps to the stable ABI. */
 #include "dispatch.h"
+#include "ffi.h"
 
 static PyObject *out_name, *kernels_name, *routes_name, *slow_name;
 
@@ -89,11 +90,34 @@ static PyObject* read_dlpack(PyObject* module, PyObject* capsule) {
                        PyBool_FromLong(versioned && versioned->flags & DL_READ_ONLY));
 }
 
+/* workspace_bytes(recipe, rows, batches) -> the bytes, or a negative status */
+static PyObject* workspace_bytes(PyObject* module, PyObject* args) {
+  Py_ssize_t recipe, rows, batches;
+  if (!PyArg_ParseTuple(args, "nnn", &recipe, &rows, &batches)) return NULL;
+  return PyLong_FromLongLong(gw_workspace_bytes((const gw_recipe*)recipe, rows, batches));
+}
+
+/* ffi_handlers() -> capsules of XLA's handlers, for the host and for a GPU */
+static PyObject* ffi_handlers(PyObject* module, PyObject* unused) {
+  return Py_BuildValue("NN", PyCapsule_New(gw_ffi_on_host, NULL, NULL), PyCapsule_New(gw_ffi_on_gpu, NULL, NULL));
+}
+
+/* add_ffi_call(the address of a gw_ffi_call). The GIL lets one thread at a time do so. */
+static PyObject* add_ffi_call(PyObject* module, PyObject* address) {
+  gw_ffi_call* call = PyLong_AsVoidPtr(address);
+  if (!call) return NULL;
+  gw_ffi_add(call);
+  Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"launch", launch, METH_VARARGS, NULL},
     {"dispatch_checked", dispatch_checked, METH_VARARGS, NULL},
     {"exchange_api", exchange_api, METH_O, NULL},
     {"read_dlpack", read_dlpack, METH_O, NULL},
+    {"workspace_bytes", workspace_bytes, METH_VARARGS, NULL},
+    {"ffi_handlers", ffi_handlers, METH_NOARGS, NULL},
+    {"add_ffi_call", add_ffi_call, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 
