@@ -121,6 +121,7 @@ FORMS = {
     "a slice of the rows": (lambda x, w, v, b: (x @ w)[:, 1:].relu(), []),
     "a sum over the rows": (lambda x, w, v, b: (x @ w).sum(1), []),
     "conditions": (lambda x, w, v, b: (h := x @ w).where(~(h > 1) & (x != 0), b).masked_fill(x == 1, 3), [1]),
+    "a rounded number": (lambda x, w, v, b: torch.where((x @ w) * 0 + 0.3 == 0.3, x, b), [1]),
     "a mask alone": (lambda x, w, v, b: x @ w > 0, []),
     "the largest": (lambda x, w, v, b: ((x @ w).max(-1)[0], (x @ v).argmax(2), (x @ v.T).topk(2)[0]), [1, 1, 1]),
     "a skip connection": (lambda x, w, v, b: torch.cat([(x @ w[:, :8]).relu(), x[..., 8:]], -1) @ v, [2]),

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn import functional
 
 import gemmweave as gw
+from gemmweave.torch.compiler import gain
 from tests.support.backend import Backend, integers
 
 RANKS = 2
@@ -32,7 +33,8 @@ def blocks(function):
 
 
 def data_parallel(model, mesh):
-    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-3)  # so that Dynamo splits its graph
+    distributed._DEFAULT_FIRST_BUCKET_BYTES = 2000  # a block each, so that Dynamo splits its graph
+    return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=2000 / 2**20)
 
 
 def sharded(model, mesh):
@@ -43,7 +45,7 @@ def sharded(model, mesh):
 
 def check_rows_on_each_rank(engine, is_compiled, mesh):
     """Two steps, so that the second finds its weights gathered anew."""
-    alone, ours = blocks(mlp), Backend(**EMULATED)
+    alone, ours = blocks(mlp), Backend("inductor", **EMULATED)
     model = engine(blocks(mlp if is_compiled else gw.fuse(mlp, **EMULATED)), mesh)
     run = torch.compile(model, backend=ours) if is_compiled else model
     for _ in range(2):
@@ -52,7 +54,7 @@ def check_rows_on_each_rank(engine, is_compiled, mesh):
         (alone(x).sum() / RANKS).backward()
         got = [each.grad.full_tensor() if isinstance(each, DTensor) else each.grad for each in model.parameters()]
         torch.testing.assert_close(got, [each.grad for each in alone.parameters()], rtol=0, atol=0)
-    assert bool(ours.runs) == is_compiled and not ours.reasons, ours.reasons
+    assert (set(ours.runs), ours.reasons) == ({2} if is_compiled else set(), [])
 
 
 def check_columns_on_each_rank(mesh):
@@ -70,8 +72,6 @@ def check_columns_on_each_rank(mesh):
 
 
 def one_rank(rank, path):
-    from gemmweave.torch.compiler import gain
-
     gain.relative_time = lambda program, options: 0
     distributed.init_process_group("gloo", store=distributed.FileStore(str(path), RANKS), rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))

@@ -5,6 +5,10 @@ import re
 
 import pytest
 
+from tests.support.backend import Backend
+
+pytestmark = pytest.mark.usefixtures("fuses_all")
+
 SMALL = {
     "hidden_size": 64,
     "intermediate_size": 160,
@@ -28,7 +32,9 @@ MODELS = {  # the class, its config, and what the names of its MLPs' layers have
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["Bert", "ConvNext", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("Llama", "Swin"))]
+)
 def test_a_tiny_model_gives_pytorchs_output_with_its_mlps_fused(torch, place, name):
     import transformers
 
@@ -54,3 +60,48 @@ def test_a_tiny_model_gives_pytorchs_output_with_its_mlps_fused(torch, place, na
         path for path, each in model.named_modules() if isinstance(each, torch.nn.Linear) and re.search(pattern, path)
     ]
     assert len(layers) >= 4 and [path for path in layers if path not in fused] == []
+
+
+@pytest.mark.usefixtures("in_numpy")
+def test_a_language_model_trains_with_its_head_fused(torch):
+    import transformers
+
+    config = transformers.LlamaConfig(**MODELS["Llama"][1], initializer_range=0.1, tie_word_embeddings=True)
+    model, x, ours = transformers.LlamaForCausalLM(config), torch.randint(99, (2, 24)), Backend()
+
+    def loss(x):
+        return model(x, labels=x).loss
+
+    def gradients(function, autocasts=True):
+        with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+            value = function(x)
+        return torch.cat([each.flatten() for each in torch.autograd.grad(value, list(model.parameters()))])
+
+    got, eager, wanted = gradients(torch.compile(loss, backend=ours)), gradients(loss), gradients(loss, autocasts=False)
+    assert (got - wanted).norm() <= 1.1 * (eager - wanted).norm()
+    assert sum(ours.runs) == 2 * 4 + 1, ours.reasons  # all but q, k and v
+
+
+TEXT = "The tide comes in twice a day, and each time it leaves a line of weed and shells along the beach."
+
+
+@pytest.mark.sweep
+def test_a_pretrained_model_follows_eagers_losses(torch, place):
+    """It downloads DistilGPT2."""
+    import transformers
+
+    (device, options), name = place, "distilbert/distilgpt2"
+    start = transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False).to(device).eval()
+    x, ours = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids, Backend(**options)
+
+    def losses(compiled):
+        model = copy.deepcopy(start)
+        optimizer, run = torch.optim.SGD(model.parameters(), lr=1e-3), compiled(model)
+        for _ in range(4):
+            with torch.enable_grad(), torch.autocast(device, torch.bfloat16):
+                loss = run(x.to(device), labels=x.to(device)).loss
+            loss.backward(), optimizer.step(), optimizer.zero_grad()
+            yield loss.item()
+
+    got, wanted = list(losses(lambda model: torch.compile(model, backend=ours))), list(losses(lambda model: model))
+    assert got == pytest.approx(wanted, abs=0.1) and wanted[-1] < wanted[0] - 1 and sum(ours.runs) >= 12

@@ -1,15 +1,17 @@
 """A run as a fused function, with the tensors that it takes."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.fx import Node
 
 import gemmweave as gw
 from gemmweave.api.stored import store, stored_function
 from gemmweave.api.training import Saved
+from gemmweave.ir.dtypes import as_dtype
 from gemmweave.torch.compiler.axes import Order, Rows, equal, row_count, rows_of, sizes_of
 from gemmweave.torch.compiler.effects import example, symbol
 from gemmweave.torch.compiler.runs import Run
@@ -49,7 +51,10 @@ class Program:
         self._inputs: dict[Input, Value] = {}
         self._lines: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
         for node, step in run.steps.items():
-            value = self._line(step.function, *(self._operand(node, each, at) for at, each in enumerate(step.operands)))
+            operands = [self._operand(node, each, at) for at, each in enumerate(step.operands)]
+            if step.kind is Kind.ELEMENTWISE and example(node).dtype is torch.bool:
+                operands = [self._compared(*pair, step.nodes) for pair in zip(operands, step.operands, strict=True)]
+            value = self._line(step.function, *operands)
             self._values[node] = self._rounded(value, node) if self._is_rounded(node) else value
         self._results = [self._rounded(self._values[node], node) for node in run.outputs]
 
@@ -112,6 +117,15 @@ class Program:
 
     def _rounded(self, value: Value, node: Node) -> Value:
         return self._line(_to, value, str(example(node).dtype).removeprefix("torch."))
+
+    def _compared(self, value: Any, operand: Any, tensors: Sequence[Node]) -> Any:
+        """PyTorch rounds a single number to the type of the tensor that it is compared with."""
+        tensor = next((each for each in tensors if example(each).ndim and example(each).is_floating_point()), None)
+        if tensor is None or (example(operand) is not None and example(operand).ndim):
+            return value
+        if isinstance(value, Value):
+            return self._rounded(value, tensor)
+        return float(as_dtype(example(tensor).dtype).round(np.asarray(float(value))))
 
     def _is_rounded(self, node: Node) -> bool:
         """PyTorch rounds every value. Here a written cast does, and what is compared or may go through memory."""
