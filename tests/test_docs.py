@@ -66,7 +66,9 @@ def test_links_lead_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name}: {target}"
             headings = re.findall(r"^#+ (.*)$", path.read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in (each.lower().replace(" ", "-") for each in headings), f"{page.name}: {target}#{anchor}"
+            assert anchor in (re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings), (
+                f"{page.name}: {target}#{anchor}"
+            )
 
 
 @pytest.mark.parametrize("module", ["", ".compat.cublaslt", ".compat.paddle", ".torch"])

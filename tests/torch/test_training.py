@@ -139,7 +139,9 @@ def test_a_frozen_layer_gets_no_gradient_and_costs_no_matmul():
 
 
 def dropped_twice(self, x):
-    return x + functional.dropout(self.down(functional.dropout(self.up(x).relu(), 0.5)), 0.25)
+    hidden = functional.dropout(self.up(x).relu(), 0.5)
+    hidden.flip(0)  # nothing uses this, so it must not keep a draw of its own alive
+    return x + functional.dropout(self.down(hidden), 0.25)
 
 
 @pytest.mark.usefixtures("in_numpy")

@@ -71,7 +71,7 @@ def _rewrite_graph(module: Any, options: dict[str, Any]) -> list[Outcome]:
             outcomes.append(Outcome(program.run.matmuls, passes))
         except gw.Error as error:
             outcomes.append(Outcome(program.run.matmuls, reason=str(error)))
-    _remove_unused(list(replaced), members)
+    _remove_unused(graph, members)
     graph.lint()
     module.recompile()
     return sorted(outcomes, key=lambda each: places[each.matmuls[0]])
@@ -204,12 +204,17 @@ def _shape(node: Node, order: Order, sources: list[Node]) -> list[Any]:
     return sizes
 
 
-def _remove_unused(doomed: list[Node], replaced: set[Node]) -> None:
-    """Erases these nodes, and what only they needed. Effects stay, unless a run has taken their place."""
+def _remove_unused(graph: Any, replaced: set[Node]) -> None:
+    """Erases these nodes, the dead code that still reads them, and what only they needed. Other effects stay."""
+    dead = set(replaced)
+    for node in graph.nodes:
+        if not dead.isdisjoint(node.all_input_nodes):
+            dead.add(node)
+    doomed = sorted(dead)
     erased = set()
     while doomed:
         node = doomed.pop()
-        needed = node.users or node.op == "placeholder" or (has_effects(node) and node not in replaced)
+        needed = node.users or node.op in ("placeholder", "output") or (has_effects(node) and node not in replaced)
         if node not in erased and not needed:
             doomed += node.all_input_nodes
             node.graph.erase_node(node)
