@@ -31,7 +31,8 @@ def run(text, *flat):
 @pytest.mark.parametrize("seed", seeds(12, 600))
 def test_a_random_program_and_its_derivative_come_back_whole(seed):
     case = RandomGradient(seed)
-    for fused, keywords in ((case.forward, {}), (case.first, {"grad": case.grad})):
+    derivatives = [(case.first, {"grad": case.grad})] * any(each is not None for each in case.grad)
+    for fused, keywords in [(case.forward, {}), *derivatives]:
         arguments = case.floats, case.others
         trace, text = fused._traces.find(fused._read(arguments, keywords)), text_of(fused, *arguments, **keywords)
         read = stored_function(text).graph
@@ -55,6 +56,13 @@ def test_the_samples_name_every_operation():
     assert {(row[1], len(row[-1])) for row in rows if row[0] == "apply"} == OPS.keys()
     assert {row[1] for row in rows if row[0] == "reduce"} == MONOIDS.keys()
     assert {row[1] for row in rows if row[0] == "composite"} == {*COMPOSITES, "top2_values", "top2_ids"}
+
+
+def test_an_array_of_which_only_a_size_is_read_may_have_one_row():
+    x, w, other = Data().integers(5, 16), Data(1).integers(12, 16), Data(2).integers(1, 2)
+    backward = gw.vjp(lambda x, w, other: x @ w.T * other.shape[-1], "x")
+    (got,) = run(text_of(backward, x, w, other, grad=x[:, :12]), x, w, other, x[:, :12])
+    assert np.array_equal(got, 2 * x[:, :12] @ w)
 
 
 def layer(x, w, scale):

@@ -190,16 +190,18 @@ def check_random_gradients(seed):
     """Returns how many matmuls were fused. A program that PyTorch's own compiler cannot train has none."""
     # A product with 129 would round its gradient in eager mode, where a fused cast passes it through.
     source, ours = random_source(seed, odds_of_a_write=1).replace("129", "2").replace("128", "1"), Backend()
-    eager, module = module_of(source), module_of(source)
-    try:
-        wanted = [gradients(eager, eager, seed, rows) for rows in (16, 5)]
+
+    def steps(backend):
         torch.compiler.reset()
-        gradients(eager, torch.compile(eager, backend="aot_eager", fullgraph=True), seed, 16)
-    except RuntimeError:  # it changes in place a leaf, or what autograd has saved
+        module = module_of(source)
+        function = torch.compile(module, backend=backend, fullgraph=True) if backend else module
+        return [gradients(module, function, seed, rows) for rows in (16, 5)]
+
+    try:
+        torch.testing.assert_close(steps("aot_eager"), wanted := steps(None), rtol=0, atol=0)
+    except (RuntimeError, AssertionError):  # it changes in place a leaf, or what autograd has saved
         return 0
-    torch.compiler.reset()
-    compiled = torch.compile(module, backend=ours, fullgraph=True)
-    got = [gradients(module, compiled, seed, rows) for rows in (16, 5)]
+    got = steps(ours)
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, msg=lambda text: f"{source}\n{text}")
     return sum(ours.runs)
 

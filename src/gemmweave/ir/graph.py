@@ -147,8 +147,9 @@ class Graph:
 
     @cached_property
     def free_axes(self) -> tuple[ArgumentAxis, ...]:
-        """The arguments' axes whose sizes are known only at run time."""
-        sizes = ((each.index, axis, size) for each in self.arguments for axis, size in enumerate(each.shape))
+        """The axes of the arguments that it loads whose sizes are known only at run time."""
+        loaded = dict.fromkeys(load.argument for load in self.loads)
+        sizes = ((each.index, axis, size) for each in loaded for axis, size in enumerate(each.shape))
         return tuple((index, axis) for index, axis, size in sizes if isinstance(size, Dim))
 
     def name_of(self, output: Output) -> str:

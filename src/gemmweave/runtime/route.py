@@ -133,10 +133,11 @@ def learn_route(example: Example, executable: Executable, geometry: Geometry) ->
 def route_to_phases(example: Example, run: Callable[..., tuple[Any, ...]]) -> Route:
     """The route for all calls that select the example's trace. It leads to `run(arguments, outs or None)`."""
     fixed = {each.index: each.shape for each in example.graph.arguments}
+    loaded = {index for index, _ in example.graph.free_axes}
     members = []
     for index, value in enumerate(example.values):
         sizes = fixed.get(index, [None] * len(getattr(value, "shape", ())))
-        free = _TWO_OR_MORE if example.trace.is_gradient and index in fixed else _ANY_SIZE
+        free = _TWO_OR_MORE if example.trace.is_gradient and index in loaded else _ANY_SIZE
         members.append(_slot(example, index, [Term(size) if isinstance(size, int) else free for size in sizes]))
     return _route(example, [each | {"misalignment": 0} for each in members], (), phases=run)
 

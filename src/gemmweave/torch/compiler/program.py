@@ -59,7 +59,7 @@ class Program:
         self._results = [self._rounded(self._values[node], node) for node in run.outputs]
 
         self.inputs, first = list(self._inputs), next(iter(run.steps))
-        self.row_count = row_count(first, run.orders[first])
+        self.device, self.row_count = example(first).device, row_count(first, run.orders[first])
         function, specs = self._function(options), self._specs()
         self.text = store(function, function._traces.find(specs))
         self.stored = stored_function(self.text)

@@ -1,7 +1,9 @@
 """Puts a call of a fused function in the place of each run that gains by it."""
 
 import operator
+import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +22,7 @@ from gemmweave.torch.compiler.effects import (
     storages,
     written,
 )
-from gemmweave.torch.compiler.program import Input, Program
+from gemmweave.torch.compiler.program import Input, Pass, Program
 from gemmweave.torch.compiler.readers import remove_idle_dropouts
 from gemmweave.torch.compiler.runs import Run, Search
 from gemmweave.torch.compiler.steps import Kind, nodes_between, title_of
@@ -63,9 +65,11 @@ def _rewrite_graph(module: Any, options: dict[str, Any]) -> list[Outcome]:
     outcomes = [_left(node, reason) for node, reason in reasons.items()]
     replaced: dict[Node, Node] = {}
     members: set[Node] = set()
-    for program in programs:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC lets go of the GIL
+        compiling = [[pool.submit(_compiled, each, program.device) for each in program.passes] for program in programs]
+    for program, futures in zip(programs, compiling, strict=True):
         try:
-            passes = [function.compile(*specs) for function, specs in program.passes]
+            passes = [each.result() for each in futures]
             replaced |= _replace(graph, program, replaced)
             members.update(program.run.steps)
             outcomes.append(Outcome(program.run.matmuls, passes))
@@ -75,6 +79,11 @@ def _rewrite_graph(module: Any, options: dict[str, Any]) -> list[Outcome]:
     graph.lint()
     module.recompile()
     return sorted(outcomes, key=lambda each: places[each.matmuls[0]])
+
+
+def _compiled(one_pass: Pass, device: Any) -> Any:
+    with torch.cuda.device(device.index if device.type == "cuda" else -1):  # a new thread starts on the first GPU
+        return one_pass.function.compile(*one_pass.specs)
 
 
 def _choose(nodes: Sequence[Node], options: dict[str, Any]) -> tuple[list[Program], dict[Node, str]]:
@@ -107,13 +116,9 @@ def _worthy_program(run: Run, options: dict[str, Any]) -> Program:
         if node not in run.steps and written(node) & saved:
             raise gw.UnsupportedError(f"{title_of(node)} later changes in place what its backward pass would read")
     if (ratio := gain.relative_time(program, options)) > gain.WORTHWHILE:
-        others = (
-            title_of(node) for node, step in run.steps.items() if step.kind is not Kind.MATMUL and not step.is_view
-        )
-        raise gw.UnsupportedError(
-            f"fused with {', '.join(dict.fromkeys(others)) or 'its neighbours'}, "
-            f"it is expected to take {ratio:.2f} times as long"
-        )
+        others = (node for node, step in run.steps.items() if step.kind is not Kind.MATMUL and not step.is_view)
+        names = ", ".join(dict.fromkeys(map(title_of, others))) or "its neighbours"
+        raise gw.UnsupportedError(f"fused with {names}, it is expected to take {ratio:.2f} times as long")
     return program
 
 
@@ -128,7 +133,7 @@ def _replace(graph: Any, program: Program, replaced: Mapping[Node, Node]) -> dic
     shapes = [_shape(node, order, list(sources.values())) for node, order in orders.items()]
     marker, results = last.next, {}
     with graph.inserting_before(marker):
-        arrays = _arrays(graph, program.inputs, sources, example(last).device)
+        arrays = _arrays(graph, program.inputs, sources, program.device)
         call = graph.call_function(CALL, (program.text, [arrays[slot] for slot in program.stored.arrays], []))
         for index, ((node, order), shape) in enumerate(zip(orders.items(), shapes, strict=True)):
             sizes = [graph.call_method("size", size) if isinstance(size, tuple) else size for size in shape]
@@ -155,9 +160,8 @@ def _replace(graph: Any, program: Program, replaced: Mapping[Node, Node]) -> dic
 
 def _arrays(graph: Any, inputs: Sequence[Input], sources: Mapping[Input, Node], device: Any) -> list[Node]:
     """Each input in the shape that the program takes. Some give the others their sizes, and so are made first."""
-    arrays = {
-        each: _array(graph, each, node, (-1, 1), device) for each, node in sources.items() if each.rows is Rows.BY_BATCH
-    }
+    by_batch = (each for each in sources if each.rows is Rows.BY_BATCH)
+    arrays = {each: _array(graph, each, sources[each], (-1, 1), device) for each in by_batch}
     leading = (*(graph.call_method("size", (each, 0)) for each in list(arrays.values())[:1]), -1)
     for each, node in sources.items():
         if each not in arrays:

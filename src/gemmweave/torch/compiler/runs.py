@@ -83,18 +83,12 @@ class Search:
         One kind works along rows that are written out anyway: a slice of those would even be multiplied twice. The
         other is a wide norm in training, whose gradient takes several kernels of ours, and one of Inductor's.
         """
-        outputs, _ = self._needed()
-        along_rows = (node for node, step in self._steps.items() if step.kind in (Kind.ROWWISE, Kind.REDUCTION))
-        sources = (
-            (node, each)
-            for node in along_rows
-            if self._steps[node].function is not side_by_side
-            for each in self._joined(node)
-        )
-        found = {node for node, source in sources if not outputs.isdisjoint(self._forms(source))}
-        for node in (each for each, step in self._steps.items() if step.kind is Kind.NORM):
-            if example(node).requires_grad and hint_of(example(node).shape[-1]) > WIDEST_WHOLE_ROW:
-                found |= parts_of(node, self._steps[node])
+        (outputs, _), found = self._needed(), set()
+        for node, step in self._steps.items():
+            if step.kind in (Kind.ROWWISE, Kind.REDUCTION) and step.function is not side_by_side:
+                found |= {node} if outputs.intersection(self._forms(self._joined(node)[0])) else set()
+            elif step.kind is Kind.NORM and example(node).requires_grad:
+                found |= parts_of(node, step) if hint_of(example(node).shape[-1]) > WIDEST_WHOLE_ROW else set()
         return found
 
     # Growing runs forwards from their matmuls.
@@ -124,9 +118,8 @@ class Search:
             if step.kind is Kind.MATMUL:
                 self.reasons[node] = obstacle or "the graph takes derivatives by itself"
             return False
-        continued = (
-            each for each in step.flowing if each in self._steps and self._steps[each].kind is not Kind.REDUCTION
-        )
+        earlier = (each for each in step.flowing if each in self._steps)
+        continued = (each for each in earlier if self._steps[each].kind is not Kind.REDUCTION)
         orders = {each: order_after(each, self._orders[each], node, step) for each in continued}
         inside = [each for each in orders if orders[each]]
         outside = [each for each in step.flowing if each not in inside] + step.parameters + step.numbers
@@ -248,15 +241,12 @@ def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
     numbers = operands[:1] if step.kind is Kind.REDUCTION else operands  # and not labels
     if result.dtype not in allowed or any(each.dtype not in TYPES for each in numbers):
         return f"it is computed in {result.dtype}; use float16 or bfloat16, or autocast"
-    is_convolution = name_of(node).startswith("conv")
-    if (
-        step.kind is Kind.MATMUL
-        and not is_convolution
-        and (operands[1].ndim != 2 or any(b.ndim > 1 for b in operands[2:]))
-    ):
-        return "its right operand is not one matrix, or its bias not one vector"
-    if step.kind is Kind.MATMUL and (has_free_symbols(operands[1].shape) or 0 in operands[1].shape):
-        return "its right operand's shape is dynamic, or empty; for a weight, use torch._dynamo.mark_static"
+    if step.kind is Kind.MATMUL:
+        _, weight, *bias = operands
+        if (weight.ndim != 2 and not name_of(node).startswith("conv")) or any(each.ndim > 1 for each in bias):
+            return "its right operand is not one matrix, or its bias not one vector"
+        if has_free_symbols(weight.shape) or 0 in weight.shape:
+            return "its right operand's shape is dynamic, or empty; for a weight, use torch._dynamo.mark_static"
     if result.requires_grad and free_unbacked_symbols(result.shape):
         return "it needs a gradient, and its number of rows depends on data"
     return None
@@ -269,19 +259,19 @@ def _row_by_row_source(node: Node, step: Step) -> Node | None:
     sources = [each for each in step.flowing if order_after(each, natural(each), node, step) == natural(node)]
     if len(sources) != 1 or not equal(example(sources[0]).shape[-1:], example(node).shape[-1:]):
         return None
-    return (
-        sources[0] if all(rows_of(each, node, natural(node)) for each in step.flowing if each not in sources) else None
-    )
+    others = (each for each in step.flowing if each not in sources)
+    return sources[0] if all(rows_of(each, node, natural(node)) for each in others) else None
 
 
 def _readers_of(node: Node) -> list[Node]:
     """The nodes that use its elements, through whatever views and casts."""
     found = []
     for user in node.users:
-        step = read_step(user)
-        is_view = user.op != "output" and storages(user) & storages(node) and not writes(user)
-        is_form = is_view or (step and step.kind is Kind.CAST)
-        found += _readers_of(user) if is_form else [user] if storages(user) or user.op == "output" else []
+        step, is_view = read_step(user), storages(user) & storages(node) and not writes(user)
+        if user.op != "output" and (is_view or (step and step.kind is Kind.CAST)):
+            found += _readers_of(user)
+        elif user.op == "output" or storages(user):  # and so no question about its size
+            found.append(user)
     return found
 
 
