@@ -176,6 +176,16 @@ def test_a_written_out_rms_norm_sees_what_changes_in_place(early):
     assert rewritten(function, *inputs, exact=False) == [1]
 
 
+@pytest.mark.usefixtures("in_numpy")
+def test_a_float_that_pytorch_has_fixed_stops_nothing():
+    options = {"label_smoothing": 0.5}
+
+    def function(x, w):
+        return functional.cross_entropy((x @ w).relu() @ w, x.new_zeros(len(x), dtype=torch.long), **options)
+
+    assert rewritten(function, integers(5, 32), integers(32, 32), dynamic=True, exact=False) == [2]
+
+
 def after_a_stride(x, w):
     """The sizes of the image are then no inputs of the graph."""
     image = x[:, :, ::2, ::2]

@@ -182,6 +182,8 @@ class _Observer(Interpreter):  # type: ignore[misc]
             return super().run_node(node)
         if node.op == "get_attr":
             return self.copy(super().run_node(node))
+        if (node.op, node.target) == ("call_method", "item"):  # which a fake tensor may refuse a second time
+            return _value(node)
         if node.op == "call_module" or isinstance(node.target, torch._ops.HigherOrderOperator):
             node.meta[_WRITES] = True  # it has no schema
             for body in checkpointed(node):
