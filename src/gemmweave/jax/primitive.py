@@ -40,8 +40,7 @@ def record(function: Fused, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
     signature = function._signature
     given = signature.flatten(args, {name: value for name, value in kwargs.items() if name != "out"})
     given = list(map(_as_array, given, signature.names(given)))
-    specs = map(_spec_of, given, signature.names(given))
-    values = read_arguments(signature, list(specs))
+    values = read_arguments(signature, list(map(_spec_of, given, signature.names(given))))
     trace = function._traces.find(values, Caller(dialect="numpy"))
     function._outputs(values, trace)  # which raises what the call would, with the user's own names
     # A number becomes an array, as it does in `jit`'s own arguments, so that XLA compiles no program for each value.
@@ -70,11 +69,10 @@ def _specs(text: str, avals: Sequence[Any]) -> list[Any]:
 def _bind(text: str, slots: Any) -> list[Any]:
     """Inside `shard_map` all arrays must vary over the same devices. JAX then sums a shared weight's gradients."""
     arrays = [slots[slot] for slot in stored_function(text).arrays]
-    axes = [jax.typeof(each).manual_axis_type.varying for each in arrays]
-    missing = [tuple(frozenset().union(*axes) - each) for each in axes]
-    arrays = [
-        jax.lax.pcast(each, own, to="varying") if own else each for each, own in zip(arrays, missing, strict=True)
-    ]
+    axes = frozenset().union(*(jax.typeof(each).manual_axis_type.varying for each in arrays))
+    for place, each in enumerate(arrays):
+        if missing := axes - jax.typeof(each).manual_axis_type.varying:
+            arrays[place] = jax.lax.pcast(each, tuple(missing), to="varying")
     return list(fused_p.bind(*arrays, text=text))
 
 
@@ -151,20 +149,17 @@ def _linearized(arrays: Sequence[Any], tangents: Sequence[Any], *, text: str) ->
     results = made[: len(step.differentiable)]
     kept = {slot: slots[slot] for slot in step.needed_later}
     kept |= {slot: made[place] for slot, place in enumerate(step.forward.targets, step.count + len(results))}
-    types = tuple(jax.typeof(each).to_tangent_aval() for each in results)
-    wanted = tuple(each for each, has in zip(types, step.differentiable, strict=True) if has)
-    found = iter(linear_p.bind(*kept.values(), *given.values(), step=step, kept=tuple(kept), types=wanted))
-    return results, [
-        next(found) if has else ad.Zero(each) for each, has in zip(types, step.differentiable, strict=True)
-    ]
+    typed = [(jax.typeof(each).to_tangent_aval(), has) for each, has in zip(results, step.differentiable, strict=True)]
+    types = tuple(each for each, has in typed if has)
+    found = iter(linear_p.bind(*kept.values(), *given.values(), step=step, kept=tuple(kept), types=types))
+    return results, [next(found) if has else ad.Zero(each) for each, has in typed]
 
 
 def _transposed(gradients: Sequence[Any], *arrays: Any, step: Step, kept: tuple[int, ...], types: Any) -> list[Any]:
     places = (place for place, has in enumerate(step.differentiable) if has)
     given = {place: each for place, each in zip(places, gradients, strict=True) if not isinstance(each, ad.Zero)}
-    backward = step.backward(
-        tuple(place in given for place in range(len(step.differentiable))), step.wanted, Saved.KEEPS
-    )
+    flags = tuple(place in given for place in range(len(step.differentiable)))
+    backward = step.backward(flags, step.wanted, Saved.KEEPS)
     slots = dict(zip(kept, arrays, strict=False)) | {step.count + place: each for place, each in given.items()}
     found = dict(zip(backward.targets, _run(backward, slots), strict=True)) if backward else {}
     return [*[None] * len(kept), *map(found.get, step.wanted)]

@@ -122,7 +122,7 @@ def as_tensor(number: Any, device: Any) -> Any:
     return torch.ones((), dtype=torch.float32, device=device) * number
 
 
-def spec_of(tensor: Any) -> Spec:
+def _spec_of(tensor: Any) -> Spec:
     """The tensor's Spec, with the example's value for each symbolic size, and no guard on it."""
     return Spec(map(hint_of, tensor.shape), as_dtype(tensor.dtype, "a tensor"))
 
@@ -137,7 +137,7 @@ def hint_of(number: Any) -> Any:
 def _stand_in(value: Any, name: str) -> Any:
     if isinstance(value, torch.Tensor):
         check_plain(value, name)
-        return spec_of(value)
+        return _spec_of(value)
     return bool(value) if isinstance(value, torch.SymBool) else hint_of(value)
 
 

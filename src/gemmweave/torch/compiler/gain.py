@@ -78,9 +78,8 @@ def _traffic(run: Run, group: Collection[Node], trains: bool) -> tuple[int, int]
     # Inductor would join it to a neighbour outside the run. Its own traffic with that one then costs nothing.
     joined = {node for node in results - lefts if any(_is_inductors(each, run) for each in node.users)}
     forward = _bytes(reads) + _bytes(results - joined)
-    if not trains or all(
-        name_of(each) in _PASS_GRADIENTS_ON or run.steps[each].kind is Kind.CAST for each in computing
-    ):
+    only_adds = all(name_of(each) in _PASS_GRADIENTS_ON or run.steps[each].kind is Kind.CAST for each in computing)
+    if not trains or only_adds:
         return forward, 0
     return forward, forward + _bytes(each for each in reads if example(each).requires_grad)
 
