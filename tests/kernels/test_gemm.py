@@ -6,6 +6,7 @@ import pytest
 import gemmweave as gw
 from tests.support.harness import ARCHS, PATHS, Data, laid_out
 from tests.support.programs import gated, gated_integers, linear, linear_integers
+from tests.support.random_programs import every_other
 
 FP8_ARCHS = ["sm_90", "sm_89"]
 
@@ -59,8 +60,9 @@ def test_other_architectures(bench, arch):
     bench.check(gated, *gated_integers(Data(dtype="bf16"), 200, 136, 264), exact=True, arch=arch)
 
 
-@pytest.mark.parametrize(("arch", "pins"), PLANS)
-def test_every_schedule_on_a_gated_gemm(bench, arch, pins):
+@pytest.mark.parametrize("plan", every_other(PLANS))
+def test_every_schedule_on_a_gated_gemm(bench, plan):
+    arch, pins = plan
     bench.check(gated, *gated_integers(Data(), 410, 264, 328), exact=True, arch=arch, plan=pins)
 
 

@@ -242,7 +242,7 @@ def test_what_has_no_gradient_is_refused(call, cause):
         call(*Place("numpy").leaves(X, A))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
 def test_compiled_code_trains_in_one_graph(place, backend):
     fused = place.fuse(lambda x, layers, scale: {"y": two_layers(x, *layers) * scale, "ids": x.argmax(-1)})
     compiled = torch.compile(lambda x, a, b: fused(x * 1, [a, b], 2.0)["y"].sum(), backend=backend, fullgraph=True)

@@ -206,15 +206,16 @@ def check_random_gradients(seed):
     return sum(ours.runs)
 
 
-def batches(count):
-    return [0, *(pytest.param(each, marks=pytest.mark.sweep) for each in range(10, count, 10))]
+def batches(count, size):
+    first, *others = (range(start, start + size) for start in range(0, count, size))
+    return [first, *(pytest.param(each, marks=pytest.mark.sweep) for each in others)]
 
 
-@pytest.mark.parametrize("first", batches(2000))
-def test_random_programs(first):
-    assert sum(map(check_random_program, range(first, first + 10))) > 0
+@pytest.mark.parametrize("seeds", batches(2000, 10))
+def test_random_programs(seeds):
+    assert sum(map(check_random_program, seeds)) > 0
 
 
-@pytest.mark.parametrize("first", batches(1000))
-def test_random_programs_have_eagers_gradients(first):
-    assert sum(map(check_random_gradients, range(first, first + 10))) > 0
+@pytest.mark.parametrize("seeds", batches(1000, 8))
+def test_random_programs_have_eagers_gradients(seeds):
+    assert sum(map(check_random_gradients, seeds)) > 0

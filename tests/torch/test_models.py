@@ -33,7 +33,7 @@ MODELS = {  # the class, its config, and what the names of its MLPs' layers have
 
 
 @pytest.mark.parametrize(
-    "name", ["Bert", "ConvNext", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("Llama", "Swin"))]
+    "name", ["ConvNext", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("Bert", "Llama", "Swin"))]
 )
 def test_a_tiny_model_gives_pytorchs_output_with_its_mlps_fused(torch, place, name):
     import transformers
