@@ -42,7 +42,8 @@ def compiled_tapered(**options):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("kernels", ["few", pytest.param("all", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("kernels", ["few", "all"])
+@pytest.mark.sweep
 def test_example_44s_steps_and_its_callers_build_for_several_architectures(request, example44, tmp_path, kernels):
     if kernels == "few":
         request.getfixturevalue("few_kernels")
@@ -54,9 +55,7 @@ def test_example_44s_steps_and_its_callers_build_for_several_architectures(reque
 
 
 @needs_nvcc
-@pytest.mark.parametrize(
-    "run_it", [pytest.param(False, marks=pytest.mark.sweep), pytest.param(True, marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("run_it", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_one_api_compiles_on_its_own(few_kernels, example44, tmp_path, run_it):
     example44.export(tmp_path, arch="sm_80")
     shutil.copy(USER, tmp_path)

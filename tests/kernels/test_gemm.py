@@ -6,7 +6,6 @@ import pytest
 import gemmweave as gw
 from tests.support.harness import ARCHS, PATHS, Data, laid_out
 from tests.support.programs import gated, gated_integers, linear, linear_integers
-from tests.support.random_programs import every_other
 
 FP8_ARCHS = ["sm_90", "sm_89"]
 
@@ -60,9 +59,11 @@ def test_other_architectures(bench, arch):
     bench.check(gated, *gated_integers(Data(dtype="bf16"), 200, 136, 264), exact=True, arch=arch)
 
 
-@pytest.mark.parametrize("plan", every_other(PLANS))
-def test_every_schedule_on_a_gated_gemm(bench, plan):
-    arch, pins = plan
+@pytest.mark.parametrize(
+    ("arch", "pins"),
+    [*PLANS[::2], *(pytest.param(*each.values, id=each.id, marks=pytest.mark.sweep) for each in PLANS[1::2])],
+)
+def test_every_schedule_on_a_gated_gemm(bench, arch, pins):
     bench.check(gated, *gated_integers(Data(), 410, 264, 328), exact=True, arch=arch, plan=pins)
 
 

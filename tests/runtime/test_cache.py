@@ -103,6 +103,15 @@ def test_the_entries_used_longest_ago_go_and_the_users_files_stay(folder, monkey
     assert len(list(folder.iterdir())) == 4 and (folder / "weights.bin").exists()
 
 
+def test_small_entries_keep_the_bound_without_a_scan_each(folder, monkeypatch):
+    monkeypatch.setenv("GEMMWEAVE_CACHE_MB", "1")
+    scans, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: scans.append(path) or listdir(path))
+    for index in range(600):
+        cached([str(index)], lambda: bytes(2000))
+    assert len(scans) < 150 and sum(each.stat().st_size for each in folder.iterdir()) <= 1.01 * 2**20
+
+
 def test_a_bound_that_is_no_number(folder, monkeypatch):
     monkeypatch.setenv("GEMMWEAVE_CACHE_MB", "2 GB")
     with pytest.raises(gw.ArgumentError, match="GEMMWEAVE_CACHE_MB is '2 GB'"):

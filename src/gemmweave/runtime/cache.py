@@ -15,8 +15,11 @@ from gemmweave.errors import ArgumentError
 from gemmweave.files import replacing
 
 MEGABYTES = 512
+SLACK = 0.01  # of the bound. Trimming looks at every entry, so it follows a first write, and then only so many bytes
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ENTRY = re.compile(r"[0-9a-f]{40}\.bin")  # the folder may hold the user's files too
+
+_untrimmed: dict[Path, int] = {}  # the bytes that this process has written to a folder since it trimmed that
 
 
 def cache_folder() -> Path:
@@ -46,7 +49,10 @@ def cached(key: Iterable[str], build: Callable[[], bytes]) -> bytes:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             file.write(hashlib.sha256(content).digest() + content)
-        _trim(path.parent, room)
+        _untrimmed[path.parent] = _untrimmed.get(path.parent, room) + _CHECKSUM_BYTES + len(content)
+        if _untrimmed[path.parent] > SLACK * room:
+            _untrimmed[path.parent] = 0
+            _trim(path.parent, room)
     return content
 
 
