@@ -50,12 +50,23 @@ class _Buffer(NamedTuple):
     spec: Spec
 
 
-_calls: dict[
-    tuple[int, int], tuple[_Call, Executable]
-] = {}  # by key and device. A compiled program may outlive all else
+# By key and device. They are never dropped, since a compiled program may outlive all else.
+_calls: dict[tuple[int, int], tuple[_Call, Executable]] = {}
 
 for _platform, _handler in zip(("cpu", "CUDA"), native().ffi_handlers(), strict=True):
     jax.ffi.register_ffi_target(TARGET, _handler, platform=_platform)
+
+
+def argument_specs(text: str, arrays: Sequence[Any]) -> list[Any]:
+    """A Spec for each of the program's arrays, in its slot."""
+    return stored_function(text).arguments([Spec(each.shape, each.dtype) for each in arrays], [])
+
+
+def result_types(text: str, arrays: Sequence[Any]) -> list[Any]:
+    """The shape and type of each result, as JAX holds it."""
+    program = stored_function(text)
+    specs = program._outputs(argument_specs(text, arrays), program.trace)
+    return [jax.ShapeDtypeStruct(each.shape, jax.dtypes.canonicalize_dtype(each.dtype.numpy)) for each in specs]
 
 
 def call(text: str, arrays: Sequence[Any], platform: str) -> list[Any]:
@@ -70,9 +81,7 @@ def call(text: str, arrays: Sequence[Any], platform: str) -> list[Any]:
 
 
 def _in_numpy(text: str, arrays: Sequence[Any]) -> list[Any]:
-    program = stored_function(text)
-    specs = program._outputs(program.arguments([Spec(each.shape, each.dtype) for each in arrays], []), program.trace)
-    types = [jax.ShapeDtypeStruct(each.shape, jax.dtypes.canonicalize_dtype(each.dtype.numpy)) for each in specs]
+    program, types = stored_function(text), result_types(text, arrays)
 
     def compute(*given: Any) -> list[Any]:
         results = program(*program.arguments(list(map(np.asarray, given)), []))

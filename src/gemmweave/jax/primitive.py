@@ -62,10 +62,6 @@ def _spec_of(value: Any, name: str) -> Any:
     return Spec(value.shape, as_dtype(value.dtype, name)) if library_of(value) else value
 
 
-def _specs(text: str, avals: Sequence[Any]) -> list[Any]:
-    return stored_function(text).arguments([Spec(each.shape, each.dtype) for each in avals], [])
-
-
 def _bind(text: str, slots: Any) -> list[Any]:
     """Inside `shard_map` all arrays must vary over the same devices. JAX then sums a shared weight's gradients."""
     arrays = [slots[slot] for slot in stored_function(text).arrays]
@@ -77,14 +73,9 @@ def _bind(text: str, slots: Any) -> list[Any]:
 
 
 def _describe(*avals: Any, text: str) -> list[Any]:
-    program, like = stored_function(text), avals[0]
-    results = program._outputs(_specs(text, avals), program.trace)
-    whole = NamedSharding(like.sharding.mesh, PartitionSpec())
-    types = (jax.dtypes.canonicalize_dtype(each.dtype.numpy) for each in results)
-    return [
-        jax.core.ShapedArray(each.shape, dtype, sharding=whole, manual_axis_type=like.manual_axis_type)
-        for each, dtype in zip(results, types, strict=True)
-    ]
+    whole, varying = NamedSharding(avals[0].sharding.mesh, PartitionSpec()), avals[0].manual_axis_type
+    types = ffi.result_types(text, avals)
+    return [jax.core.ShapedArray(each.shape, each.dtype, sharding=whole, manual_axis_type=varying) for each in types]
 
 
 def _lowered(platform: str, *arrays: Any, text: str) -> Any:
@@ -144,7 +135,8 @@ def _linearized(arrays: Sequence[Any], tangents: Sequence[Any], *, text: str) ->
     """Runs the forward pass, which saves. The backward pass is the transpose of what gives the results' tangents."""
     program = stored_function(text)
     given = {slot: each for slot, each in zip(program.arrays, tangents, strict=True) if not isinstance(each, ad.Zero)}
-    step, slots = program._step(program.trace, tuple(given), _specs(text, arrays)), program.arguments(arrays, [])
+    step = program._step(program.trace, tuple(given), ffi.argument_specs(text, arrays))
+    slots = program.arguments(arrays, [])
     made = _run(step.forward, slots)
     results = made[: len(step.differentiable)]
     kept = {slot: slots[slot] for slot in step.needed_later}

@@ -41,10 +41,11 @@ def fuse_runs(module: Any, options: Mapping[str, Any]) -> list[Outcome]:
     modules = _with_checkpoints(module)
     for each in modules:
         remove_idle_dropouts(each.graph)
-        each.recompile()
     try:
         observe(module)
     except Exception as error:  # the graph may hold any code, and Inductor may still compile it
+        for each in modules:
+            each.recompile()
         reason = f"PyTorch could not say what the graph changes: {error}"
         return [_left(node, reason) for node in module.graph.nodes if matmul_count(node)]
     return [outcome for each in modules for outcome in _rewrite_graph(each, dict(options))]
