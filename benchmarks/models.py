@@ -88,8 +88,7 @@ def train(model: Any, x: torch.Tensor) -> list[torch.Tensor]:
     logits = output(model, x).flatten(0, -2)
     labels = torch.arange(len(logits) // len(x), device=x.device).repeat(len(x)) % logits.shape[-1]
     parameters = [each for each in model.parameters() if each.requires_grad]
-    gradients = torch.autograd.grad(functional.cross_entropy(logits, labels), parameters, allow_unused=True)
-    return [each for each in gradients if each is not None]
+    return list(torch.autograd.grad(functional.cross_entropy(logits, labels), parameters, materialize_grads=True))
 
 
 def error(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> float:

@@ -186,7 +186,7 @@ def test_the_work_goes_to_cupys_stream(as_handle):
     c = cupy.zeros_like(a)
     matmul(a, a, c, beta=0, options={"inplace": True})
     cupy.cuda.Device().synchronize()
-    side.begin_capture()  # only what goes to this stream is in the graph
+    side.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)  # of what goes to this stream
     matmul(a, a, c, beta=0, options={"inplace": True}, stream=side.ptr if as_handle else side)
     graph = side.end_capture()
     a.fill(2)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave.partition import plan as plans
 from tests.support.harness import PATHS, Data, laid_out
 from tests.support.programs import layers_with
 from tests.support.random_programs import seeds
@@ -78,6 +79,38 @@ def test_a_block_with_a_norm_and_a_gate(bench, data, wrt, cols):
     bench.check(gw.vjp(block, wrt), *arrays, keywords={"grad": data.normal(300, 32)}, plan={"cuts": [], "slice": cols})
 
 
+@pytest.mark.parametrize(("hidden", "cols"), [(200, 48), (128, 64), (40, 0)])
+def test_a_hidden_layers_gradient_is_stored_from_its_tile(bench, data, hidden, cols):
+    arrays = data.normal(3, 210, 64)[:, :200], [data.weight(hidden, 64), data.weight(32, hidden)], None
+    backward, dy = gw.vjp(layers_with(gw.silu), ("x", "weights")), data.normal(3, 200, 32)
+    plan = {"cuts": [4], "kernels": [{"slice": cols, "warpgroups": 2}, {}]}
+    bench.check(backward, *arrays, keywords={"grad": dy}, plan=plan)
+    assert "gw::TileStore" in backward.compile(*arrays, grad=dy, plan=plan, arch="sm_90").source
+
+
+@pytest.mark.parametrize(
+    ("dtype", "leading", "plan"),
+    [
+        ("fp16", (600,), {"cuts": [5], "kernels": [{"slice": 0}, {}]}),
+        ("fp16", (3, 100), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {}, {}, {"split_k": 2}, {"split_k": 3}, {}]}),
+        ("fp32", (2, 300), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {"split_k": 1}, {}, {}, {"split_k": 1}, {}]}),
+    ],
+)
+def test_gradients_add_up_over_rounds_of_rows(bench, data, monkeypatch, dtype, leading, plan):
+    monkeypatch.setattr(plans, "MOST_INTERMEDIATE_BYTES", 1)
+    monkeypatch.setattr(plans, "FEWEST_ROWS", 256)
+    x, dy = data.integers(*leading[:-1], leading[-1] + 8, 24)[..., 8:, :], data.integers(*leading, 18)
+    parameters = [data.integers(*shape, dtype=dtype) for shape in [(40, 24), (40,), (18, 40), (18,)]]
+
+    def layers(x, parameters):
+        w1, b1, w2, b2 = (each.to("fp16") for each in parameters)
+        return gw.relu(x @ w1.T + b1) @ w2.T + b2
+
+    backward = gw.vjp(layers, ("x", "parameters"))
+    bench.check(backward, x, parameters, keywords={"grad": dy}, exact=True, plan=plan)
+    assert "in rounds of 256" in backward.compile(x, parameters, grad=dy, plan=plan, arch="sm_90").explain()
+
+
 WEIGHTS_GRADIENT = gw.vjp(lambda x, w: x @ w.T, "w")
 
 
@@ -87,6 +120,15 @@ def test_the_gemm_sums_one_weights_gradient(bench, data, path, leading, split_k)
     x, dy = data.integers(*leading[:-1], leading[-1] + 8, 72)[..., 8:, :], data.integers(*leading, 136)
     keywords, plan = {"grad": dy}, {"split_k": split_k, "tile_m": 64, "tile_n": 64}
     bench.check(WEIGHTS_GRADIENT, x, data.weight(136, 72), keywords=keywords, exact=True, plan=plan, **path)
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+@pytest.mark.parametrize(("leading", "split_k"), [((300,), 1), ((3, 130), 5)])
+def test_the_gemm_sums_the_biass_gradient_too(bench, data, arch, leading, split_k):
+    x, dy = data.integers(*leading[:-1], leading[-1] + 8, 72)[..., 8:, :], data.integers(*leading, 200)
+    backward, plan = gw.vjp(lambda x, w, b: x @ w.T + b, ("w", "b")), {"split_k": split_k, "tile_m": 128, "tile_n": 32}
+    arrays = x, data.weight(200, 72), data.normal(200)
+    bench.check(backward, *arrays, keywords={"grad": dy}, exact=True, plan=plan, arch=arch)
 
 
 @pytest.mark.parametrize("plan", [{"realign": "none"}, {"realign": "all", "cluster_m": 2}])

@@ -11,7 +11,7 @@ import pytest
 
 import gemmweave as gw
 from gemmweave.runtime import cuda
-from tests.support.harness import Data
+from tests.support.harness import Data, capturing
 from tests.support.programs import biased_chain, biased_integers, convnext_block, forms, relu_chain
 
 pytestmark = pytest.mark.gpu
@@ -50,7 +50,7 @@ def test_a_call_is_one_kernel(torch):
     fused, tensors = gw.fuse(biased_chain), to_gpu(torch, case()[0])
     fused(*tensors)
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with torch.cuda.graph(graph):
+    with capturing(torch, graph):
         fused(*tensors)
     from cuda.bindings import driver
 
@@ -90,7 +90,7 @@ def test_the_first_call_may_be_captured_and_a_replay_sees_new_values(torch):
 
     fused, tensors = gw.fuse(unseen), to_gpu(torch, case()[0])
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(torch, graph):
         y = fused(*tensors)
     arrays, expected = case(seed=1)
     for tensor, array in zip(tensors, arrays, strict=True):
@@ -119,7 +119,7 @@ def test_operands_written_by_the_kernel_just_before(torch):
     x, bias = identity.new_zeros(2000, 16), identity.new_zeros(1, 16)
     graph, y = torch.cuda.CUDAGraph(), torch.empty_like(x)
     fused(x, identity, bias[0], identity, zero), fused(bias, identity, zero, identity, one)
-    with torch.cuda.graph(graph):
+    with capturing(torch, graph):
         for _ in range(20):
             fused(bias, identity, zero, identity, one, out=bias)
             fused(x, identity, bias[0], identity, zero, out=y)
@@ -156,7 +156,7 @@ def test_split_k_replayed_on_two_streams_at_once(torch, arch):
     torch.testing.assert_close(first, (x.double() @ w.double().T).float(), atol=2e-3, rtol=0)
     graphs, changed = [torch.cuda.CUDAGraph() for _ in range(2)], torch.zeros(2, device="cuda")
     for index, graph in enumerate(graphs):
-        with torch.cuda.graph(graph):
+        with capturing(torch, graph):
             changed[index] += (fused(x, w) != first).sum()
     streams = [torch.cuda.Stream() for _ in graphs]
     for _ in range(1000):
@@ -181,7 +181,7 @@ def test_a_gemm_sees_x_bias_and_scale_rewritten_just_before(torch):
 
     steps(), fused(states[0], identity, zero, one[0])
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(torch, graph):
         steps()
     count = torch.arange(1, 41, device="cuda").half()[:, None, None]
     for _ in range(250):
@@ -204,7 +204,7 @@ def test_several_kernels_replayed_with_their_workspace(torch):
     x = torch.zeros(3000, 512, device="cuda", dtype=torch.half)
     weights = [torch.eye(512, device="cuda").half().roll(1, 0)] * 3
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing(torch, graph):
         y = fused(fused(x, *weights), *weights)
     for _ in range(100):
         x.uniform_()
@@ -229,7 +229,7 @@ def test_a_graph_that_cupy_captured_keeps_its_workspace(warm):
     with stream:
         x, w = cupy.ones((1024, 128), cupy.float16), cupy.eye(128, dtype=cupy.float16)
         y = fused(x, w, w) * 0 if warm else cupy.zeros_like(x)
-        stream.begin_capture()
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeThreadLocal)
         fused(x, w, w, out=y)
         graph = stream.end_capture()
         later = [cupy.full(size, 7, cupy.uint8) for size in (1 << 18, 1 << 18, 1 << 19, 1 << 20)]

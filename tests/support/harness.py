@@ -46,6 +46,11 @@ def packaged(package, pattern):
     return next((path for root in roots for path in Path(root).glob(pattern)), None)
 
 
+def capturing(torch, graph, **options):
+    """Once a test has used JAX, a thread of XLA's polls its streams. That would spoil a capture in the global mode."""
+    return torch.cuda.graph(graph, capture_error_mode="thread_local", **options)
+
+
 def wide(array):
     return array.astype(np.float64)
 

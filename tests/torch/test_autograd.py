@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import gemmweave as gw
 from gemmweave.api import training
 from gemmweave.transforms.saving import Saving
+from tests.support.harness import capturing
 
 X, A, B = [[1, 2], [3, -1]], [[1, 0], [1, 1]], [[2, 1]]
 DX, DA, DB = [[3, 1], [3, 1]], [[8, 2], [4, 1]], [[4, 5]]
@@ -103,7 +104,7 @@ def test_backward_twice(place):
 
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_the_last_backward_pass_writes_over_what_was_saved(place, monkeypatch, batch):
-    monkeypatch.setattr(training.Step, "_fastest", lambda step, _: step._whole.saved(Saving.LAYERS))
+    monkeypatch.setattr(training.Step, "_fastest", lambda step, _: Saving.LAYERS)
 
     def layers(x, *weights):
         for each in weights:
@@ -258,7 +259,7 @@ def test_a_cuda_graph_holds_a_whole_step():
     with torch.cuda.stream(torch.cuda.Stream()):
         leaves = Place("gpu").leaves(times(2, X)[0], A, B)
         torch.autograd.grad(fused(*leaves).sum(), leaves)
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        with capturing(torch, graph, stream=torch.cuda.current_stream()):
             found = torch.autograd.grad(fused(*leaves).sum(), leaves)
         leaves[0].detach().copy_(torch.tensor(X))
         graph.replay()

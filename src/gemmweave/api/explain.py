@@ -26,6 +26,8 @@ def explain(variant: Variant, geometry: Geometry) -> str:
     ]
     if variant.tuned_for:
         lines.append("The plan was tuned, for M from {} to {}.".format(*variant.tuned_for))
+    if 0 < whole.round_rows < geometry.rows * geometry.batches:
+        lines.append(f"The kernels take the rows in rounds of {whole.round_rows}, which bounds the workspace.")
     if len(geometry.launches) > 1:
         lines.append(f"Launched {len(geometry.launches)} times a call: the leading axes' strides fold no further.")
     cut_problem = whole.problem.at(max(geometry.rows, 1), whole.problem.batches)

@@ -10,7 +10,6 @@ from gemmweave.api.arguments import Value, described
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.trace import Trace, shapes_of
 from gemmweave.ir.graph import Graph, fingerprint
-from gemmweave.ir.nodes import Node
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
@@ -21,7 +20,7 @@ from gemmweave.transforms.gradient import NO_GRAD_REFUSAL, check_differentiable,
 from gemmweave.transforms.saving import Differentiated, Saving
 
 USUAL_ROWS = 1 << 16  # what to save is decided for this many, so that it does not depend on the first call's
-WORTH_THE_MEMORY = 1.05  # what saving the layers must gain
+WORTH_THE_MEMORY = 1.05  # what saving more must gain
 
 Flags = tuple[bool, ...]
 
@@ -72,14 +71,15 @@ class Step:
         for argument in self._whole.arguments:
             check_differentiable(argument)
         self.wanted, self.differentiable = wanted, self._whole.differentiable
-        self._saved = self._fastest(values)
-        self.forward = self._forward(self._saved)
+        self._saving = self._fastest(values)
+        self.forward = self._forward(self._saving)
         self.backward: Callable[[Flags, tuple[int, ...], Saved], Pass | None] = cache(self._backward_for)
 
     @cached_property
     def needed_later(self) -> list[int]:
         """The arguments that any backward pass may read."""
-        graphs = (self._whole.backward(saved, self.differentiable, self.wanted)[0] for saved in (self._saved, []))
+        savings = self._saving, Saving.NOTHING
+        graphs = (self._whole.backward(each, self.differentiable, self.wanted)[0] for each in savings)
         return sorted({slot for graph in graphs for slot in graph.slots_read if slot < self.count})
 
     def passes(self, values: Sequence[Value], use: Saved) -> list[tuple[Pass, list[Value]]]:
@@ -89,18 +89,19 @@ class Step:
     def _backward_for(self, given: Flags, wanted: tuple[int, ...], use: Saved) -> Pass | None:
         own = (index for index, place in enumerate(self.forward.targets) if place >= len(given))  # and not a result
         spent = frozenset(self.count + len(given) + index for index in own if use is Saved.SPENDS)
-        return self._backward([] if use is Saved.IGNORES else self._saved, given, wanted, spent)
+        return self._backward(Saving.NOTHING if use is Saved.IGNORES else self._saving, given, wanted, spent)
 
-    def _forward(self, saved: Sequence[Node]) -> Pass:
-        graph, places = self._whole.forward(saved)
-        return self._pass(graph, self.count, places, keeps_pins=not saved)
+    def _forward(self, saving: Saving) -> Pass:
+        graph, places = self._whole.forward(saving)
+        return self._pass(graph, self.count, places, keeps_pins=not places)
 
     def _backward(
-        self, saved: Sequence[Node], given: Flags, wanted: tuple[int, ...], spent: frozenset[int] = frozenset()
+        self, saving: Saving, given: Flags, wanted: tuple[int, ...], spent: frozenset[int] = frozenset()
     ) -> Pass | None:
-        graph, arguments = self._whole.backward(saved, given, wanted)
+        graph, arguments = self._whole.backward(saving, given, wanted)
         graph = replace(graph, spent=spent)
-        return self._pass(graph, self.count + len(given) + len(saved), arguments) if arguments else None
+        slot_count = self.count + len(given) + len(self._whole.saved(saving))
+        return self._pass(graph, slot_count, arguments) if arguments else None
 
     def _pass(self, graph: Graph, slot_count: int, targets: Sequence[int], keeps_pins: bool = False) -> Pass:
         trace = Trace.of(graph, slot_count, is_gradient=True)
@@ -113,22 +114,23 @@ class Step:
         slots += [*arrays[: len(self.differentiable)], *(arrays[place] for place in forward.targets)]
         return [(each, each.inputs(slots)) for each in (forward, backward) if each]
 
-    def _fastest(self, values: Sequence[Value]) -> list[Node]:
+    def _fastest(self, values: Sequence[Value]) -> Saving:
         """What to save, by the cost model's time for the whole step."""
         if self._options.recompute == "all":
-            return []
-        small, layers = self._whole.saved(Saving.SMALL), self._whole.saved(Saving.LAYERS)
-        if small == layers:
-            return small
+            return Saving.NOTHING
+        saved = self._whole.saved
+        larger = Saving.GRADIENTS if saved(Saving.GRADIENTS) else Saving.LAYERS
+        if saved(larger) == saved(Saving.SMALL):
+            return Saving.SMALL
         lead, usual = next((each for each in values if isinstance(each, Array)), None), self._at_usual_rows(values)
 
-        def clocks(saved: Sequence[Node]) -> float:
-            passes = self._passes(self._forward(saved), self._backward(saved, self.differentiable, self.wanted), usual)
+        def clocks(saving: Saving) -> float:
+            passes = self._passes(self._forward(saving), self._backward(saving, self.differentiable, self.wanted), usual)
             return float(sum(each.function._clocks(inputs, lead) for each, inputs in passes))
 
-        gpu = self._forward([]).function._kernels.target(lead).gpu(self._options.arch)
+        gpu = self._forward(Saving.NOTHING).function._kernels.target(lead).gpu(self._options.arch)
         key = [fingerprint(self.trace.graph), repr((self.wanted, gpu, self._options))]
-        return layers if remembered(key, lambda: clocks(layers) * WORTH_THE_MEMORY < clocks(small)) else small
+        return larger if remembered(key, lambda: clocks(larger) * WORTH_THE_MEMORY < clocks(Saving.SMALL)) else Saving.SMALL
 
     def _at_usual_rows(self, values: Sequence[Value]) -> list[Value]:
         graph, usual = self.trace.graph, list[Value](map(described, values))

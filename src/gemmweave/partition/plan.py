@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
-from gemmweave.ir.dtypes import UINT8
+from gemmweave.ir.dtypes import FP32, UINT8
 from gemmweave.ir.graph import Graph, Output, Port
+from gemmweave.ir.nodes import Over
 from gemmweave.kernels.codegen.parameters import Location
 from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.kernels.families import generate
@@ -14,11 +16,14 @@ from gemmweave.kernels.planning.plan import KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.tiles import padded
 from gemmweave.partition.segment import Intermediate, Segment, spare_ports
-from gemmweave.partition.steps import steps_of
+from gemmweave.partition.steps import may_overwrite, steps_of
 
 MOST_PARTIAL_BYTES = 128 << 20
 FEW_BYTES = 64  # of a row's partial results, which may grow with M
 ROUND_UNIT = 256  # rows, so that a round starts as aligned as its array
+MOST_INTERMEDIATE_BYTES = 200 << 20
+FEWEST_ROWS = 4096  # that are worth reading the weights and adding to their gradients once more
+MOST_TOTAL_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,11 +74,8 @@ class Plan:
     @cached_property
     def scratch(self) -> tuple[Scratch, ...]:
         """The rest of the workspace. Each segment's regions take the place of those of the one before."""
-        return tuple(
-            region._replace(restarts=index == 0)
-            for main in self.main_kernels
-            for index, region in enumerate(main.scratch)
-        )
+        own = (each._replace(restarts=at == 0) for main in self.main_kernels for at, each in enumerate(main.scratch))
+        return *(self._totals.values() if self.round_rows else ()), *own
 
     def scratch_index(self, region: Scratch) -> int:
         return [each.owner for each in self.scratch].index(region.owner)
@@ -82,12 +84,30 @@ class Plan:
     def round_rows(self) -> int:
         """How many rows the kernels are launched for at a time, or 0 for all.
 
-        Each tile of a wide row leaves a partial result, which for a vocabulary is kilobytes a row.
+        Each tile of a wide row leaves a partial result, which for a vocabulary is kilobytes a row. And
+        gradients pass on whole hidden layers, or all logits. Either would make the workspace grow with M.
         """
-        graph = self.problem.graph
-        per_row = sum(each.unit_bytes for each in self.scratch if isinstance(each.owner, Output))
-        are_apart = all(y.has_rows for y in graph.outputs) and all(each.dtype is not UINT8 for each in graph.ports)
-        return padded(MOST_PARTIAL_BYTES // per_row or 1, ROUND_UNIT) if per_row > FEW_BYTES and are_apart else 0
+        if not self._can_take_rounds():
+            return 0
+        regions = (each for main in self.main_kernels for each in main.scratch)
+        partial = sum(each.unit_bytes for each in regions if isinstance(each.owner, Output) and each.owner.has_rows)
+        limits = [MOST_PARTIAL_BYTES // partial] if partial > FEW_BYTES else []
+        if self.intermediate_bytes and (limits or not all(y.has_rows for y in self.problem.graph.outputs)):
+            limits.append(max(MOST_INTERMEDIATE_BYTES // self.intermediate_bytes, FEWEST_ROWS))
+        return padded(min(limits), ROUND_UNIT) if limits else 0
+
+    def _can_take_rounds(self) -> bool:
+        """A sum over all rows must stay fp32 between rounds: in a small region of its own, or as the output."""
+        sums = (y for main in self.main_kernels for y in main.problem.graph.outputs if not y.has_rows)
+        return (
+            all(y.over is Over.LEADING and (y in self._totals or y.dtype is FP32) for y in sums)
+            and sum(each.fixed_bytes for each in self._totals.values()) <= MOST_TOTAL_BYTES
+            and all(each.dtype is not UINT8 for each in self.problem.graph.ports)
+        )
+
+    @cached_property
+    def _totals(self) -> Mapping[Output, Scratch]:
+        return {y: region for each in self.kernels for y, region in each.totals.items()}
 
     def workspace_bytes(self, rows: int, batches: int) -> int:
         """The size of the workspace, without the gaps that align its regions."""
@@ -95,7 +115,8 @@ class Plan:
             rows = min(rows, self.round_rows)
             batches = min(batches, self.round_rows // max(rows, 1))
         scratch = (sum(region.bytes(rows, batches) for region in main.scratch) for main in self.main_kernels)
-        return self.intermediate_bytes * rows * batches + max(scratch)
+        totals = sum(each.fixed_bytes for each in self._totals.values()) if self.round_rows else 0
+        return self.intermediate_bytes * rows * batches + totals + max(scratch)
 
     @cached_property
     def _lives(self) -> Mapping[Port | Intermediate, range]:
@@ -125,15 +146,27 @@ class Plan:
         """Where each of the others starts within a row's bytes: at the first place that no live one has."""
         starts: dict[Intermediate, int] = {}
         for new, life in self._lives.items():
-            if isinstance(new, Intermediate) and new not in self._lodged:
-                start = 0
-                for other in sorted(
-                    (each for each in starts if life.start in self._lives[each]), key=starts.__getitem__
-                ):
-                    if start + new.pitch_bytes > starts[other]:
-                        start = starts[other] + other.pitch_bytes
-                starts[new] = start
+            if not isinstance(new, Intermediate) or new in self._lodged:
+                continue
+            start, old = 0, self._overwritten.get(new)
+            for other in sorted((each for each in starts if life.start in self._lives[each]), key=starts.__getitem__):
+                if start + new.pitch_bytes > starts[other]:
+                    start = starts[other] + other.pitch_bytes
+            starts[new] = starts[old] if old and old in starts else start
         return starts
+
+    @cached_property
+    def _overwritten(self) -> Mapping[Port | Intermediate, Intermediate]:
+        """The intermediates that a kernel can write over one that it is the last to read, each with that one."""
+        found: dict[Port | Intermediate, Intermediate] = {}
+        for index, graph in enumerate(main.problem.graph for main in self.main_kernels):
+            for output, load in product(graph.outputs, graph.loads):
+                new, old = _origin(graph, output), _origin(graph, load)
+                if not isinstance(old, Intermediate) or self._lives[old][-1] > index or old in found.values():
+                    continue
+                if (load.dtype, load.width) == (output.dtype, output.cols) and may_overwrite(graph, output, load):
+                    found.setdefault(new, old)
+        return found
 
 
 def _origin(graph: Graph, port: Port) -> Port | Intermediate:

@@ -123,9 +123,15 @@ class Executable:
             sizes = sizes._replace(max_rows=min(sizes.max_rows, stretches[index][0]))
         rows = min(sizes.max_rows, band.rows)
         default = replayed(band.at(rows, band.batches), stretches[index][1])
+        if 0 < (at_once := default.best.round_rows) < sizes.min_rows:  # the kernels never see more rows than that
+            default = self._for_a_round(replace(geometry, rows=at_once)) or default
         if tuned and plan_clocks(tuned.ranked.best, rows, band.batches) < default.clocks:
             return _Choice(sizes, tuned.ranked)
         return _Choice(sizes, default)
+
+    def _for_a_round(self, geometry: Geometry) -> Ranked | None:
+        ranked = self._choose(geometry).ranked
+        return ranked if ranked.best.round_rows == geometry.rows else None
 
     def _build(self, choices: Sequence[_Choice]) -> list[Sizes]:
         """Compiles each plan once. Where a default one has a flaw, a search at that size gives it runners-up."""

@@ -30,10 +30,9 @@ class _Fused(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, *given: Any) -> tuple[Any, ...]:
         step, tensors, kept = context.step, context.saved_tensors, context.kept
         creates_graph = torch.is_grad_enabled()
-        wanted = _asked_for(context) if creates_graph else step.wanted
         is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
         use = Saved.IGNORES if creates_graph else Saved.KEEPS if is_retained else Saved.SPENDS
-        backward = step.backward(tuple(each is not None for each in given), wanted, use)
+        backward = step.backward(tuple(each is not None for each in given), _asked_for(context), use)
         slots = context.numbers | dict(zip(kept, tensors, strict=False))
         slots.update(enumerate([*map(packed, given), *tensors[len(kept) :]], step.count))
         found = dict(zip(backward.targets, backward(slots), strict=True)) if backward else {}

@@ -158,11 +158,22 @@ class _Jobs:
             ]
             groups = self._grouped(ready)
             # Outputs and light work wait as long as they can, since a later phase may have their rows too.
-            group = min(groups, key=lambda each: (set(each) <= set(self.returned), not self._graph(each).matmuls))
+            groups.sort(key=lambda each: (set(each) <= set(self.returned), not self._graph(each).matmuls))
+            group = next((each for each in groups if not self._is_early(each, set(left) - set(ready))), groups[0])
             left = {slot: None for slot in left if slot not in group}
             self._hand_on(group, list(left))
             phases.append(group)
         return phases
+
+    def _is_early(self, group: Sequence[int], blocked: Collection[int]) -> bool:
+        """Whether a job that waits only for other groups would have to make this one's logits again."""
+        logits, after = logits_among(self._graph(group).nodes), set(group)
+        if not logits:
+            return False
+        reads = {slot: {load.argument.index for load in self._graph([slot]).loads} for slot in blocked}
+        while later := {slot for slot in reads.keys() - after if reads[slot] & after}:
+            after |= later
+        return any(logits.intersection(self._graph([slot]).matmuls) for slot in reads.keys() - after)
 
     def _graph(self, slots: Sequence[int]) -> Graph:
         return Graph("", tuple(self.outputs[slot] for slot in slots))

@@ -4,11 +4,14 @@ The backward graph's slots are the function's arguments, then a gradient for eac
 Whatever is not saved it computes again, from the arguments and from what is.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
+from functools import cache, cached_property
 
+from gemmweave.ir import ops
 from gemmweave.ir.composites import Composite
+from gemmweave.ir.dtypes import FP16
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import (
     LOGSUMEXP,
@@ -16,6 +19,7 @@ from gemmweave.ir.nodes import (
     Apply,
     Argument,
     Cast,
+    Constant,
     Contract,
     Load,
     Node,
@@ -24,18 +28,22 @@ from gemmweave.ir.nodes import (
     Transpose,
     ancestors,
 )
+from gemmweave.ir.shapes import Dim
 from gemmweave.transforms.arguments import array_at
+from gemmweave.transforms.chunks import probabilities_among, softmax_of
 from gemmweave.transforms.gradient import depending_on, gradients, prepared
-from gemmweave.transforms.lower import is_tiled
-from gemmweave.transforms.phases import logits_among
+from gemmweave.transforms.lower import is_tiled, peeled
+from gemmweave.transforms.phases import logits_among, phases_of
 from gemmweave.transforms.rewrite import rewrite_nodes
 
 
 class Saving(Enum):
     """What a forward pass saves beside its arguments."""
 
+    NOTHING = "nothing"
     SMALL = "small"  # what does not grow with a layer's width: computed weights, and the sums that take a phase
     LAYERS = "layers"  # also each layer's left operand and slopes
+    GRADIENTS = "gradients"  # those of a vocabulary's loss, for a gradient of 1. The backward pass only scales them
 
 
 class Differentiated:
@@ -48,9 +56,12 @@ class Differentiated:
         self.arguments = [each for each in self.graph.arguments if each.index in wanted]
         active = depending_on(self._values, wanted)
         self.differentiable = tuple(each.dtype.is_float and each.value in active for each in self.graph.outputs)
+        self.saved: Callable[[Saving], list[Node]] = cache(self._saved)
 
-    def saved(self, saving: Saving) -> list[Node]:
+    def _saved(self, saving: Saving) -> list[Node]:
         """The values to save. The search starts where the backward pass reads the forward one, and goes back."""
+        if saving in (Saving.NOTHING, Saving.GRADIENTS):
+            return [] if saving is Saving.NOTHING else list(dict.fromkeys(self._unit_gradients.values()))
         roots = [each for each in self._gradients(self.differentiable, self.arguments) if each]
         nodes, of_gradients = ancestors(roots), set[Node]()
         for node in nodes:
@@ -79,8 +90,30 @@ class Differentiated:
         widths = {each.width for each in logits_among(nodes)}
         return worthy | {each for each in large if each.shape[-1] not in widths}
 
-    def forward(self, saved: Sequence[Node]) -> tuple[Graph, list[int]]:
-        """The graph that returns these values too, and each one's place among its outputs. A result may serve."""
+    @cached_property
+    def _unit_gradients(self) -> Mapping[Argument, Node]:
+        """The gradients of a function whose one result with a gradient is a vocabulary's loss. Any other has none.
+
+        The forward pass makes them while it has the logits, a round of rows at a time, which spares it a GEMM. In fp16
+        they would underflow before a loss scale could apply.
+        """
+        losses = [value for value, has in zip(self._values, self.differentiable, strict=True) if has]
+        if [each.shape for each in losses] != [()] or any(each.right.dtype is FP16 for each in self.graph.matmuls):
+            return {}
+        found = gradients(losses, [Constant(1.0)], self.arguments)
+        softmaxes = {each: softmax_of(each) for each in probabilities_among(ancestors(filter(None, found)))}
+        if len(softmaxes) != 1 or None in softmaxes.values():
+            return {}
+        new = rewrite_nodes(filter(None, found), given={old: new for old, new in softmaxes.items() if new})
+        unit = {each: new[node] for each, node in zip(self.arguments, found, strict=True) if node}
+        classes = next(iter(softmaxes)).width
+        return unit if _has_bounded_scratch(self._returning(list(unit.values()))[0], self._count, classes) else {}
+
+    def forward(self, saving: Saving) -> tuple[Graph, list[int]]:
+        """The graph that returns the saved values too, and each one's place among its outputs. A result may serve."""
+        return self._returning(self.saved(saving))
+
+    def _returning(self, saved: Sequence[Node]) -> tuple[Graph, list[int]]:
         outputs = list(self.graph.outputs)
         stored = [each.value if each.value.dtype is each.dtype else Cast(each.value, each.dtype) for each in outputs]
         for index, node in enumerate(each for each in saved if each not in stored[: len(self.graph.outputs)]):
@@ -88,13 +121,12 @@ class Differentiated:
             stored.append(node)
         return replace(self.graph, outputs=tuple(outputs)), list(map(stored.index, saved))
 
-    def backward(
-        self, saved: Sequence[Node], given: Sequence[bool], wanted: Collection[int]
-    ) -> tuple[Graph, list[int]]:
+    def backward(self, saving: Saving, given: Sequence[bool], wanted: Collection[int]) -> tuple[Graph, list[int]]:
         """The graph for results of which these have a gradient, and the arguments whose gradients it returns."""
         arguments = [each for each in self.arguments if each.index in wanted]
-        found = {each: node for each, node in zip(arguments, self._gradients(given, arguments), strict=True) if node}
-        first = self._count + len(self._values)
+        nodes = (self._scaled if saving is Saving.GRADIENTS else self._gradients)(given, arguments)
+        found = {each: node for each, node in zip(arguments, nodes, strict=True) if node}
+        first, saved = self._count + len(self._values), self.saved(saving)
         loads = {
             node: array_at(first + index, f"saved{index}", node.dtype, node.shape) for index, node in enumerate(saved)
         }
@@ -103,13 +135,32 @@ class Differentiated:
         return Graph(f"{self.graph.name}_backward", outputs), [each.index for each in found]
 
     def _gradients(self, given: Sequence[bool], arguments: Sequence[Argument]) -> list[Node | None]:
-        arrays = [
+        return gradients(self._values, self._given(given), arguments)
+
+    def _scaled(self, given: Sequence[bool], arguments: Sequence[Argument]) -> list[Node | None]:
+        scale = self._given(given)[self.differentiable.index(True)]
+        unit = map(self._unit_gradients.get, arguments)
+        return [Apply(ops.multiply, (each, scale)) if each and scale else None for each in unit]
+
+    def _given(self, given: Sequence[bool]) -> list[Node | None]:
+        return [
             array_at(self._count + index, f"d_{self.graph.name_of(output)}", output.dtype, output.value.shape)
             if is_given
             else None
             for index, (output, is_given) in enumerate(zip(self.graph.outputs, given, strict=True))
         ]
-        return gradients(self._values, arrays, arguments)
+
+
+def _has_bounded_scratch(graph: Graph, argument_count: int, classes: int) -> bool:
+    """Whether one phase has all the work on the logits, and can take its rows in rounds."""
+
+    def has_logits(node: Node) -> bool:
+        return node.shape[-1:] == (classes,) and any(isinstance(size, Dim) for size in node.shape)
+
+    phases = (each.graph for each in phases_of(graph, argument_count, is_gradient=True))
+    first, *others = (each for each in phases if any(map(has_logits, each.nodes)))
+    outputs = list(map(peeled, first.outputs))
+    return not others and not any(has_logits(y.value) or y.over in (Over.ROWS, Over.ALL) for y in outputs)
 
 
 def _takes_a_phase(node: Node) -> bool:

@@ -60,9 +60,9 @@ GW_DEVICE void last_sums(const RowWalk& walk, OuterSums outer_sums) {
 }
 
 // Ends a tile. Everything in shared memory may then be replaced.
-template <class... Sums>
-GW_DEVICE void settle(const RowWalk& walk, Sums&... sums) {
-  (sums.settle(), ...);
+template <class... UnderWay>
+GW_DEVICE void settle(const RowWalk& walk, UnderWay&... sums_and_stores) {
+  (sums_and_stores.settle(), ...);
   walk.meet();
 }
 

@@ -152,6 +152,26 @@ class Held {
   const int warp_;
 };
 
+// An output that is a whole tile. The tile must stay as it is until the store has settled.
+struct TileStore {
+  const TensorMap& to;
+
+  template <class Tile>
+  GW_DEVICE void start(const RowWalk& walk, Ready<Tile> tile) const {
+    if (!Warpgroup::leads()) return;
+#pragma unroll
+    for (int col = 0; col < Tile::cols; col += Tile::panel) {
+      const u32 panel = tile.address() + Tile::unswizzled(0, col);
+      ptx::tma_store(panel, to, walk.first_col + col, walk.rows.row, walk.rows.batch);
+    }
+    ptx::tma_store_commit();
+  }
+
+  GW_DEVICE void settle() const {
+    if (Warpgroup::leads()) ptx::tma_store_wait<0>();
+  }
+};
+
 // A tile as an epilogue's operand.
 template <class Tile, int Cols>
 GW_DEVICE Values<16, Cols> read_patch(const RowWalk& walk, Ready<Tile> tile, Patch<16, Cols> patch) {

@@ -3,6 +3,7 @@
 // every batch in turn, as one unit for each.
 #pragma once
 
+#include <epilogue/store.cuh>
 #include <gemm/schedule.cuh>
 
 namespace gw {
@@ -26,6 +27,26 @@ class OverRows : public Raster<Plan> {
     const int left = blocks - unit.first_k_block;
     unit.k_blocks = left >= share ? share : left > 0 ? left : 1;
     return unit;
+  }
+};
+
+// An fp32 gradient whose rows come in rounds. Each later round adds to it where it lies, which no warp has to wait for.
+// An element has one thread in each round, so the order is fixed.
+template <bool Aligned>
+struct RunningStore {
+  const Tensor<float>& to;
+  int continues;
+
+  template <int Cols>
+  GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& sums) const {
+    if (!continues) return DirectStore<float, Aligned>(to).write(patch, sums);
+#pragma unroll
+    for (int i = 0; i < sums.count; i += Aligned ? 2 : 1) {
+      const int row = patch.row_of(0, i), col = patch.col_of(i);
+      if (row >= patch.rows || col >= patch.cols) continue;
+      if constexpr (Aligned) ptx::add_global(to.data + row * to.row_stride + col, sums.at[0][i], sums.at[0][i + 1]);
+      if constexpr (!Aligned) ptx::add_global(to.address(0, row, col), sums.at[0][i]);
+    }
   }
 };
 

@@ -69,15 +69,16 @@ class Tiles {
   }
 
   // For OverRows: adds up the units of all batches, and writes the sums to the batch of `sink` that is their part.
-  template <class Sink>
-  GW_DEVICE void multiply_batches(Sink& sink) {
+  template <class Sink, class... Others>
+  GW_DEVICE void multiply_batches(Sink& sink, Others... others) {
     Accumulators acc = {};
 #pragma unroll 1
     do {
       pipeline_.begin(schedule_, number_, unit_);
-      sum_over_k<Plan>(typename Plan::Fold{}, acc, unit_.k_blocks, /*ends=*/true);
+      sum_over_k<Plan>(typename Plan::Fold{}, acc, unit_.k_blocks, /*ends=*/true, others...);
     } while (unit_.batch + 1 < schedule_.batches && next());
     unit_.batch = unit_.part;
+    (others.store(), ...);
     const auto write = [&](auto at, const auto& sums) GW_INLINE { sink.write(at, sums); };
     for_each_subtile([&](auto at) GW_INLINE { finish<0>(write, acc, at); });
   }

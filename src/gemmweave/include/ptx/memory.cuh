@@ -38,6 +38,14 @@ GW_DEVICE void add_global(float* to, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }
 
+GW_DEVICE void add_global(float* to, float first, float second) {
+#if GW_ARCH >= 90
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
+#else
+  add_global(to, first), add_global(to + 1, second);
+#endif
+}
+
 // Each returns the word's previous value.
 GW_DEVICE u64 atomic_add(u64* word, u64 value) { return atomicAdd(word, value); }
 GW_DEVICE u64 atomic_max(u64* word, u64 value) { return atomicMax(word, value); }

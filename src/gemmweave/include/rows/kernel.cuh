@@ -44,12 +44,6 @@ GW_DEVICE Eight by_span(Span at, Value value) {
   return Eight::from([&](int, int e) { return value(at.col + e); });
 }
 
-// An operand of one column.
-template <class T>
-GW_DEVICE float load_one(const Tensor<T>& from, Span at) {
-  return ptx::widen(ptx::load_global(from.address(at.batch, at.row, 0)));
-}
-
 template <class T, bool Aligned>
 struct SpanStore {
   const Tensor<T> to;
@@ -75,14 +69,22 @@ struct Row {
 
   int batch, index, rows;
 
-  // Calls `visit` on each of this thread's spans of a row of Width.
-  template <int Width, class Visit>
+  // An operand of one column.
+  template <class T>
+  GW_DEVICE float load_one(const Tensor<T>& from) const {
+    return index < rows ? ptx::widen(ptx::load_global(from.address(batch, index, 0))) : 0.0f;
+  }
+
+  // Calls `visit` on each of this thread's spans of a row of Width. A pass that goes Backwards starts with what the
+  // pass before has left in the caches.
+  template <int Width, bool Backwards = false, class Visit>
   GW_DEVICE void each(Visit visit) const {
     if (index >= rows) return;
     constexpr bool whole = Width % 8 == 0;
-#pragma unroll 2
+    constexpr int last = (Width - 1) / 8 * 8;
+#pragma unroll(Plan::lanes < 1024 ? 2 : 4)
     for (int col = ptx::thread_index() % Plan::lanes * 8; col < Width; col += Plan::lanes * 8) {
-      visit(Span{batch, index, col, rows, Width, 0, 0, whole});
+      visit(Span{batch, index, Backwards ? last - col : col, rows, Width, 0, 0, whole});
     }
   }
 

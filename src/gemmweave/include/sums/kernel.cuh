@@ -5,9 +5,34 @@
 
 namespace gw {
 
+// Where the finished results go.
+template <class T>
+struct Finished {
+  const Tensor<T>& to;
+
+  GW_DEVICE void store(int batch, int row, int col, float result) const {
+    ptx::store_global(to.address(batch, row, col), narrow<T>(result));
+  }
+};
+
+// The same for sums over rows that come in rounds. Their totals so far stay unrounded, in scratch memory.
+template <class T, int Width>
+struct RunningTotals {
+  const Tensor<T>& to;
+  float* totals;
+  int continues;
+
+  GW_DEVICE void store(int, int row, int col, float sum) const {
+    float* const total = totals + i64(row) * Width + col;
+    if (continues) sum += ptx::load_global(total);
+    ptx::store_global(total, sum);
+    Finished<T>{to}.store(0, row, col, sum);
+  }
+};
+
 // Partial results are [batch][part][word][length]. A block takes 32 results at a time, and its warps share the parts.
-template <class Plan, class T>
-GW_DEVICE void finish_reduction(Size size, const u8* scratch, const Tensor<T>& to) {
+template <class Plan, class Sink>
+GW_DEVICE void finish_reduction(Size size, const u8* scratch, const Sink& to) {
   using Monoid = typename Plan::Monoid;
   constexpr int words = words_of<Monoid>;
   constexpr int in_flight = Plan::by_row ? 4 : 24;  // loads of each thread: the time is all their latency
@@ -41,8 +66,7 @@ GW_DEVICE void finish_reduction(Size size, const u8* scratch, const Tensor<T>& t
       for (int other = 1; other < Plan::warps; ++other) {
         state.merge(from_words<Monoid>([&](int w) { return ptx::load_shared<float>(place(other, w)); }));
       }
-      ptx::store_global(to.data + batch * to.batch_stride + index * (Plan::by_row ? to.row_stride : to.col_stride),
-                        narrow<T>(state.result()));
+      to.store(batch, Plan::by_row ? index : 0, Plan::by_row ? 0 : index, state.result());
     }
     ptx::sync_block();
   }
@@ -50,8 +74,8 @@ GW_DEVICE void finish_reduction(Size size, const u8* scratch, const Tensor<T>& t
 
 // Adds up whole copies of a matrix, [part][Plan::height][Plan::pitch]. A lane takes four elements, and Plan::sharers
 // warps share the parts. A kernel calls this for several matrices, and each starts at another block.
-template <class Plan, class T>
-GW_DEVICE void add_parts(Size size, const u8* scratch, const Tensor<T>& to) {
+template <class Plan, class Sink>
+GW_DEVICE void add_parts(Size size, const u8* scratch, const Sink& to) {
   using Four = Vector<float, 4>;
   constexpr int fours = Plan::height * (Plan::pitch / 4), per_turn = 32 * Plan::warps / Plan::sharers;
   constexpr int in_flight = Plan::most < 16 ? Plan::most : 16;
@@ -92,8 +116,7 @@ GW_DEVICE void add_parts(Size size, const u8* scratch, const Tensor<T>& to) {
     const int row = index / (Plan::pitch / 4), col = index % (Plan::pitch / 4) * 4;
 #pragma unroll
     for (int e = 0; e < 4; ++e) {
-      if (index < fours && col + e < Plan::width)
-        ptx::store_global(to.address(0, row, col + e), narrow<T>(total.at[e]));
+      if (index < fours && col + e < Plan::width) to.store(0, row, col + e, total.at[e]);
     }
   }
 }

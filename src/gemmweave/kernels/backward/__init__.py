@@ -21,6 +21,7 @@ def describe(plan: BackwardPlan, outline: Outline) -> Description:
     lines += [describe_copy(load, plan.copy(load), "resident") for load in plan.resident]
     lines += [describe_copy(load, plan.copy(load), f"{plan.stages_of(load)} stages") for load in plan.schedule.inputs]
     lines += [(outline.names[each.output], "summed in registers, across a block's tiles") for each in plan.partial_sums]
+    lines += [(outline.names[each], "stored by TMA, from its outer sum's tile") for each in plan.stored_tiles]
     return lines + [describe_store(store, outline) for store in plan.stores]
 
 

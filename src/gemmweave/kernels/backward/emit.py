@@ -32,12 +32,14 @@ class _Emitter:
         loads = [*plan.resident, *schedule.inputs, *plan.tables]
         sources = [self._copied(each) if each not in plan.tables else self._table(each) for each in loads]
         sinks = [declare_store(source, store, plan.offsets[store]) for store in plan.stores]
-        sinks += map(self._sum, plan.partial_sums)
+        sinks += [*map(self._tile_store, plan.stored_tiles), *map(self._sum, plan.partial_sums)]
 
         tile = self._row_operands() + [line for index in range(len(schedule.levels)) for line in self._level(index)]
         if last := self._outer_sums(len(schedule.levels)):
-            tile += [*self._inputs(len(schedule.levels)), *call_with("gw::last_sums", ["walk"], closure("", last))]
-        tile.append(f"gw::settle(walk, {', '.join(names[each.output] for each in plan.partial_sums)});")
+            started = closure("", self._stored_tiles(len(schedule.levels)) + last)
+            tile += [*self._inputs(len(schedule.levels)), *call_with("gw::last_sums", ["walk"], started)]
+        under_way = [*(each.output for each in plan.partial_sums), *plan.stored_tiles]
+        tile.append(f"gw::settle(walk, {', '.join(names[each] for each in under_way)});")
         tile += [f"{self._source(each)}.refill(walk);" for each in schedule.inputs]
         source.body = [
             *sources,
@@ -85,6 +87,10 @@ class _Emitter:
         name = self.names[load]
         constants = self.source.constants(name, "Plan", Element=load.dtype.cuda, **sizes, starts_accumulators=False)
         return f"gw::ColumnTable<{constants}> {name}({self.parameters.tensor(load)});"
+
+    def _tile_store(self, output: Output) -> str:
+        tensor_map = self.parameters.tensor_map(output, self.plan.tile(self.plan.stored_tiles[output]))
+        return f"const gw::TileStore {self.names[output]} = {{{tensor_map}}};"
 
     def _is_swapped(self, output: Output) -> bool:
         return output.is_outer_sum and self.plan.orientations[output].tall is not output.value.inputs[0]
@@ -135,7 +141,7 @@ class _Emitter:
         lines += [f"gw::Values<16, {plan.cols(each.width)}> {self._floats(each)};" for each in level.kept]
         sinks = [(level.result_for(left), self._held(left)) for left in level.lefts]
         sinks += [(each, self._floats(each)) for each in level.kept]
-        sinks += [(output.source, self._output(output)) for output in level.outputs]
+        sinks += [(output.source, self._output(output)) for output in level.outputs if output not in plan.stored_tiles]
 
         lefts = (each.left for each in schedule.levels[index].matmuls)
         constants = self.source.constants(
@@ -152,7 +158,7 @@ class _Emitter:
         reads = {node: self._read(node, index) for node in (*level.earlier, *level.operands)}
         epilogue = self.source.epilogue(level, reads, sinks)
         accumulators = [[f"gw::Values<16, {plan.cols(level.width)}>{{}}"] for _ in level.matmuls]
-        arguments = ["walk"], products, closure("", outer_sums), epilogue, *accumulators
+        arguments = ["walk"], products, closure("", self._stored_tiles(index) + outer_sums), epilogue, *accumulators
         return lines + call_with(f"gw::level<{constants}>", *arguments)
 
     def _declare_held(self, value: Cast) -> str:
@@ -180,6 +186,10 @@ class _Emitter:
     def _outer_sums(self, index: int) -> list[str]:
         started = ((y, self.plan.orientations[y]) for y, at in self.schedule.summed_in.items() if at == index)
         return [f"{self.names[y]}.add({self._tile(each.tall)}, {self._tile(each.wide)});" for y, each in started]
+
+    def _stored_tiles(self, index: int) -> list[str]:
+        made = ((y, each) for y, each in self.plan.stored_tiles.items() if self.schedule.made_in[each] == index - 1)
+        return [f"{self.names[y]}.start(walk, {self._tile(each)});" for y, each in made]
 
     def _read(self, node: Node, index: int) -> str:
         """How that level's epilogue reads the patch `at` of an operand, or of an earlier level's value."""

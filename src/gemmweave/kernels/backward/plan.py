@@ -86,7 +86,8 @@ class BackwardPlan(KernelPlan):
         schedule = self.schedule
         multiplied = (each for each in schedule.multiplied_in(value) if not self.from_registers(value, each))
         summed = (each + 1 for each in schedule.sums_of(value))
-        return max((*multiplied, *summed, *schedule.read_by_epilogues(value)), default=None)
+        stored = [len(schedule.levels)] if value in self.stored_tiles.values() else []
+        return max((*multiplied, *summed, *stored, *schedule.read_by_epilogues(value)), default=None)
 
     def tile(self, value: Node) -> Tile:
         if isinstance(value, Weight):
@@ -121,11 +122,23 @@ class BackwardPlan(KernelPlan):
         return {each: padded(each.width, self.cols(each.width)) for each in vectors if each not in self.schedule.inputs}
 
     @cached_property
+    def stored_tiles(self) -> Mapping[Output, Cast]:
+        """The outputs that an outer sum has in a tile anyway, from where TMA can store them as they are."""
+
+        def has_own_columns(value: Cast) -> bool:
+            return not self.slice or (self.is_sliced(value.width) and self.tile(value).cols == self.slice)
+
+        summed = {(each.value, each.dtype): each for each in self.schedule.held if self.schedule.sums_of(each)}
+        by_tma = (y for y in self.problem.graph.outputs if y.is_plain and self.problem.is_contiguous(y, 16))
+        return {y: held for y in by_tma if (held := summed.get((y.value, y.dtype))) and has_own_columns(held)}
+
+    @cached_property
     def stores(self) -> tuple[Store, ...]:
+        """The other plain outputs."""
         return tuple(
             choose_store(self.problem, y, rows=16, subtile=self.subtile(y.cols), staging=self.staging, stage_rows=False)
             for y in self.problem.graph.outputs
-            if y.is_plain
+            if y.is_plain and y not in self.stored_tiles
         )
 
     # Shared memory.

@@ -13,7 +13,7 @@ from gemmweave.kernels.planning.realign import region_of
 from gemmweave.kernels.planning.tiles import Tile, padded, pitch_bytes
 from gemmweave.target.copies import Copy
 
-FIELD_BYTES = dict(zip(FieldKind, (128, 32, 8, 8, 4, 4), strict=True))
+FIELD_BYTES = dict(zip(FieldKind, (128, 32, 8, 8, 4, 4, 4), strict=True))
 
 
 class Location(NamedTuple):
@@ -26,12 +26,16 @@ class Location(NamedTuple):
 class Placement(Protocol):
     """Where the plan of the whole program has put each kernel's memory."""
 
+    @property
+    def round_rows(self) -> int: ...
     def locate(self, graph: Graph, port: Port) -> Location: ...
     def scratch_index(self, region: Scratch) -> int: ...
 
 
 def _rows(port: Port) -> int:
-    return port.height if isinstance(port, Weight) else RUN_TIME
+    if isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum):
+        return port.height
+    return RUN_TIME
 
 
 class Parameters:
@@ -81,6 +85,10 @@ class Parameters:
     def depth(self, k: int) -> str:
         """The K of a kernel that is compiled for any."""
         return self._add(Field(FieldKind.DEPTH, cols=k), "int", "k")
+
+    def continues(self) -> str | None:
+        """Whether an earlier round has left sums to add to. None if the kernels take all rows at once."""
+        return self._add(Field(FieldKind.CONTINUES), "int", "continues") if self._placement.round_rows else None
 
     def _add_port(self, port: Port, field: Field, c_type: str) -> str:
         if isinstance(port, Load) and port in self._problem.realigned:

@@ -21,6 +21,7 @@ class FieldKind(IntEnum):
     SIZE = 3
     SCALAR = 4
     DEPTH = 5
+    CONTINUES = 6
 
 
 class Field(NamedTuple):
@@ -33,7 +34,7 @@ class Field(NamedTuple):
     in_scratch: bool = False  # with a pitch: `port` is the scratch region that holds an aligned copy
     transposed: bool = False  # a tensor's strides change places; a tensor map's inner axis is the rows
     element_bytes: int = 0
-    rows: int = 0  # a weight's, or else RUN_TIME
+    rows: int = 0  # a weight's or its gradient's, or else RUN_TIME
     # For a tensor map. A depth is given in `cols` too.
     cols: int = 0
     box_inner: int = 0

@@ -29,7 +29,7 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
         function = closure(f"auto at, const auto& {accumulators}", [f"return {source.mapped(scaling, reads)};"])
         multiply = call_with("tiles.multiply_scaled", function, epilogue)
     else:
-        sums = [[_input_sums(plan, source, *each)] for each in plan.summed.items()]
+        sums = [[input_sums(plan, source, y, f, parameters.tensor(y, swapped=not y.has_rows))] for y, f in plan.summed.items()]
         multiply = call_with("tiles.multiply", epilogue, *sums)
     loop = ["while (tiles.next()) {", *indent([*fetches, *multiply]), "}"]
     scratch = parameters.scratch(plan.partial_sums) if plan.partial_sums else "nullptr"
@@ -104,10 +104,11 @@ def declare_factor(plan: GemmPlan, source: KernelSource, factor: Factor, port: L
     return f"gw::Factor<{constants}>({whole})"
 
 
-def _input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Factor) -> str:
+def input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Factor, to: str) -> str:
+    """What sums the factor along K, into the rows of the tensor `to`."""
     above = sum(each.tile.rows for each in plan.factors if each.left == factor.left and each.offset < factor.offset)
     constants = source.constants(source.names[output], first_row=above, rows=factor.tile.rows, left=factor.left)
-    return f"tiles.template input_sums<{constants}>({source.parameters.tensor(output, swapped=not output.has_rows)})"
+    return f"tiles.template input_sums<{constants}>({to})"
 
 
 def _operand(plan: GemmPlan, source: KernelSource, operand: Load, fetches: list[str]) -> str:

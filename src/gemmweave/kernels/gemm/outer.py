@@ -2,8 +2,11 @@
 
 The operands' transposes are an ordinary GEMM, whose rows are the result's and whose K is the call's M. All that
 concerns one block is planned as that GEMM. include/gemm/outer.cuh shares the long K among the blocks.
+
+A bias's gradient, the column sums of an operand, is that GEMM's sum along K, and comes from the tiles that it loads.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -12,17 +15,17 @@ import numpy as np
 
 from gemmweave.ir.dtypes import FP32, Numbers
 from gemmweave.ir.graph import Graph, Output, Port
-from gemmweave.ir.nodes import Argument, Contract, Load, Weight
+from gemmweave.ir.nodes import SUM, Argument, Contract, Load, Over, Reduce, Weight
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.views import View
 from gemmweave.kernels.codegen.access import declare_store
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.codegen.source import KernelSource
-from gemmweave.kernels.codegen.text import call_with, closure
+from gemmweave.kernels.codegen.text import call_with, closure, literal
 from gemmweave.kernels.family import Description, describe_copy
 from gemmweave.kernels.gemm import cost as gemm_cost
 from gemmweave.kernels.gemm import search
-from gemmweave.kernels.gemm.emit import declare_factor, declare_plan
+from gemmweave.kernels.gemm.emit import declare_factor, declare_plan, input_sums
 from gemmweave.kernels.gemm.plan import GemmPlan, choose_copies
 from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums, Store
 from gemmweave.kernels.planning.pins import Pins
@@ -34,14 +37,7 @@ from gemmweave.target.costs import Clocks, Costs
 
 SHORT, LONG = 128, 4096  # the cost model rates the GEMM at these two K, and draws a line through them
 MOST_SCRATCH = 40_000_000  # about what L2 holds
-_ONE_BLOCK: dict[str, Any] = {
-    "swap": False,
-    "split_k": 1,
-    "stream_k": 0,
-    "staging": 0,
-    "run_time_k": True,
-    "band": 1024,
-}
+_ONE_BLOCK: dict[str, Any] = {"swap": False, "split_k": 1, "stream_k": 0, "staging": 0, "run_time_k": True}
 _SWAPPED: dict[str, Any] = {"row": "col", "col": "row", "any": "any"}
 
 
@@ -63,7 +59,8 @@ class OuterPlan(KernelPlan):
     def as_gemm(self, depth: int) -> GemmPlan:
         fields = {name: value for name, value in self.choices.items() if name != "realign"} | _ONE_BLOCK
         problem = _transposed(self.problem, depth, self.split_k)
-        return GemmPlan(problem=problem, schedule=_schedule(problem), **fields)
+        band = ceil_div(search.RASTER_ROWS, self.tile_m * self.cluster_m)
+        return GemmPlan(problem=problem, schedule=_schedule(problem), band=band, **fields)
 
     @cached_property
     def gemm(self) -> GemmPlan:
@@ -71,11 +68,12 @@ class OuterPlan(KernelPlan):
 
     @property
     def output(self) -> Output:
-        return self.problem.graph.outputs[0]
+        return self.problem.graph.outer_sums[0]
 
     @property
-    def partial_sums(self) -> PartialSums | None:
-        return PartialSums(self.output, self.split_k) if self.split_k > 1 else None
+    def partial_sums(self) -> Mapping[Output, PartialSums]:
+        outputs = (each for each in self.problem.graph.outputs if self.split_k > 1 or not each.is_outer_sum)
+        return {each: PartialSums(each, self.split_k) for each in outputs}
 
     @property
     def grid(self) -> Grid:
@@ -101,16 +99,21 @@ class OuterPlan(KernelPlan):
 
     @property
     def scratch(self) -> tuple[Scratch, ...]:
-        return *map(region_of, self.problem.realigned), *([self.partial_sums.scratch] if self.partial_sums else [])
+        return *map(region_of, self.problem.realigned), *(each.scratch for each in self.partial_sums.values())
 
     def kernels(self) -> tuple[KernelPlan, ...]:
         before = [RealignPlan(problem=self.problem)] if self.problem.realigned else []
-        after = [AddPartsPlan(problem=self.problem, sums=(self.partial_sums,))] if self.partial_sums else []
+        sums = tuple(self.partial_sums.values())
+        after = [AddPartsPlan(problem=self.problem, sums=sums)] if sums else []
         return *before, self, *after
 
 
 def _operands(graph: Graph) -> list[Load]:
-    return [each for each in graph.outputs[0].value.inputs if isinstance(each, Load)]
+    return [each for each in graph.outer_sums[0].value.inputs if isinstance(each, Load)]
+
+
+def _column_sums(graph: Graph) -> list[Output]:
+    return [each for each in graph.outputs if not each.is_outer_sum]
 
 
 @lru_cache(maxsize=256)
@@ -118,16 +121,18 @@ def _transposed_graph(graph: Graph, depth: int) -> Graph:
     (left, right), parts = _operands(graph), Dim.of(0, 0)
     rows = Load(Argument(0, left.argument.name, left.dtype, (parts, Dim.of(0, 1), depth)), View.whole(3))
     weight = Weight(Argument(1, right.argument.name, right.dtype, (parts, right.width, depth)), View.whole(3))
-    return Graph(graph.name, (Output(Contract(rows, weight), FP32),))
+    product, summed = Contract(rows, weight), (rows if y.source is left else weight for y in _column_sums(graph))
+    sums = (Output(Reduce(each, SUM, Over.COLS), FP32, mainloop=product) for each in summed)
+    return Graph(graph.name, (Output(product, FP32), *sums))
 
 
 @lru_cache(maxsize=1024)
 def _transposed(problem: Problem, depth: int, parts: int) -> Problem:
     """The GEMM over so many of the rows, with a batch for each part."""
     graph, given = _transposed_graph(problem.graph, depth), map(problem.layouts.__getitem__, _operands(problem.graph))
-    layouts: dict[Port, Layout] = {graph.outputs[0]: Layout("row", 16)}
+    layouts: dict[Port, Layout] = {each: Layout() if each.over else Layout("row", 16) for each in graph.outputs}
     layouts |= {load: each._replace(order=_SWAPPED[each.order]) for load, each in zip(graph.loads, given, strict=True)}
-    return Problem(graph, layouts, problem.gpu, problem.options, max(problem.graph.outputs[0].height, 1), parts)
+    return Problem(graph, layouts, problem.gpu, problem.options, max(problem.graph.outer_sums[0].height, 1), parts)
 
 
 def _schedule(gemm: Problem) -> str:
@@ -136,8 +141,10 @@ def _schedule(gemm: Problem) -> str:
 
 
 def refusal(graph: Graph) -> str | None:
-    is_alone = len(graph.outputs) == len(graph.outer_sums) == 1 and len(_operands(graph)) == 2
-    return None if is_alone else "a gemm kernel sums one weight's gradient, from two arrays"
+    if len(graph.outer_sums) == 1 and len(operands := _operands(graph)) == 2:
+        if all(y.over is Over.LEADING and y.source in operands and y.cols for y in _column_sums(graph)):
+            return None
+    return "a gemm kernel sums one weight's gradient from two arrays, and their columns"
 
 
 def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
@@ -170,14 +177,23 @@ def emit(plan: OuterPlan, source: KernelSource) -> None:
     declare_plan(gemm, source, f"gw::OverRows<Plan, {plan.split_k}>")
     ports = zip(gemm.factors, _operands(plan.problem.graph), strict=True)
     factors = [declare_factor(gemm, source, factor, port, swapped=True) for factor, port in ports]
-    if plan.partial_sums:
-        parts = source.names.give(plan.partial_sums, "parts")
-        sink = [f"const auto {parts} = {source.parameters.parts(plan.partial_sums)};"]
-        sink += [f"const gw::DirectStore<float, /*Aligned=*/true> {name}({parts});"]
+    parts = {y: source.names.give(each, "parts") for y, each in plan.partial_sums.items()}
+    lines = [
+        f"const auto {parts[y]} = {source.parameters.parts(each, swapped=not y.is_outer_sum)};"
+        for y, each in plan.partial_sums.items()
+    ]
+    aligned = plan.problem.is_contiguous(plan.output, 16)
+    if plan.output in parts:
+        lines.append(f"const gw::DirectStore<float, /*Aligned=*/true> {name}({parts[plan.output]});")
+    elif continues := source.parameters.continues():
+        members = f"{source.parameters.tensor(plan.output)}, {continues}"
+        lines.append(f"const gw::RunningStore</*Aligned=*/{literal(aligned)}> {name} = {{{members}}};")
     else:
-        sink = [declare_store(source, Store(plan.output, plan.problem.is_contiguous(plan.output, 16), False), 0)]
+        lines.append(declare_store(source, Store(plan.output, aligned, swapped=False), 0))
+    summed = zip(_column_sums(plan.problem.graph), gemm.summed.values(), strict=True)
+    sinks = [name, *(input_sums(gemm, source, y, factor, parts[y]) for y, factor in summed)]
     sizes = f"{{{plan.output.height}, p.size.batches}}, /*k=*/p.size.rows, nullptr"
-    body = closure("auto& tiles", [*sink, f"while (tiles.next()) tiles.multiply_batches({name});"])
+    body = closure("auto& tiles", [*lines, f"while (tiles.next()) tiles.multiply_batches({', '.join(sinks)});"])
     source.body = call_with(f"gw::gemm<Plan>({sizes}, {', '.join(factors)})", body)
 
 

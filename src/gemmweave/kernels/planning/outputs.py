@@ -1,5 +1,6 @@
 """How an epilogue's results reach their outputs: stored as they are, packed into a mask, or reduced."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gemmweave.ir.graph import Output
@@ -87,6 +88,10 @@ class Reduction:
         return None
 
 
+def _totals(*sums: Output) -> Mapping[Output, Scratch]:
+    return {y: Scratch((y, "total"), fixed_bytes=4 * y.cols * (y.height if y.is_outer_sum else 1)) for y in sums}
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class FinishPlan(KernelPlan):
     """That second kernel. The family in kernels/sums/ writes it."""
@@ -116,6 +121,10 @@ class FinishPlan(KernelPlan):
     @property
     def registers(self) -> int:
         return 32
+
+    @property
+    def totals(self) -> Mapping[Output, Scratch]:
+        return _totals(self.reduction.output) if self.reduction.output.over is Over.LEADING else {}
 
 
 @dataclass(frozen=True)
@@ -156,6 +165,10 @@ class AddPartsPlan(KernelPlan):
     def sharers(self) -> int:
         """The warps that share the parts of one group of 128 elements."""
         return self.threads // 32 if self.sums[0].most_parts >= 16 else 1
+
+    @property
+    def totals(self) -> Mapping[Output, Scratch]:
+        return _totals(*(each.output for each in self.sums))
 
     def turns(self, sums: PartialSums) -> int:
         """How many blocks one sum would keep busy."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from gemmweave.ir.graph import Output
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.problem import Problem
 
@@ -30,7 +31,7 @@ class Scratch(NamedTuple):
     unit_bytes: int = 0  # for each unit_rows of each batch
     unit_rows: int = 1
     most_units: int = ALL_ROWS
-    restarts: bool = False  # the regions before it are no longer needed, and it takes their place
+    restarts: bool = False  # it takes the place of the regions since the first that does, which are no longer needed
 
     def bytes(self, rows: int, batches: int) -> int:
         return self.fixed_bytes + self.unit_bytes * min(-(-rows // self.unit_rows), self.most_units) * batches
@@ -104,6 +105,11 @@ class KernelPlan:
     @property
     def scratch(self) -> tuple[Scratch, ...]:
         return ()
+
+    @property
+    def totals(self) -> Mapping[Output, Scratch]:
+        """The sums that it finishes, each with the region that would carry it from one round of rows to the next."""
+        return {}
 
     def kernels(self) -> tuple["KernelPlan", ...]:
         """This kernel, with those that prepare and finish its work, in launch order."""

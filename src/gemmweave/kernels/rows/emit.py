@@ -6,18 +6,22 @@ from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, literal
 from gemmweave.kernels.planning.levels import Level
-from gemmweave.kernels.rows.plan import RowsPlan
+from gemmweave.kernels.rows.plan import MOST_LANES, RowsPlan
 
 
 def emit(plan: RowsPlan, source: KernelSource) -> None:
     source.by_column, passes = "gw::by_span", []
     source.constants("plan", threads=plan.threads, lanes=plan.lanes)
+    # Loaded once, since the compiler cannot move a load past the stores of a pass.
+    for each in (load for load in plan.problem.graph.loads if load.width == 1):
+        passes.append(f"const float {source.names[each]} = row.load_one({source.parameters.tensor(each)});")
     for statistics, level in plan.measured.items():
         gather = f"{'reduce' if statistics.is_monoid else 'statistics'}<{statistics.cuda}, {level.width}>"
         compute = closure("auto at", [f"return {source.mapped(level, _reads(source, level))};"])
         passes += call_with(f"const auto {source.name_of(statistics)} = row.template {gather}", compute)
     for level, sinks in zip(plan.writing, _sinks(plan, source), strict=True):
-        passes += call_with(f"row.template each<{level.width}>", source.epilogue(level, _reads(source, level), sinks))
+        order = ", /*Backwards=*/true" if plan.measured and plan.lanes == MOST_LANES else ""
+        passes += call_with(f"row.template each<{level.width}{order}>", source.epilogue(level, _reads(source, level), sinks))
     source.body += call_with("gw::for_each_row<Plan>", ["p.size"], closure("auto row", passes))
 
 
@@ -42,10 +46,8 @@ def _reads(source: KernelSource, level: Level) -> dict[Node, str]:
     reads: dict[Node, str] = {}
     for operand in level.operands:
         if operand.width == 1:
-            load = "load_one"
-        elif operand.bits:
-            load = "load_span"
+            reads[operand] = source.names[operand]
         else:
-            load = f"load_span</*Aligned=*/{literal(source.problem.is_contiguous(operand, 16))}>"
-        reads[operand] = f"gw::{load}({source.parameters.tensor(operand)}, at)"
+            kind = "" if operand.bits else f"</*Aligned=*/{literal(source.problem.is_contiguous(operand, 16))}>"
+            reads[operand] = f"gw::load_span{kind}({source.parameters.tensor(operand)}, at)"
     return reads

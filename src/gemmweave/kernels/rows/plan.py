@@ -22,7 +22,9 @@ from gemmweave.target.costs import Clocks, Costs
 
 SPAN = 8  # the columns that a thread takes at a time
 LATENCY = 600  # the clocks of a round of loads
-WITHIN_A_WARP = (1, 2, 4, 8, 16, 32)
+MOST_LANES = 1024  # then an SM has one row at a time, and all of L1 for it
+LANES = (1, 2, 4, 8, 16, 32, 128, 256, 512, MOST_LANES)
+LONG_ROW = 1 << 15
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -77,7 +79,8 @@ def refusal(graph: Graph) -> str | None:
 
 
 def plans(problem: Problem, pins: Pins) -> list[RowsPlan]:
-    lanes = pins.integer("lanes", usual=(*WITHIN_A_WARP, 128, 256, 512), legal=(*WITHIN_A_WARP, 128, 256, 512, 1024))
+    is_long = any(isinstance(node, Composite) and node.rows.width > LONG_ROW for node in problem.graph.nodes)
+    lanes = pins.integer("lanes", usual=LANES[-1:] if is_long else LANES[:-1], legal=LANES)
     return [RowsPlan(problem=problem, lanes=each) for each in lanes]
 
 
@@ -89,7 +92,8 @@ def clocks(plan: RowsPlan, rows: Numbers, cost: Costs) -> Clocks:
     meeting = 4 if plan.lanes > 32 else 2  # what the lanes' exchange after a pass is worth in spans
     latency = waves * (LATENCY * ceil_div(spans, 2) + 40 * passes * (spans + meeting))
     # With too few lanes a warp's loads scatter, and with too many spans a row leaves L1 between its passes.
-    waste = max(1, min(8, ceil_div(plan.width, SPAN)) / plan.lanes) * (1 + 0.05 * max(0, spans - 4))
+    again = 1 + 0.05 * max(0, spans - 4) * (0.25 if plan.lanes == MOST_LANES else 1)
+    waste = max(1, min(8, ceil_div(plan.width, SPAN)) / plan.lanes) * again
     memory = waste * rows * sum(bytes_per_row(problem.graph)) / gpu.bytes_per_clock
     instructions = sum(padded(each.width, SPAN) * each.cost for each in (*plan.measured.values(), *plan.writing))
     issue = cost.chain_instruction * rows * instructions / (128 * gpu.sms)  # an SM issues for 128 threads at a time

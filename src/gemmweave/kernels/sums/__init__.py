@@ -3,11 +3,13 @@
 import numpy as np
 
 from gemmweave.ir.dtypes import Numbers
+from gemmweave.ir.graph import Output
 from gemmweave.ir.nodes import Over
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.family import Description, Family
 from gemmweave.kernels.planning.outputs import AddPartsPlan, FinishPlan
+from gemmweave.kernels.planning.plan import KernelPlan
 from gemmweave.target.costs import Clocks, Costs
 
 
@@ -18,7 +20,15 @@ def emit(plan: FinishPlan, source: KernelSource) -> None:
     sizes = {"warps": plan.threads // 32, "n": output.source.width, "part": part, "most_parts": scratch.most_units}
     kinds = {"by_row": plan.by_row, "across_batches": output.over is Over.LEADING}
     source.constants("plan", "", Monoid=plan.reduction.monoid.cuda, **sizes, **kinds)
-    source.body = [f"gw::finish_reduction<Plan>(p.size, {parameters.scratch(scratch)}, {parameters.tensor(output)});"]
+    source.body = [f"gw::finish_reduction<Plan>(p.size, {parameters.scratch(scratch)}, {_sink(plan, source, output)});"]
+
+
+def _sink(plan: KernelPlan, source: KernelSource, output: Output) -> str:
+    parameters, dtype = source.parameters, output.dtype.cuda
+    if output in plan.totals and (continues := parameters.continues()):
+        members = [parameters.tensor(output), f"(float*){parameters.scratch(plan.totals[output])}", continues]
+        return f"gw::RunningTotals<{dtype}, {output.cols}>{{{', '.join(members)}}}"
+    return f"gw::Finished<{dtype}>{{{parameters.tensor(output)}}}"
 
 
 def describe(plan: FinishPlan, outline: Outline) -> Description:
@@ -40,7 +50,7 @@ def emit_parts(plan: AddPartsPlan, source: KernelSource) -> None:
         own = source.constants(
             source.names[each.output], "Plan", **sizes, most=each.most_parts, rows=each.rows, parts=each.parts
         )
-        scratch, to = source.parameters.scratch(each.scratch), source.parameters.tensor(each.output)
+        scratch, to = source.parameters.scratch(each.scratch), _sink(plan, source, each.output)
         source.body.append(f"gw::add_parts<{own}>(p.size, {scratch}, {to});")
         first_turn += plan.turns(each)
 

@@ -11,6 +11,7 @@
 typedef struct {
   gw_call call; /* with the round's own rows and batches */
   int64_t first_row, first_batch;
+  int64_t most_rows, most_batches; /* of any round. They place the scratch regions, some of which outlast a round */
 } gw_round;
 
 static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -33,16 +34,20 @@ static int64_t batches_at_once(const gw_variant* variant, int64_t rows, int64_t 
 
 /* Where region `index` starts. The one after the last gives the workspace's size. */
 static int64_t scratch_offset(const gw_variant* variant, int index, int64_t rows, int64_t batches) {
-  const int64_t first = whole_lines(variant->intermediate_bytes * rows * batches);
-  int64_t offset = first, end = first;
+  int64_t offset = whole_lines(variant->intermediate_bytes * rows * batches), end = offset, restart = -1;
   for (int i = 0; i < variant->scratch_count; ++i) {
     const gw_scratch* region = &variant->scratch[i];
-    if (region->restarts) offset = first;
+    if (region->restarts && restart < 0) restart = offset;
+    if (region->restarts) offset = restart;
     if (i == index) return offset;
     offset += whole_lines(region->fixed_bytes + batch_bytes(region, rows) * batches);
     if (offset > end) end = offset;
   }
   return end;
+}
+
+static char* find_scratch(const gw_variant* variant, const gw_field* field, const gw_round* round) {
+  return (char*)round->call.workspace + scratch_offset(variant, field->port, round->most_rows, round->most_batches);
 }
 
 static gw_tensor find_tensor(const gw_variant* variant, const gw_field* field, const gw_round* round) {
@@ -56,7 +61,7 @@ static gw_tensor find_tensor(const gw_variant* variant, const gw_field* field, c
   }
   const int64_t pitch = field->pitch / field->element_bytes;
   if (field->in_scratch) {
-    char* const region = (char*)call->workspace + scratch_offset(variant, field->port, call->rows, call->batches);
+    char* const region = find_scratch(variant, field, round);
     const gw_tensor copy = {region, batch_bytes(&variant->scratch[field->port], call->rows) / field->element_bytes,
                             pitch, 1};
     return copy;
@@ -111,7 +116,7 @@ static int fill_field(const gw_driver* driver, const gw_variant* variant, const 
       break;
     }
     case GW_FIELD_SCRATCH: {
-      const char* region = (char*)call->workspace + scratch_offset(variant, field->port, call->rows, call->batches);
+      const char* region = find_scratch(variant, field, round);
       memcpy(to, &region, sizeof region);
       break;
     }
@@ -124,6 +129,11 @@ static int fill_field(const gw_driver* driver, const gw_variant* variant, const 
     case GW_FIELD_DEPTH:
       memcpy(to, &depth, sizeof depth);
       break;
+    case GW_FIELD_CONTINUES: {
+      const int32_t continues = round->first_row || round->first_batch;
+      memcpy(to, &continues, sizeof continues);
+      break;
+    }
   }
   return GW_SUCCESS;
 }
@@ -174,7 +184,7 @@ static int launch_kernel(const gw_driver* driver, const gw_recipe* recipe, const
 static int launch_rounds(const gw_driver* driver, const gw_recipe* recipe, const gw_variant* variant,
                          const gw_call* call) {
   const int64_t rows = rows_at_once(variant, call->rows), batches = batches_at_once(variant, call->rows, call->batches);
-  gw_round round = {*call, 0, 0};
+  gw_round round = {*call, 0, 0, rows, batches};
   for (; round.first_batch < call->batches; round.first_batch += batches) {
     round.call.batches = smaller(batches, call->batches - round.first_batch);
     for (round.first_row = 0; round.first_row < call->rows; round.first_row += rows) {

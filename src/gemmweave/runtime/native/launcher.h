@@ -10,7 +10,15 @@
 #define GW_LINKAGE
 #endif
 
-enum { GW_FIELD_TENSOR_MAP, GW_FIELD_TENSOR, GW_FIELD_SCRATCH, GW_FIELD_SIZE, GW_FIELD_SCALAR, GW_FIELD_DEPTH };
+enum {
+  GW_FIELD_TENSOR_MAP,
+  GW_FIELD_TENSOR,
+  GW_FIELD_SCRATCH,
+  GW_FIELD_SIZE,
+  GW_FIELD_SCALAR,
+  GW_FIELD_DEPTH,
+  GW_FIELD_CONTINUES /* whether an earlier round has run */
+};
 enum { GW_RUN_TIME = -1, GW_MAX_PARAMETER_BYTES = 32764 };
 
 /* A positive status is the driver's own CUresult. */
@@ -31,7 +39,7 @@ typedef union {
  * operand's aligned copy, and `port` is that scratch region. */
 typedef struct {
   int32_t kind, offset, port, pitch, in_scratch, transposed, element_bytes;
-  int32_t rows;                       /* a weight's, or else GW_RUN_TIME */
+  int32_t rows;                       /* a weight's or its gradient's, or else GW_RUN_TIME */
   int32_t cols, box_inner, box_outer; /* for a tensor map; a depth is in cols too. That may be GW_RUN_TIME */
 } gw_field;
 
@@ -45,7 +53,7 @@ typedef struct {
 /* A region of the workspace: fixed_bytes, and unit_bytes for each unit_rows of each batch, up to most_units. */
 typedef struct {
   int64_t fixed_bytes, unit_bytes, unit_rows, most_units;
-  int64_t restarts; /* it takes the place of the regions before it */
+  int64_t restarts; /* it takes the place of the regions since the first that does */
 } gw_scratch;
 
 /* The kernels for one range of sizes, in launch order. */

@@ -90,6 +90,12 @@ inline void fence_gpu() {}
 // Only one thread runs at a time, so these need no more care.
 inline void add_global(float* to, float value, GW_SITE) { store_global(to, load_global(to, site) + value, site); }
 
+inline void add_global(float* to, float first, float second, GW_SITE) {
+  const auto pair = reinterpret_cast<Vector<float, 2>*>(to);
+  const Vector<float, 2> before = load_global(pair, site);
+  store_global(pair, Vector<float, 2>{before.at[0] + first, before.at[1] + second}, site);
+}
+
 inline u64 atomic_exchange(u64* word, u64 value, GW_SITE) {
   const u64 before = load_global(word, site);
   store_global(word, value, site);
