@@ -33,7 +33,8 @@ def errors(gradients: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> 
 
 
 def megabytes(run: Callable[[], Any]) -> float:
-    """The peak beyond what is allocated now."""
+    """The peak of a second run, beyond what is allocated before it."""
+    run()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
@@ -46,6 +47,8 @@ def measure(step: Step, compiles: bool) -> dict[str, Any]:
     inputs = [*arguments, *step.given()]
     runs = {name: partial(step.run, each, len(arguments)) for name, each in contenders(step, compiles).items()}
     exact = runs["eager"](*(each.float() if each.is_floating_point() else each for each in inputs))
+    peaks = {name: megabytes(partial(run, *inputs)) for name, run in runs.items()}
+    torch.cuda.empty_cache()  # a graph has memory of its own, and an eager loss takes half of the card's
     count = copies_for_cold_cache(sum(each.nbytes for each in inputs))
     copies = [inputs, *([each.clone() for each in inputs] for _ in range(count - 1))]
 
@@ -57,7 +60,7 @@ def measure(step: Step, compiles: bool) -> dict[str, Any]:
         "name": step.name,
         "description": step.description,
         "microseconds": {name: statistics.median(each[name] for each in rounds) for name in runs},
-        "megabytes": {name: megabytes(partial(run, *inputs)) for name, run in runs.items()},
+        "megabytes": peaks,
         "errors": wrong,
         "is_right": all(
             ours <= MOST_ERROR * eager for ours, eager in zip(wrong["gemmweave"], wrong["eager"], strict=True)

@@ -92,12 +92,12 @@ def test_a_hidden_layers_gradient_is_stored_from_its_tile(bench, data, hidden, c
     ("dtype", "leading", "plan"),
     [
         ("fp16", (600,), {"cuts": [5], "kernels": [{"slice": 0}, {}]}),
-        ("fp16", (3, 100), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {}, {}, {"split_k": 2}, {"split_k": 3}, {}]}),
-        ("fp32", (2, 300), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {"split_k": 1}, {}, {}, {"split_k": 1}, {}]}),
+        ("fp16", (3, 100), {"cuts": [1, 2, 3, 5], "kernels": [{}, {}, {"split_k": 2}, {"split_k": 3}, {}]}),
+        ("fp32", (2, 300), {"cuts": [1, 2, 3, 5], "kernels": [{}, {}, {"split_k": 1}, {"split_k": 1}, {}]}),
     ],
 )
 def test_gradients_add_up_over_rounds_of_rows(bench, data, monkeypatch, dtype, leading, plan):
-    monkeypatch.setattr(plans, "MOST_INTERMEDIATE_BYTES", 1)
+    monkeypatch.setattr(plans, "ROUND_BYTES", 1)
     monkeypatch.setattr(plans, "FEWEST_ROWS", 256)
     x, dy = data.integers(*leading[:-1], leading[-1] + 8, 24)[..., 8:, :], data.integers(*leading, 18)
     parameters = [data.integers(*shape, dtype=dtype) for shape in [(40, 24), (40,), (18, 40), (18,)]]

@@ -120,6 +120,34 @@ def test_the_last_backward_pass_writes_over_what_was_saved(place, monkeypatch, b
     assert all(map(torch.equal, kept, again)) and all(map(torch.equal, kept, last)) and torch.equal(y, result)
 
 
+def gated_block(x, residual, gate, up, down, bias):
+    return residual + (functional.silu(x @ gate.T + bias) * (x @ up.T)) @ down.T
+
+
+@pytest.mark.parametrize(("saving", "arrays"), [(Saving.LAYERS, 3), (Saving.PRODUCTS, 2), (Saving.SMALL, 0)])
+def test_each_way_to_save_a_gated_block(place, monkeypatch, saving, arrays):
+    monkeypatch.setattr(training.Step, "_fastest", lambda step, _: saving)
+    shapes, generator = [(70, 16), (70, 16), (40, 16), (40, 16), (16, 40), (40,)], torch.Generator().manual_seed(0)
+    leaves = place.leaves(*(torch.randn(shape, generator=generator) / 2 for shape in shapes))
+    y, exact = place.fuse(gated_block)(*leaves), [each.detach().double().requires_grad_() for each in leaves]
+    assert sum(each.shape == (70, 40) for each in y.grad_fn.saved_tensors) == arrays
+    dy = torch.randn(y.shape, generator=generator).to(y)
+    found = torch.autograd.grad(y, leaves, dy)
+    assert found[1].data_ptr() == dy.data_ptr()
+    for got, wanted in zip(found, torch.autograd.grad(gated_block(*exact), exact, dy.double()), strict=True):
+        assert (got - wanted).norm() <= 2**-9 * wanted.norm()
+
+
+@pytest.mark.usefixtures("plans_only")
+@pytest.mark.parametrize(("recompute", "arrays"), [("auto", 3), ("activations", 2)])
+def test_large_layers_are_gemms_only(recompute, arrays):
+    shapes = [(8192, 1024), (8192, 1024), (4096, 1024), (4096, 1024), (1024, 4096), (4096,)]
+    compiled = gw.fuse(gated_block, recompute=recompute).compile(*(gw.Spec(each, "bf16") for each in shapes))
+    text = compiled.explain(backward=True)
+    assert f"in {arrays} arrays" in text
+    assert [each for each in re.findall(r"(?m)^([a-z]+)_\w+, on ", text) if each != "sums"] == ["gemm"] * 7
+
+
 @pytest.mark.usefixtures("plans_only")
 def test_a_deep_backward_pass_needs_no_workspace_for_its_rows():
     def layers(x, weights):

@@ -105,8 +105,8 @@ def test_a_narrow_block_is_worth_fusing(trains):
     assert chosen(block, (200_000, 128), (512, 128), (128, 512), trains=trains).runs == [2]
 
 
-def test_a_loss_is_fused_only_where_a_fourth_gemm_costs_less_than_the_logits():
-    assert chosen(loss, (8192, 256), (50_000, 256), trains=True).runs == [1]
+def test_a_loss_is_fused_only_where_that_costs_less_than_the_logits():
+    assert chosen(loss, (8192, 64), (50_000, 64), trains=True).runs == [1]
     assert chosen(loss, (8192, 4096), (50_000, 4096), trains=False).runs == [1]
     (reason,) = chosen(loss, (8192, 4096), (50_000, 4096), trains=True).reasons
     assert "`cross_entropy`, it is expected to take 1." in reason

@@ -15,7 +15,7 @@ from gemmweave.transforms.chunks import for_one_chunk
 from gemmweave.transforms.phases import Phase
 
 # The logits in one chunk, by the option `recompute`. Each chunk reads and writes the sums once more.
-MOST_LOGITS = {"auto": 1 << 28, "all": 1 << 25}
+MOST_LOGITS = {"auto": 1 << 28, "activations": 1 << 28, "all": 1 << 25}
 NARROWEST = 256
 
 

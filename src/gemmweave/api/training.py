@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 from gemmweave.api.arguments import Value, described
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.trace import Trace, shapes_of
-from gemmweave.ir.graph import Graph, fingerprint
+from gemmweave.ir.graph import Graph, Output, fingerprint
+from gemmweave.ir.nodes import Contract, Load, OuterSum
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.spec import Spec
+from gemmweave.ir.views import View
 from gemmweave.kernels.planning.options import Options
 from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.remembered import remembered
+from gemmweave.target.instructions import WIDEST_MMA
 from gemmweave.transforms.arguments import specialize
 from gemmweave.transforms.gradient import NO_GRAD_REFUSAL, check_differentiable, fixed_axes
 from gemmweave.transforms.saving import Differentiated, Saving
 
 USUAL_ROWS = 1 << 16  # what to save is decided for this many, so that it does not depend on the first call's
 WORTH_THE_MEMORY = 1.05  # what saving more must gain
+CLEARLY_MORE = 1.1  # multiplying, which spares the cost model the question
 
 Flags = tuple[bool, ...]
 
@@ -39,13 +43,13 @@ class Pass(NamedTuple):
     function: Any
     reads: tuple[int | None, ...]  # for each slot up to the last that it reads: that slot, or None
     targets: Sequence[int]  # forward: the saved values among its results. Backward: the argument of each result
+    passed_on: Sequence[int] = ()  # the slots that follow the function's results, as a residual's gradient does
 
     def inputs(self, slots: Any) -> list[Any]:
         return [None if slot is None else slots[slot] for slot in self.reads]
 
     def __call__(self, slots: Any) -> tuple[Any, ...]:
-        results: tuple[Any, ...] = self.function(*self.inputs(slots))
-        return results
+        return *self.function(*self.inputs(slots)), *(slots[slot] for slot in self.passed_on)
 
 
 class Step:
@@ -99,9 +103,16 @@ class Step:
         self, saving: Saving, given: Flags, wanted: tuple[int, ...], spent: frozenset[int] = frozenset()
     ) -> Pass | None:
         graph, arguments = self._whole.backward(saving, given, wanted)
-        graph = replace(graph, spent=spent)
+        if not arguments:
+            return None
+        outputs = dict(zip(arguments, graph.outputs, strict=True))
+        copies = {place: slot for place, y in outputs.items() if (slot := _copied_slot(y)) is not None}
+        if len(copies) == len(outputs):  # a function needs a result
+            copies = {}
+        computed = {place: y for place, y in outputs.items() if place not in copies}
+        graph = replace(graph, outputs=tuple(computed.values()), spent=spent)
         slot_count = self.count + len(given) + len(self._whole.saved(saving))
-        return self._pass(graph, slot_count, arguments) if arguments else None
+        return self._pass(graph, slot_count, [*computed, *copies])._replace(passed_on=list(copies.values()))
 
     def _pass(self, graph: Graph, slot_count: int, targets: Sequence[int], keeps_pins: bool = False) -> Pass:
         trace = Trace.of(graph, slot_count, is_gradient=True)
@@ -118,19 +129,35 @@ class Step:
         """What to save, by the cost model's time for the whole step."""
         if self._options.recompute == "all":
             return Saving.NOTHING
-        saved = self._whole.saved
-        larger = Saving.GRADIENTS if saved(Saving.GRADIENTS) else Saving.LAYERS
+        saved, layers = self._whole.saved, Saving.LAYERS if self._options.recompute == "auto" else Saving.PRODUCTS
+        larger = Saving.GRADIENTS if saved(Saving.GRADIENTS) else layers
         if saved(larger) == saved(Saving.SMALL):
             return Saving.SMALL
+        if larger is layers and self._large_products(Saving.SMALL) > CLEARLY_MORE * self._large_products(larger):
+            return larger
         lead, usual = next((each for each in values if isinstance(each, Array)), None), self._at_usual_rows(values)
 
         def clocks(saving: Saving) -> float:
-            passes = self._passes(self._forward(saving), self._backward(saving, self.differentiable, self.wanted), usual)
+            passes = self._passes(
+                self._forward(saving), self._backward(saving, self.differentiable, self.wanted), usual
+            )
             return float(sum(each.function._clocks(inputs, lead) for each, inputs in passes))
 
         gpu = self._forward(Saving.NOTHING).function._kernels.target(lead).gpu(self._options.arch)
         key = [fingerprint(self.trace.graph), repr((self.wanted, gpu, self._options))]
-        return larger if remembered(key, lambda: clocks(larger) * WORTH_THE_MEMORY < clocks(Saving.SMALL)) else Saving.SMALL
+        return (
+            larger
+            if remembered(key, lambda: clocks(larger) * WORTH_THE_MEMORY < clocks(Saving.SMALL))
+            else Saving.SMALL
+        )
+
+    def _large_products(self, saving: Saving) -> int:
+        """A step's multiplications for each row, in layers that are too large to be made again on the chip."""
+        backward, _ = self._whole.backward(saving, self.differentiable, self.wanted)
+        nodes = (*self.trace.graph.nodes, *backward.nodes)
+        sides = [node.right.shape[-2:] for node in nodes if isinstance(node, Contract)]
+        sides += [node.shape for node in nodes if isinstance(node, OuterSum)]
+        return sum(k * n for k, n in sides if isinstance(k, int) and isinstance(n, int) and min(k, n) > WIDEST_MMA)
 
     def _at_usual_rows(self, values: Sequence[Value]) -> list[Value]:
         graph, usual = self.trace.graph, list[Value](map(described, values))
@@ -139,3 +166,10 @@ class Step:
         for each in graph.arguments:
             usual[each.index] = Spec([size if isinstance(own, Dim) else own for own in each.shape], each.dtype)
         return usual
+
+
+def _copied_slot(output: Output) -> int | None:
+    load = output.value
+    if isinstance(load, Load) and load.dtype is output.dtype and load.view == View.whole(len(load.argument.shape)):
+        return load.argument.index
+    return None

@@ -128,7 +128,8 @@ batching.primitive_batchers[fused_p] = _mapped
 
 
 def _run(one_pass: Pass, slots: Any) -> list[Any]:
-    return _bind(store(one_pass.function, one_pass.function.trace), slots)
+    results = _bind(store(one_pass.function, one_pass.function.trace), slots)
+    return [*results, *(slots[slot] for slot in one_pass.passed_on)]
 
 
 def _linearized(arrays: Sequence[Any], tangents: Sequence[Any], *, text: str) -> tuple[list[Any], list[Any]]:

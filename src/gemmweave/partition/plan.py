@@ -21,7 +21,7 @@ from gemmweave.partition.steps import may_overwrite, steps_of
 MOST_PARTIAL_BYTES = 128 << 20
 FEW_BYTES = 64  # of a row's partial results, which may grow with M
 ROUND_UNIT = 256  # rows, so that a round starts as aligned as its array
-MOST_INTERMEDIATE_BYTES = 200 << 20
+ROUND_BYTES = 64 << 20  # of intermediates, for each kernel that a round launches: a launch then costs little
 FEWEST_ROWS = 4096  # that are worth reading the weights and adding to their gradients once more
 MOST_TOTAL_BYTES = 32 << 20
 
@@ -93,7 +93,7 @@ class Plan:
         partial = sum(each.unit_bytes for each in regions if isinstance(each.owner, Output) and each.owner.has_rows)
         limits = [MOST_PARTIAL_BYTES // partial] if partial > FEW_BYTES else []
         if self.intermediate_bytes and (limits or not all(y.has_rows for y in self.problem.graph.outputs)):
-            limits.append(max(MOST_INTERMEDIATE_BYTES // self.intermediate_bytes, FEWEST_ROWS))
+            limits.append(max(ROUND_BYTES * len(self.kernels) // self.intermediate_bytes, FEWEST_ROWS))
         return padded(min(limits), ROUND_UNIT) if limits else 0
 
     def _can_take_rounds(self) -> bool:

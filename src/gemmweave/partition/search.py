@@ -6,7 +6,7 @@ best path has no guess left in it.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -69,6 +69,17 @@ def partition(problem: Problem) -> Ranked:
     return Ranked(problem, rankings)
 
 
+def least_clocks(problem: Problem, of_segment: Callable[[Problem], float]) -> float:
+    """The time of the best cuts, given that of a segment's best plan, which other programs may have asked for too."""
+
+    def rated(problem: Problem, steps: range, pins: Mapping[str, Any], rows: Numbers) -> Rated:
+        traffic = exposed_traffic(problem, steps, rows * problem.batches, costs_for(problem.gpu.arch))
+        return Rated([], np.array([of_segment(_segment(problem, steps, pins)) + traffic]))
+
+    search = Search(problem, np.array([problem.rows], float), rated)
+    return sum(float(search.planned[steps].clocks.min()) for steps in search.best_path(0))
+
+
 def reason_for_cut(problem: Problem, before: range, after: range) -> str:
     """Why two neighbouring segments are not one kernel."""
 
@@ -101,11 +112,14 @@ def _check_types(problem: Problem) -> None:
             raise UnsupportedError(f"{name} is {dtype}, which needs sm_{needed} or later, and arch is {gpu.arch}")
 
 
-def _rated(problem: Problem, steps: range, pins: Mapping[str, Any], rows: Numbers) -> Rated:
+def _segment(problem: Problem, steps: range, pins: Mapping[str, Any]) -> Problem:
     if len(steps) > MAX_STEPS:
         raise UnsupportedError(f"a kernel holds at most {MAX_STEPS} matmuls and norms")
-    plans = plans_for(replace(problem_of(problem, steps), options=replace(problem.options, plan=pins)))
-    cost = costs_for(problem.gpu.arch)
+    return replace(problem_of(problem, steps), options=replace(problem.options, plan=pins))
+
+
+def _rated(problem: Problem, steps: range, pins: Mapping[str, Any], rows: Numbers) -> Rated:
+    plans, cost = plans_for(_segment(problem, steps, pins)), costs_for(problem.gpu.arch)
     clocks = np.array([clocks_of(plan, rows, cost) for plan in plans])
     return Rated(plans, clocks + exposed_traffic(problem, steps, rows * problem.batches, cost))
 
@@ -126,13 +140,14 @@ def _pinned(problem: Problem) -> list[tuple[range, Mapping[str, Any]]]:
 class Search:
     """The best cuts for any of these numbers of rows. What is planned for one of them serves the others too."""
 
-    def __init__(self, problem: Problem, rows: Numbers) -> None:
+    def __init__(self, problem: Problem, rows: Numbers, rated: Callable[..., Rated] = _rated) -> None:
         _check_types(problem)
+        self._rated = rated
         self._problem, self._rows, self._count = problem, rows, len(steps_of(problem.graph))
         self.planned: dict[range, Rated] = {}
         self._guesses: dict[range, Numbers] = {}
         if problem.options.plan:
-            self.planned = {steps: _rated(problem, steps, pins, rows) for steps, pins in _pinned(problem)}
+            self.planned = {steps: rated(problem, steps, pins, rows) for steps, pins in _pinned(problem)}
             return
         segments = (range(start, stop) for stop in range(self._count + 1) for start in range(stop)[-MAX_STEPS:])
         short = (steps for steps in segments if _columns(problem, steps) <= MAX_COLUMNS)
@@ -155,7 +170,7 @@ class Search:
         """Whether a kernel can do these steps. If not, it is taken that none can do more."""
         if steps in self._guesses and steps not in self.planned:
             try:
-                self.planned[steps] = _rated(self._problem, steps, {}, self._rows)
+                self.planned[steps] = self._rated(self._problem, steps, {}, self._rows)
             except UnsupportedError:
                 if len(steps) == 1:
                     raise

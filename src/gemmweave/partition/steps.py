@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.nodes import Contract, Load, Node, Weight, ancestors
+from gemmweave.ir.nodes import Contract, Load, Node, Over, Weight, ancestors
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.levels import levels_of, once_per_graph
 
@@ -41,11 +41,19 @@ def steps_of(graph: Graph) -> Steps:
         anchor = anchors[step]
         return anchor.source.width if isinstance(anchor, Output) else anchor.width
 
+    summed = {each for output in graph.outer_sums for each in output.value.inputs}
+    column_sums = [each for each in graph.outputs if each.over is Over.LEADING and each.source in summed]
+
     def start_outer_sums() -> None:
-        """Each comes as soon as its operands are there, so that those need not be kept for long."""
+        """Each comes as soon as its operands are there, so that those need not be kept for long.
+
+        An operand's column sums follow it, since its kernel has them almost for free.
+        """
         for output in graph.outer_sums:
             if output not in homes and all(isinstance(each, Load) or each in homes for each in output.value.inputs):
-                start_step(output)
+                own = (each for each in column_sums if each.source in output.value.inputs and each not in homes)
+                for each in (output, *own):
+                    start_step(each)
 
     start_outer_sums()
     for level in levels_of(graph):
@@ -64,7 +72,7 @@ def steps_of(graph: Graph) -> Steps:
                 start_step(node)
             elif latest is not None:
                 homes[node] = latest
-        for output in level.outputs:
+        for output in (each for each in level.outputs if each not in column_sums):
             home = homes.get(output.anchor)
             if home is not None and (output.is_plain or isinstance(anchors[home], Contract)):
                 homes[output] = home

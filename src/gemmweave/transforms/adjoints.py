@@ -53,7 +53,7 @@ def expanded(value: Node, like: Node) -> Node:
     """The value, broadcast to the shape of another."""
     if _lacks(value.shape[-1:], like.shape[-1:]):
         width = like.shape[-1]
-        value = _beside(value, Iota(width) if isinstance(width, int) else like)
+        value = beside(value, Iota(width) if isinstance(width, int) else like)
     return with_rows_of(value, like)
 
 
@@ -63,7 +63,7 @@ def with_rows_of(value: Node, like: Node) -> Node:
         loads = (each for each in ancestors([like], inputs_of=_with_the_same_rows) if isinstance(each, Load))
         for source in (*(each for each in loads if each.bits is None and each.shape[-1:] != (0,)), like):
             if _lacks(value.shape[:-1], source.shape[:-1]):
-                value = _beside(value, columns(source, range(1)))
+                value = beside(value, columns(source, range(1)))
     missing = len(like.shape) - len(value.shape)
     return with_rank(value, len(like.shape)) if missing > 0 else value
 
@@ -78,7 +78,7 @@ def _lacks(shape: SymbolicShape, wanted: SymbolicShape) -> bool:
     return any(size == 1 != other for size, other in zip_longest(reversed(shape), reversed(wanted), fillvalue=1))
 
 
-def _beside(value: Node, other: Node) -> Node:
+def beside(value: Node, other: Node) -> Node:
     """The value in the shape that both broadcast to. A compiler drops the other, whose elements are of no account."""
     return Apply(ops.where, (other, value, value))
 
@@ -245,6 +245,6 @@ def _joined(row: Sequence[_Block], axis: int, size: int) -> _Block:
     zeros, parts = _swapped(line, axis, last), []
     for value, (before, after) in zip_longest(values, pairwise([range(0), *spans, range(size, size)])):
         if gap := after.start - before.stop:
-            parts.append(_beside(zeros, Iota(gap)))
+            parts.append(beside(zeros, Iota(gap)))
         parts += [value] if value else []
     return _Block(_swapped(Concat(tuple(parts)), axis, last), _whole_along(row[0], axis))

@@ -254,7 +254,7 @@ class _Backward:
         for node in ancestors([value], stop=self._types.__contains__):
             if node not in self._types:
                 behind = next(filter(None, (self._types[each] for each in node.inputs)), None)
-                self._types[node] = _operand_type(node) if isinstance(node, Contract | OuterSum) else behind
+                self._types[node] = operand_type(node) if isinstance(node, Contract | OuterSum) else behind
         return self._types[value]
 
 
@@ -271,7 +271,7 @@ def _times(a: Node, b: Node) -> Node:
 _Given = Iterator[tuple[Node, Node]]
 
 
-def _operand_type(matmul: Contract | OuterSum) -> DType:
+def operand_type(matmul: Contract | OuterSum) -> DType:
     return BF16 if matmul.right.dtype.is_fp8 else matmul.right.dtype
 
 
@@ -282,7 +282,7 @@ def _rounded(value: Node, dtype: DType) -> Node:
 
 
 def _matmul(node: Contract | OuterSum, gradient: Node, needed: Collection[Node]) -> _Given:
-    dtype = _operand_type(node)
+    dtype = operand_type(node)
     left, right, dz = (_rounded(each, dtype) for each in (node.left, node.right, expanded(gradient, node)))
     products: list[Node]
     if isinstance(node, OuterSum) or node.over is Over.ROWS:

@@ -23,26 +23,30 @@ from gemmweave.ir.nodes import (
     Contract,
     Load,
     Node,
+    OuterSum,
     Over,
     Reduce,
     Transpose,
     ancestors,
 )
-from gemmweave.ir.shapes import Dim
+from gemmweave.transforms.adjoints import beside
 from gemmweave.transforms.arguments import array_at
 from gemmweave.transforms.chunks import probabilities_among, softmax_of
-from gemmweave.transforms.gradient import depending_on, gradients, prepared
+from gemmweave.transforms.gradient import depending_on, gradients, operand_type, prepared
 from gemmweave.transforms.lower import is_tiled, peeled
 from gemmweave.transforms.phases import logits_among, phases_of
-from gemmweave.transforms.rewrite import rewrite_nodes
+from gemmweave.transforms.rewrite import rewrite, rewrite_nodes
+
+NARROW = 1 / 4  # of the widest layer, at most
 
 
 class Saving(Enum):
     """What a forward pass saves beside its arguments."""
 
     NOTHING = "nothing"
-    SMALL = "small"  # what does not grow with a layer's width: computed weights, and the sums that take a phase
-    LAYERS = "layers"  # also each layer's left operand and slopes
+    SMALL = "small"  # computed weights, the sums that take a phase, and the layers that are NARROW
+    PRODUCTS = "products"  # as LAYERS, but a layer's matmuls, rounded, where they are fewer than what is made of them
+    LAYERS = "layers"  # each layer's left operand and slopes
     GRADIENTS = "gradients"  # those of a vocabulary's loss, for a gradient of 1. The backward pass only scales them
 
 
@@ -69,15 +73,17 @@ class Differentiated:
                 node.inputs
             ):
                 of_gradients.add(node)
-        worthy = self._worth_saving(nodes, saving) - of_gradients
-        return [node for node in ancestors(roots, stop=worthy.__contains__) if node in worthy]
+
+        def reached(worthy: Collection[Node]) -> list[Node]:
+            return [node for node in ancestors(roots, stop=worthy.__contains__) if node in worthy]
+
+        saved = reached(self._worth_saving(nodes, saving) - of_gradients)
+        return reached(_with_products(saved)) if saving is Saving.PRODUCTS else saved
 
     def _worth_saving(self, nodes: Sequence[Node], saving: Saving) -> set[Node]:
         matmuls = self.graph.matmuls
         weights = (each.right.value if isinstance(each.right, Transpose) else each.right for each in matmuls)
         worthy = {each for each in weights if isinstance(each, Cast)} | set(filter(_takes_a_phase, nodes))
-        if saving is Saving.SMALL:
-            return worthy
         multiplied: set[Node] = set()
         for node in nodes:
             if isinstance(node, Contract) or multiplied.intersection(node.inputs):
@@ -87,6 +93,9 @@ class Differentiated:
         # Where two matmuls meet, as in a residual stream, one array stands for both.
         joins = (node for node in multiplied if isinstance(node, Apply) and _joins(node, multiplied))
         large.update(joins, (node for node in multiplied if isinstance(node, Contract) or _is_rounded(node)))
+        if saving is Saving.SMALL:
+            widest = max((each.width for each in matmuls), default=0)
+            large = {each for each in large & multiplied if _has_columns(each, most=NARROW * widest)}
         widths = {each.width for each in logits_among(nodes)}
         return worthy | {each for each in large if each.shape[-1] not in widths}
 
@@ -111,7 +120,7 @@ class Differentiated:
 
     def forward(self, saving: Saving) -> tuple[Graph, list[int]]:
         """The graph that returns the saved values too, and each one's place among its outputs. A result may serve."""
-        return self._returning(self.saved(saving))
+        return self._returning([_stored(each, saving) for each in self.saved(saving)])
 
     def _returning(self, saved: Sequence[Node]) -> tuple[Graph, list[int]]:
         outputs = list(self.graph.outputs)
@@ -128,11 +137,15 @@ class Differentiated:
         found = {each: node for each, node in zip(arguments, nodes, strict=True) if node}
         first, saved = self._count + len(self._values), self.saved(saving)
         loads = {
-            node: array_at(first + index, f"saved{index}", node.dtype, node.shape) for index, node in enumerate(saved)
+            node: array_at(first + index, f"saved{index}", _stored(node, saving).dtype, node.shape)
+            for index, node in enumerate(saved)
         }
         new = rewrite_nodes(found.values(), given=loads)
         outputs = tuple(Output(new[node], each.dtype, name=f"d_{each.name}") for each, node in found.items())
-        return Graph(f"{self.graph.name}_backward", outputs), [each.index for each in found]
+        graph = Graph(f"{self.graph.name}_backward", outputs)
+        if saving in (Saving.PRODUCTS, Saving.LAYERS):
+            graph = _for_gemms(graph)
+        return graph, [each.index for each in found]
 
     def _gradients(self, given: Sequence[bool], arguments: Sequence[Argument]) -> list[Node | None]:
         return gradients(self._values, self._given(given), arguments)
@@ -151,14 +164,63 @@ class Differentiated:
         ]
 
 
+def _with_products(saved: Sequence[Node]) -> set[Node]:
+    """A GELU layer saves its result and its slope, where its matmul would do. A gated layer saves three for two."""
+    layers: list[tuple[set[Node], set[Node]]] = []  # the matmuls of each, and what is saved of them
+    for value in saved:
+        matmuls = {each for each in ancestors([value], lambda node: isinstance(node, Contract)) if _is_layer(each)}
+        joined = [each for each in layers if each[0] & matmuls]
+        layers = [each for each in layers if each not in joined]
+        layers.append((matmuls.union(*(each for each, _ in joined)), {value}.union(*(each for _, each in joined))))
+    return set().union(*(min(values, matmuls or values, key=_columns) for matmuls, values in layers))
+
+
+def _is_layer(node: Node) -> bool:
+    return isinstance(node, Contract) and node.over is Over.COLS
+
+
+def _columns(nodes: Collection[Node]) -> int:
+    return sum(size for node in nodes for size in node.shape[-1:] if isinstance(size, int))
+
+
+def _has_columns(node: Node, most: float) -> bool:
+    return 1 < _columns([node]) <= most
+
+
+def _stored(node: Node, saving: Saving) -> Node:
+    return Cast(node, operand_type(node)) if saving is Saving.PRODUCTS and isinstance(node, Contract) else node
+
+
+def _for_gemms(backward: Graph) -> Graph:
+    """Moves the light work of a backward pass into its GEMMs.
+
+    A bias's gradient sums the rounded operand of its weight's gradient, which that GEMM loads anyway. An activation
+    that is made again waits for its own gradient's matmul, whose epilogue has the saved products at hand.
+    """
+    outer_sums = [node for node in backward.nodes if isinstance(node, OuterSum)]
+    rounded = {each.value: each for node in outer_sums for each in node.inputs if isinstance(each, Cast)}
+
+    def rule(node: Node) -> Node | None:
+        if isinstance(node, Reduce) and node.over is Over.LEADING and node.value in rounded:
+            return replace(node, value=rounded[node.value])
+        if isinstance(node, OuterSum) and isinstance(h := node.right, Cast) and isinstance(h.value, Apply):
+            siblings = (each for each in backward.matmuls if each.left is node.left and each.width == h.width)
+            if (dh := next(siblings, None)) and not any(isinstance(each, Contract) for each in ancestors([h])):
+                return OuterSum(node.left, Cast(beside(h.value, dh), h.dtype))
+        return None
+
+    return rewrite(backward, rule)
+
+
 def _has_bounded_scratch(graph: Graph, argument_count: int, classes: int) -> bool:
     """Whether one phase has all the work on the logits, and can take its rows in rounds."""
 
     def has_logits(node: Node) -> bool:
-        return node.shape[-1:] == (classes,) and any(isinstance(size, Dim) for size in node.shape)
+        behind = ancestors([node], stop=lambda each: not isinstance(each, Apply | Cast | Composite))
+        return any(isinstance(each, Contract) and each.shape[-1:] == node.shape[-1:] == (classes,) for each in behind)
 
     phases = (each.graph for each in phases_of(graph, argument_count, is_gradient=True))
-    first, *others = (each for each in phases if any(map(has_logits, each.nodes)))
+    first, *others = (each for each in phases if any(map(has_logits, each.matmuls)))
     outputs = list(map(peeled, first.outputs))
     return not others and not any(has_logits(y.value) or y.over in (Over.ROWS, Over.ALL) for y in outputs)
 

@@ -29,8 +29,18 @@ struct OuterSum {
 #pragma unroll
     for (int strip = 0; strip < Plan::strips; ++strip) {
       const int row = top + 64 * strip + walk.warp * 16;
-      const Patch<16, Plan::cols> at = {walk.part, row, left, bottom, Plan::width};
-      DirectStore<float, Plan::aligned>(parts).write(at, sums.template rows<16>(strip));
+      // From this lane's own corner every offset is a constant. Addresses for each element would make the sums spill.
+      const int own_row = row + (lane() >> 2), own_col = left + 2 * (lane() & 3);
+      float* const corner = parts.address(walk.part, own_row, own_col);
+#pragma unroll
+      for (int i = 0; i < sums.count; i += Plan::aligned ? 2 : 1) {
+        const int down = i / 2 % 2 * 8, along = i / 4 * 8 + i % 2;
+        if (down >= bottom - own_row || along >= Plan::width - own_col) continue;
+        float* const to = corner + down * parts.row_stride + along * parts.col_stride;
+        const float* const own = &sums.at[strip][i];
+        if constexpr (Plan::aligned) ptx::store_global((Vector<float, 2>*)to, Vector<float, 2>{own[0], own[1]});
+        if constexpr (!Plan::aligned) ptx::store_global(to, own[0]);
+      }
     }
   }
 };

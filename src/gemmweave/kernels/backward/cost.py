@@ -7,6 +7,8 @@ from gemmweave.kernels.backward.plan import ROWS, STEP, BackwardPlan
 from gemmweave.kernels.planning.cost import memory_clocks, smooth_max, store_clocks
 from gemmweave.target.costs import Clocks, Costs
 
+STARTS = 3  # of a chain's: its code is longer, and runs cold for a first tile
+
 
 def clocks(plan: BackwardPlan, rows: Numbers, cost: Costs) -> Clocks:
     """The start, and then the longer of the SMs' work and device memory's."""
@@ -17,7 +19,7 @@ def clocks(plan: BackwardPlan, rows: Numbers, cost: Costs) -> Clocks:
     weights = cost.resident_line * sum(plan.tile(each).bytes for each in plan.resident) / 128
     sums = cost.direct_column * 2 * sum(each.registers for each in plan.orientations.values())
     memory = memory_clocks(problem, rows, cost)
-    return cost.chain_start + weights + sums + smooth_max(work, memory, order=cost.memory_order)
+    return STARTS * cost.chain_start + weights + sums + smooth_max(work, memory, order=cost.memory_order)
 
 
 def _one_round(plan: BackwardPlan, warpgroups: Numbers, cost: Costs) -> Clocks:
@@ -47,14 +49,16 @@ def _one_round(plan: BackwardPlan, warpgroups: Numbers, cost: Costs) -> Clocks:
             )
         moved = len(level.lefts) + len(level.earlier) + len(level.operands)
         per_element = level.cost + moved + 2 * sum(bool(each.over) for each in level.outputs)
-        own = cols / 2 * np.maximum(cost.instruction * per_element, 2 * cost.special * level.special) + cost.slice
+        own = cols / 2 * np.maximum(cost.chain_instruction * per_element, 2 * cost.special * level.special) + cost.slice
         stores = (each for each in plan.stores if each.output in level.outputs)
         issued, waited = map(sum, zip((0, 0), *(store_clocks(each, 1, cols, cost) for each in stores), strict=True))
         issue, shared = issue + own + issued, shared + 2 * ROWS * cols * moved
-        path = path + cost.drain + np.maximum(own + issued + waited, summing(index))
+        is_read_directly = (each.by_row and each.width > 1 and each not in schedule.inputs for each in level.operands)
+        loading = cost.load_latency * any(is_read_directly)
+        path = path + 2 * cost.drain + np.maximum(own + issued + waited + loading, summing(index))
     path = path + summing(len(schedule.levels))
 
     loaded = sum(plan.tile(each).bytes for each in schedule.inputs)
-    path = path + sum(cost.load_latency / 2 for each in schedule.inputs if plan.copy(each).kind.blocking)
+    path = path + sum(cost.load_latency for each in schedule.inputs if plan.copy(each).kind.blocking)
     units = tensor, (shared + loaded) / cost.shared_bytes_per_clock, issue, loaded / cost.l2_bytes_per_clock
     return smooth_max(path, warpgroups * smooth_max(*units, order=cost.units_order), order=cost.contention_order)

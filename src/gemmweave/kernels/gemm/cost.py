@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmweave.ir.dtypes import Numbers
 from gemmweave.ir.graph import Output
-from gemmweave.ir.nodes import Contract, Node, ancestors
+from gemmweave.ir.nodes import Contract, Node, Over, ancestors
 from gemmweave.kernels.gemm.plan import GemmPlan
 from gemmweave.kernels.gemm.waves import Waves, waves_of
 from gemmweave.kernels.planning.cost import exposed_launch, lines_of, memory_clocks, smooth_max, store_clocks
@@ -17,7 +17,7 @@ NEIGHBOURS = 16  # the SMs that reach L2 together
 
 def rows_per_sm(anchors: Sequence[Node | Output], rows: Numbers, sms: int) -> Numbers | None:
     """A GEMM spreads its tiles evenly, however few its rows are."""
-    if all(isinstance(each, Output) and each.is_outer_sum for each in anchors):
+    if all(isinstance(each, Output) and each.over is Over.LEADING for each in anchors):
         return rows / sms
     matmuls = [each for each in anchors if isinstance(each, Contract)]
     if len(matmuls) < len(anchors) or len({each.width for each in matmuls}) > 1:

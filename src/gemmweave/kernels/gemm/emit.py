@@ -29,7 +29,10 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
         function = closure(f"auto at, const auto& {accumulators}", [f"return {source.mapped(scaling, reads)};"])
         multiply = call_with("tiles.multiply_scaled", function, epilogue)
     else:
-        sums = [[input_sums(plan, source, y, f, parameters.tensor(y, swapped=not y.has_rows))] for y, f in plan.summed.items()]
+        sums = [
+            [input_sums(plan, source, y, f, parameters.tensor(y, swapped=not y.has_rows))]
+            for y, f in plan.summed.items()
+        ]
         multiply = call_with("tiles.multiply", epilogue, *sums)
     loop = ["while (tiles.next()) {", *indent([*fetches, *multiply]), "}"]
     scratch = parameters.scratch(plan.partial_sums) if plan.partial_sums else "nullptr"

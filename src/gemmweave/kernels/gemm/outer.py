@@ -141,9 +141,10 @@ def _schedule(gemm: Problem) -> str:
 
 
 def refusal(graph: Graph) -> str | None:
-    if len(graph.outer_sums) == 1 and len(operands := _operands(graph)) == 2:
-        if all(y.over is Over.LEADING and y.source in operands and y.cols for y in _column_sums(graph)):
-            return None
+    operands = _operands(graph) if len(graph.outer_sums) == 1 else []
+    are_theirs = (y.over is Over.LEADING and y.source in operands and y.cols for y in _column_sums(graph))
+    if len(operands) == 2 and all(are_theirs):
+        return None
     return "a gemm kernel sums one weight's gradient from two arrays, and their columns"
 
 

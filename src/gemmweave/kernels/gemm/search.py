@@ -28,6 +28,7 @@ STREAM_K = 8  # k-blocks: about what it costs to hand a tile's sums to another b
 OUT_OF_STEP = 8  # workers that are at different places in K miss L2, and lose about one k-block in so many
 MAX_STREAMED_WAVES = 8  # with more, an uneven one costs no more than that
 MAX_SWAPPED_ROWS = 512
+SMALL_TILE, MANY_WAVES, LARGE_WEIGHT = 128 * 160, 3, 256
 TILE_SIZES = range(16, 513, 16)
 BUFFERS = {
     "stages": lambda now: (now - 1, now + 1, now + 3),
@@ -86,6 +87,9 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
             block = {"run_time_k": run_time_k, "schedule": schedule, "swap": swap, "tile_k": tile_k}
             block |= {"warpgroups": warpgroups, "blocks_per_sm": blocks_per_sm}
             for tile_m, tile_n in _tiles(problem, pins, swap, 1 if schedule == "pingpong" else warpgroups):
+                at_once = 2 if schedule == "pingpong" else blocks_per_sm
+                if not pins.keys() & {"tile_m", "tile_n"} and _is_too_small(problem, tile_m, tile_n, at_once):
+                    continue
                 down, across = ceil_div(problem.rows, tile_m), max(1, ceil_div(problem.graph.matmuls[0].width, tile_n))
                 for (cluster_m, cluster_n), (split_k, stream_k) in product(
                     _clusters(pins, down, across) if has_producer else _clusters(pins, 1, 1),
@@ -95,6 +99,18 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
                     (band,) = pins.integer("band", usual=[ceil_div(raster_rows, height)], legal=range(1, 1025))
                     tile = {"tile_m": tile_m, "tile_n": tile_n, "cluster_m": cluster_m, "cluster_n": cluster_n}
                     yield block | tile | {"split_k": split_k, "stream_k": stream_k, "band": band}
+
+
+def _is_too_small(problem: Problem, tile_m: int, tile_n: int, at_once: int) -> bool:
+    """A small tile loads more for each product, so it pays only where large ones would not fill the chip.
+
+    Most tiles are small, and leaving them out is what makes a large GEMM quick to plan.
+    """
+    (first, *_), gpu = problem.graph.matmuls, problem.gpu
+    weights = sum(each.left is first.left for each in problem.graph.matmuls)
+    is_large = min(first.width, first.weight.width) >= LARGE_WEIGHT and gpu.has_wgmma and not problem.promotes(first)
+    waves = (problem.fewest_rows or problem.rows) * problem.batches * first.width / (tile_m * tile_n * gpu.sms)
+    return is_large and at_once * tile_m * tile_n * weights < SMALL_TILE and waves >= MANY_WAVES * at_once
 
 
 def _sharings(problem: Problem, pins: Pins, waves: float, tile_k: int) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from gemmweave.target.architectures import GPUS, gpu_for
 from gemmweave.target.copies import COPY_KINDS
 
 COPIES = ("auto", *(kind.name for kind in COPY_KINDS))
-RECOMPUTE = ("auto", "all")
+RECOMPUTE = ("auto", "activations", "all")
 DEVICES = ("auto", "emulator")
 
 

@@ -21,7 +21,9 @@ def emit(plan: RowsPlan, source: KernelSource) -> None:
         passes += call_with(f"const auto {source.name_of(statistics)} = row.template {gather}", compute)
     for level, sinks in zip(plan.writing, _sinks(plan, source), strict=True):
         order = ", /*Backwards=*/true" if plan.measured and plan.lanes == MOST_LANES else ""
-        passes += call_with(f"row.template each<{level.width}{order}>", source.epilogue(level, _reads(source, level), sinks))
+        passes += call_with(
+            f"row.template each<{level.width}{order}>", source.epilogue(level, _reads(source, level), sinks)
+        )
     source.body += call_with("gw::for_each_row<Plan>", ["p.size"], closure("auto row", passes))
 
 

@@ -49,4 +49,5 @@ def explain(model: Any, /, *inputs: Any, options: Mapping[str, Any] | None = Non
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     ours = {name: options[name] for name in {each.name for each in fields(Options)} & options.keys()}
     Options().changed(**ours)
-    return ours, {name: value for name, value in options.items() if name not in ours}
+    # A whole model keeps the saved arrays of all its layers at once, so their memory counts for more.
+    return {"recompute": "activations"} | ours, {name: value for name, value in options.items() if name not in ours}

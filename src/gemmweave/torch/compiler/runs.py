@@ -81,14 +81,19 @@ class Search:
         """The steps that a run does better without, whatever its sizes.
 
         One kind works along rows that are written out anyway: a slice of those would even be multiplied twice. The
-        other is a wide norm in training, whose gradient takes several kernels of ours, and one of Inductor's.
+        other is a norm in training that is wide or ends the run, whose gradient takes several kernels of ours, and one
+        of Inductor's.
         """
-        (outputs, _), found = self._needed(), set()
+        (outputs, _), found, multiplied = self._needed(), set(), set()
+        for node in sorted(self._steps, reverse=True):
+            if node in multiplied or self._steps[node].kind is Kind.MATMUL:
+                multiplied.update(self._joined(node))
         for node, step in self._steps.items():
             if step.kind in (Kind.ROWWISE, Kind.REDUCTION) and step.function is not side_by_side:
                 found |= {node} if outputs.intersection(self._forms(self._joined(node)[0])) else set()
             elif step.kind is Kind.NORM and example(node).requires_grad:
-                found |= parts_of(node, step) if hint_of(example(node).shape[-1]) > WIDEST_WHOLE_ROW else set()
+                is_wide = hint_of(example(node).shape[-1]) > WIDEST_WHOLE_ROW
+                found |= parts_of(node, step) if is_wide or node not in multiplied else set()
         return found
 
     # Growing runs forwards from their matmuls.
