@@ -107,7 +107,11 @@ MUTANTS = {
         "backward", "backward/kernel.cuh", "if constexpr (!Plan::meets_first) walk.meet();", "", RACE
     ),
     "no meeting before a tile's memory is reused": Mutant(
-        "backward", "backward/kernel.cuh", "(sums.settle(), ...); walk.meet();", "(sums.settle(), ...);", RACE
+        "backward",
+        "backward/kernel.cuh",
+        "if constexpr (Plan::is_first) Wgmma::wait<(sizeof...(acc) > 0)>();",
+        "",
+        RACE,
     ),
     "no proxy fence after a level": Mutant(
         "backward", "backward/tiles.cuh", "ptx::fence_async_proxy();", "", "proxy fence"

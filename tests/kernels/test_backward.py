@@ -92,8 +92,8 @@ def test_a_hidden_layers_gradient_is_stored_from_its_tile(bench, data, hidden, c
     ("dtype", "leading", "plan"),
     [
         ("fp16", (600,), {"cuts": [5], "kernels": [{"slice": 0}, {}]}),
-        ("fp16", (3, 100), {"cuts": [1, 2, 3, 5], "kernels": [{}, {}, {"split_k": 2}, {"split_k": 3}, {}]}),
-        ("fp32", (2, 300), {"cuts": [1, 2, 3, 5], "kernels": [{}, {}, {"split_k": 1}, {"split_k": 1}, {}]}),
+        ("fp16", (3, 100), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {}, {}, {"split_k": 2}, {"split_k": 3}, {}]}),
+        ("fp32", (2, 300), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {}, {}, {"split_k": 1}, {"split_k": 1}, {}]}),
     ],
 )
 def test_gradients_add_up_over_rounds_of_rows(bench, data, monkeypatch, dtype, leading, plan):
@@ -122,13 +122,15 @@ def test_the_gemm_sums_one_weights_gradient(bench, data, path, leading, split_k)
     bench.check(WEIGHTS_GRADIENT, x, data.weight(136, 72), keywords=keywords, exact=True, plan=plan, **path)
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
-@pytest.mark.parametrize(("leading", "split_k"), [((300,), 1), ((3, 130), 5)])
-def test_the_gemm_sums_the_biass_gradient_too(bench, data, arch, leading, split_k):
-    x, dy = data.integers(*leading[:-1], leading[-1] + 8, 72)[..., 8:, :], data.integers(*leading, 200)
-    backward, plan = gw.vjp(lambda x, w, b: x @ w.T + b, ("w", "b")), {"split_k": split_k, "tile_m": 128, "tile_n": 32}
-    arrays = x, data.weight(200, 72), data.normal(200)
-    bench.check(backward, *arrays, keywords={"grad": dy}, exact=True, plan=plan, arch=arch)
+@pytest.mark.parametrize(
+    ("arch", "schedule"), [("sm_90", "cooperative"), ("sm_90", "pingpong"), ("sm_80", "multistage")]
+)
+@pytest.mark.parametrize(("leading", "split_k"), [((300,), 1), ((3, 130), 2)])
+def test_the_gemm_sums_the_biass_gradient_too(bench, data, arch, schedule, leading, split_k):
+    x, dy = data.integers(*leading[:-1], leading[-1] + 8, 264)[..., 8:, :], data.integers(*leading, 272)
+    backward, plan = gw.vjp(lambda x, w, b: x @ w.T + b, ("w", "b")), {"split_k": split_k, "tile_m": 128, "tile_n": 96}
+    arrays = x, data.weight(272, 264), data.normal(272)
+    bench.check(backward, *arrays, keywords={"grad": dy}, exact=True, plan=plan | {"schedule": schedule}, arch=arch)
 
 
 @pytest.mark.parametrize("plan", [{"realign": "none"}, {"realign": "all", "cluster_m": 2}])

@@ -12,6 +12,7 @@ from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import Contract, Load, Node, Over, Weight, ancestors
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.levels import levels_of, once_per_graph
+from gemmweave.transforms.lower import is_large
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ def steps_of(graph: Graph) -> Steps:
         anchor = anchors[step]
         return anchor.source.width if isinstance(anchor, Output) else anchor.width
 
-    summed = {each for output in graph.outer_sums for each in output.value.inputs}
+    summed = {each for output in graph.outer_sums if is_large(output.value) for each in output.value.inputs}
     column_sums = [each for each in graph.outputs if each.over is Over.LEADING and each.source in summed]
 
     def start_outer_sums() -> None:
         """Each comes as soon as its operands are there, so that those need not be kept for long.
 
-        An operand's column sums follow it, since its kernel has them almost for free.
+        A large one's operand's column sums follow it, so that one kernel can do both.
         """
         for output in graph.outer_sums:
             if output not in homes and all(isinstance(each, Load) or each in homes for each in output.value.inputs):

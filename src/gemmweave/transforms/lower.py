@@ -17,10 +17,23 @@ from gemmweave.ir.composites import ROW_REDUCTIONS, Composite
 from gemmweave.ir.dtypes import UINT8
 from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.nodes import SUM, Cast, Contract, Load, Node, Over, Reduce, Transpose, Weight, ancestors, transposed
+from gemmweave.ir.nodes import (
+    SUM,
+    Cast,
+    Contract,
+    Load,
+    Node,
+    OuterSum,
+    Over,
+    Reduce,
+    Transpose,
+    Weight,
+    ancestors,
+    transposed,
+)
 from gemmweave.ir.shapes import ArgumentAxis, Shapes, can_broadcast, concrete
 from gemmweave.ir.shaping import Merge
-from gemmweave.target.instructions import MMAS
+from gemmweave.target.instructions import MMAS, WIDEST_MMA
 from gemmweave.transforms.arguments import specialize
 from gemmweave.transforms.rewrite import rewrite
 
@@ -57,6 +70,11 @@ def is_tiled(reduction: Reduce) -> bool:
     behind = ancestors([reduction.value], stop=lambda node: isinstance(node, Contract | Composite | Reduce))
     width = reduction.value.width
     return width > WIDEST_WHOLE_ROW and any(isinstance(node, Contract) and node.shape[-1] == width for node in behind)
+
+
+def is_large(gradient: Node) -> bool:
+    """Whether it is a weight's gradient that only a GEMM can sum. That GEMM also sums its operands' columns cheaply."""
+    return isinstance(gradient, OuterSum) and min(each.width for each in gradient.inputs) > WIDEST_MMA
 
 
 def _by_partial_results(graph: Graph, output: Output) -> Output:

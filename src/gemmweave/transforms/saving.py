@@ -33,7 +33,7 @@ from gemmweave.transforms.adjoints import beside
 from gemmweave.transforms.arguments import array_at
 from gemmweave.transforms.chunks import probabilities_among, softmax_of
 from gemmweave.transforms.gradient import depending_on, gradients, operand_type, prepared
-from gemmweave.transforms.lower import is_tiled, peeled
+from gemmweave.transforms.lower import is_large, is_tiled, peeled
 from gemmweave.transforms.phases import logits_among, phases_of
 from gemmweave.transforms.rewrite import rewrite, rewrite_nodes
 
@@ -194,10 +194,10 @@ def _stored(node: Node, saving: Saving) -> Node:
 def _for_gemms(backward: Graph) -> Graph:
     """Moves the light work of a backward pass into its GEMMs.
 
-    A bias's gradient sums the rounded operand of its weight's gradient, which that GEMM loads anyway. An activation
+    A large layer's bias sums the rounded operand of its weight's gradient, which that GEMM loads anyway. An activation
     that is made again waits for its own gradient's matmul, whose epilogue has the saved products at hand.
     """
-    outer_sums = [node for node in backward.nodes if isinstance(node, OuterSum)]
+    outer_sums = filter(is_large, backward.nodes)
     rounded = {each.value: each for node in outer_sums for each in node.inputs if isinstance(each, Cast)}
 
     def rule(node: Node) -> Node | None:

@@ -30,13 +30,15 @@ GW_DEVICE void start_product(Accumulators& acc, Ready<Left> left, Ready<Weight> 
 // finished, which then run during this one's epilogue.
 //
 // The four warps meet once in each level. So a tile may be written again two levels after an outer sum was started on
-// it: one level later each warp has waited for that sum, and at the next meeting all have.
+// it: one level later each warp has waited for that sum, and at the next meeting all have. The first level waits for
+// all sums of the tile before ahead of its meeting, after which everything of that tile may be replaced.
 template <class Plan, class Products, class OuterSums, class Epilogue, class... Accumulators>
 GW_DEVICE void level(const RowWalk& walk, Products products, OuterSums outer_sums, Epilogue epilogue,
                      Accumulators... acc) {
   if constexpr (Plan::meets_first) walk.meet();
   products(acc...);
   if constexpr (sizeof...(acc) > 0) Wgmma::commit();
+  if constexpr (Plan::is_first) Wgmma::wait<(sizeof...(acc) > 0)>();
   if constexpr (!Plan::meets_first) walk.meet();
   outer_sums();
   if constexpr (Plan::has_outer_sums) Wgmma::commit();
@@ -51,19 +53,12 @@ GW_DEVICE void level(const RowWalk& walk, Products products, OuterSums outer_sum
   }
 }
 
-// The outer sums that the last level has made the operands of.
+// The outer sums that the last level has made the operands of. Nothing waits for them until the next tile has started.
 template <class OuterSums>
 GW_DEVICE void last_sums(const RowWalk& walk, OuterSums outer_sums) {
   walk.meet();
   outer_sums();
   Wgmma::commit();
-}
-
-// Ends a tile. Everything in shared memory may then be replaced.
-template <class... UnderWay>
-GW_DEVICE void settle(const RowWalk& walk, UnderWay&... sums_and_stores) {
-  (sums_and_stores.settle(), ...);
-  walk.meet();
 }
 
 // Loads the sources, and gives this warpgroup's walk.

@@ -56,8 +56,6 @@ struct HeldColumnSums {
     total.at[0] += own.at[0], total.at[1] += own.at[1];
   }
 
-  GW_DEVICE void settle() {}
-
   GW_DEVICE void store(const RowWalk& walk, const Tensor<float>& parts) const {
     if (!Plan::sliced && walk.first_col > 0) return;
     float* const own = parts.address(4 * walk.part + walk.warp, 0, 0);

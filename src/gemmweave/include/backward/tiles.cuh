@@ -93,10 +93,12 @@ class InputRows : public Source {
 
   GW_DEVICE Ready<Tile> read() const { return stage(next_.index).wait(next_.phase); }
 
-  // Called once all four warps have finished with the tile.
-  GW_DEVICE void refill(const RowWalk& walk) {
-    load(walk, next_.index, walk.tile + Plan::stages * walk.step);
-    next_.advance();
+  GW_DEVICE void advance() { next_.advance(); }
+
+  // Called once all four warps have finished with the tile before.
+  GW_DEVICE void refill(const RowWalk& walk) const {
+    const int before = (next_.index ? next_.index : Plan::stages) - 1;
+    if (walk.tile >= walk.step) load(walk, before, walk.tile + (Plan::stages - 1) * walk.step);
   }
 
  private:

@@ -1,14 +1,14 @@
 // The sums along K of x or of a weight, taken from the stages while the tensor cores multiply them.
 //
-// Every tile of a row, or of a column, sees the same values, so only the first does the work. Its warps take the
-// strips of 16 rows in turn, and each writes finished sums.
+// Every tile of a row, or of a column, sees the same values. The first Input::sharers of them take the stages in turn,
+// and each writes its sums to a batch of its own. A tile's warps take the strips of 16 rows in turn.
 #pragma once
 
 #include <gemm/schedule.cuh>
 
 namespace gw {
 
-// The input has Input::rows rows of one side's tile, from Input::first_row on.
+// The input has Input::rows rows of one side's tile, from Input::first_row on. The other side's has Input::across.
 template <class Input, int Warps, class T>
 class InputSums {
   static constexpr int turns = (Input::rows / 16 + Warps - 1) / Warps;
@@ -19,25 +19,27 @@ class InputSums {
 
   template <class Tiles>
   GW_DEVICE void add(const Tiles& tiles) {
-    if (!is_first()) return;
+    const bool is_own = turn_ == place();
+    turn_ = turn_ + 1 == Input::sharers ? 0 : turn_ + 1;
+    if (!is_own) return;
     if constexpr (Input::left) add_tile(tiles.left);
     if constexpr (!Input::left) add_tile(tiles.right);
     ptx::fence_async_proxy();  // a ring that feeds wgmma frees the stage for TMA with no fence of its own
   }
 
   GW_DEVICE void store() const {
-    if (!is_first()) return;
+    if (place() >= Input::sharers) return;
 #pragma unroll
     for (int r = 0; r < 2 * turns; ++r) {
       const float sum = sum_over_lanes<4>(sums_[r / 2][r % 2]);
       const int row = (Input::left ? unit_.row : unit_.col) + strip(r / 2) + 8 * (r % 2) + (lane() >> 2);
       if (lane() % 4 || strip(r / 2) >= Input::rows || row >= rows_) continue;
-      ptx::store_global(to_.address(unit_.batch, row, 0), narrow<T>(sum));
+      ptx::store_global(to_.address(unit_.batch * Input::sharers + place(), row, 0), narrow<T>(sum));
     }
   }
 
  private:
-  GW_DEVICE bool is_first() const { return (Input::left ? unit_.col : unit_.row) == 0; }
+  GW_DEVICE int place() const { return u32(Input::left ? unit_.col : unit_.row) / Input::across; }
   GW_DEVICE int strip(int turn) const { return 16 * (turn * Warps + warp_); }
 
   template <class Tile>
@@ -63,6 +65,7 @@ class InputSums {
   const Tensor<T>& to_;
   const Unit& unit_;
   const int rows_, warp_;
+  int turn_ = 0;
   float sums_[turns][2] = {};
 };
 

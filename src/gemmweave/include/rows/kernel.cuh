@@ -75,6 +75,15 @@ struct Row {
     return index < rows ? ptx::widen(ptx::load_global(from.address(batch, index, 0))) : 0.0f;
   }
 
+  // Asks L2 for a whole row at once. A pass has only a few loads in flight for each thread.
+  template <int Width, class T>
+  GW_DEVICE void prefetch(const Tensor<T>& from) const {
+    constexpr int line = 128 / sizeof(T);
+    for (int col = ptx::thread_index() % Plan::lanes * line; col < Width && index < rows; col += Plan::lanes * line) {
+      ptx::prefetch_global(from.address(batch, index, col));
+    }
+  }
+
   // Calls `visit` on each of this thread's spans of a row of Width. A pass that goes Backwards starts with what the
   // pass before has left in the caches.
   template <int Width, bool Backwards = false, class Visit>

@@ -35,12 +35,13 @@ class _Emitter:
         sinks += [*map(self._tile_store, plan.stored_tiles), *map(self._sum, plan.partial_sums)]
 
         tile = self._row_operands() + [line for index in range(len(schedule.levels)) for line in self._level(index)]
+        if not schedule.levels:
+            tile.append("gw::Wgmma::wait<0>();")
         if last := self._outer_sums(len(schedule.levels)):
-            started = closure("", self._stored_tiles(len(schedule.levels)) + last)
+            started = closure("", self._after_meeting(len(schedule.levels)) + last)
             tile += [*self._inputs(len(schedule.levels)), *call_with("gw::last_sums", ["walk"], started)]
-        under_way = [*(each.output for each in plan.partial_sums), *plan.stored_tiles]
-        tile.append(f"gw::settle(walk, {', '.join(names[each] for each in under_way)});")
-        tile += [f"{self._source(each)}.refill(walk);" for each in schedule.inputs]
+        tile += [f"{self._source(each)}.advance();" for each in schedule.inputs]
+        under_way = [*plan.problem.graph.outer_sums, *plan.stored_tiles]
         source.body = [
             *sources,
             f"auto walk = gw::begin_walk<Plan>({', '.join(['p.size', *map(self._source, loads)])});",
@@ -49,6 +50,7 @@ class _Emitter:
             "for (; walk.begin_tile(); walk.tile += walk.step) {",
             *indent(tile),
             "}",
+            *(f"{names[each]}.settle();" for each in under_way),
             *map(self._stored_sum, plan.partial_sums),
         ]
 
@@ -150,15 +152,17 @@ class _Emitter:
             cols=plan.cols(level.width),
             subtile=plan.subtile(level.width),
             sliced=plan.is_sliced(level.width),
+            is_first=index == 0,
             has_outer_sums=bool(outer_sums),
             meets_first=not plan.in_registers and any(schedule.made_in.get(each) == index - 1 for each in lefts),
         )
         parameters = ", ".join(f"auto& {self.names[each, 'accumulators']}" for each in level.matmuls)
-        products = closure(parameters, [self._product(*each, index) for each in schedule.products(index)])
+        settling = [f"{self.names[each]}.settle();" for each in plan.stored_tiles if index == 0]
+        products = closure(parameters, [*(self._product(*each, index) for each in schedule.products(index)), *settling])
         reads = {node: self._read(node, index) for node in (*level.earlier, *level.operands)}
         epilogue = self.source.epilogue(level, reads, sinks)
         accumulators = [[f"gw::Values<16, {plan.cols(level.width)}>{{}}"] for _ in level.matmuls]
-        arguments = ["walk"], products, closure("", self._stored_tiles(index) + outer_sums), epilogue, *accumulators
+        arguments = ["walk"], products, closure("", self._after_meeting(index) + outer_sums), epilogue, *accumulators
         return lines + call_with(f"gw::level<{constants}>", *arguments)
 
     def _declare_held(self, value: Cast) -> str:
@@ -187,7 +191,10 @@ class _Emitter:
         started = ((y, self.plan.orientations[y]) for y, at in self.schedule.summed_in.items() if at == index)
         return [f"{self.names[y]}.add({self._tile(each.tall)}, {self._tile(each.wide)});" for y, each in started]
 
-    def _stored_tiles(self, index: int) -> list[str]:
+    def _after_meeting(self, index: int) -> list[str]:
+        """Refills the stages that the tile before has left, or stores the tiles that the level before has made."""
+        if index == 0:
+            return [f"{self._source(each)}.refill(walk);" for each in self.schedule.inputs]
         made = ((y, each) for y, each in self.plan.stored_tiles.items() if self.schedule.made_in[each] == index - 1)
         return [f"{self.names[y]}.start(walk, {self._tile(each)});" for y, each in made]
 

@@ -107,10 +107,11 @@ def declare_factor(plan: GemmPlan, source: KernelSource, factor: Factor, port: L
     return f"gw::Factor<{constants}>({whole})"
 
 
-def input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Factor, to: str) -> str:
+def input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Factor, to: str, sharers: int = 1) -> str:
     """What sums the factor along K, into the rows of the tensor `to`."""
     above = sum(each.tile.rows for each in plan.factors if each.left == factor.left and each.offset < factor.offset)
-    constants = source.constants(source.names[output], first_row=above, rows=factor.tile.rows, left=factor.left)
+    sizes = {"first_row": above, "rows": factor.tile.rows, "across": plan.tile[1 if factor.left else 0]}
+    constants = source.constants(source.names[output], "", **sizes, sharers=sharers, left=factor.left)
     return f"tiles.template input_sums<{constants}>({to})"
 
 

@@ -26,7 +26,7 @@ from gemmweave.kernels.family import Description, describe_copy
 from gemmweave.kernels.gemm import cost as gemm_cost
 from gemmweave.kernels.gemm import search
 from gemmweave.kernels.gemm.emit import declare_factor, declare_plan, input_sums
-from gemmweave.kernels.gemm.plan import GemmPlan, choose_copies
+from gemmweave.kernels.gemm.plan import GemmPlan
 from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums, Store
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, RegisterSplit, Scratch
@@ -36,6 +36,7 @@ from gemmweave.kernels.planning.tiles import ceil_div
 from gemmweave.target.costs import Clocks, Costs
 
 SHORT, LONG = 128, 4096  # the cost model rates the GEMM at these two K, and draws a line through them
+MOST_SHARERS = 8
 MOST_SCRATCH = 40_000_000  # about what L2 holds
 _ONE_BLOCK: dict[str, Any] = {"swap": False, "split_k": 1, "stream_k": 0, "staging": 0, "run_time_k": True}
 _SWAPPED: dict[str, Any] = {"row": "col", "col": "row", "any": "any"}
@@ -47,6 +48,7 @@ class OuterPlan(KernelPlan):
 
     realign: str
     split_k: int
+    schedule: str
     warpgroups: int
     blocks_per_sm: int
     tile_m: int
@@ -60,7 +62,7 @@ class OuterPlan(KernelPlan):
         fields = {name: value for name, value in self.choices.items() if name != "realign"} | _ONE_BLOCK
         problem = _transposed(self.problem, depth, self.split_k)
         band = ceil_div(search.RASTER_ROWS, self.tile_m * self.cluster_m)
-        return GemmPlan(problem=problem, schedule=_schedule(problem), band=band, **fields)
+        return GemmPlan(problem=problem, band=band, **fields)
 
     @cached_property
     def gemm(self) -> GemmPlan:
@@ -73,7 +75,15 @@ class OuterPlan(KernelPlan):
     @property
     def partial_sums(self) -> Mapping[Output, PartialSums]:
         outputs = (each for each in self.problem.graph.outputs if self.split_k > 1 or not each.is_outer_sum)
-        return {each: PartialSums(each, self.split_k) for each in outputs}
+        return {each: PartialSums(each, self.split_k * self.sharers(each)) for each in outputs}
+
+    def sharers(self, output: Output) -> int:
+        """The tiles that load the same columns share the work of summing them, so that none holds up its wave."""
+        if output.is_outer_sum:
+            return 1
+        if output.source is self.output.value.inputs[0]:
+            return min(ceil_div(self.output.cols, self.tile_n), MOST_SHARERS)
+        return min(ceil_div(self.output.height, self.tile_m), MOST_SHARERS)
 
     @property
     def grid(self) -> Grid:
@@ -135,11 +145,6 @@ def _transposed(problem: Problem, depth: int, parts: int) -> Problem:
     return Problem(graph, layouts, problem.gpu, problem.options, max(problem.graph.outer_sums[0].height, 1), parts)
 
 
-def _schedule(gemm: Problem) -> str:
-    by_tma = gemm.gpu.has_setmaxnreg and all(copy.kind.by_map for copy in choose_copies(gemm).values())
-    return "cooperative" if by_tma else "multistage"
-
-
 def refusal(graph: Graph) -> str | None:
     operands = _operands(graph) if len(graph.outer_sums) == 1 else []
     are_theirs = (y.over is Over.LEADING and y.source in operands and y.cols for y in _column_sums(graph))
@@ -154,16 +159,23 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
     own = {name: value for name, value in pins.items() if name not in ("realign", "split_k")}
     for realign, aligned in realignments(problem, pins, _operands(problem.graph)):
         gemm = _transposed(aligned, LONG, 1)
-        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | {"schedule": _schedule(gemm), "realign": "none"})):
+        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | {"realign": "none"})):
             if block.tile_n % 32 and block.tile_n < block.level.width and "tile_n" not in pins:
                 continue  # its lines in shared memory would be short
             fields = {name: getattr(block, name) for name in OuterPlan.field_names()}
             whole = replace(OuterPlan(problem=aligned, **fields), realign=realign)
+            if block.schedule == "pingpong" and not _has_turns(block) and "schedule" not in pins:
+                continue
             tiles, nbytes = whole.grid.max_blocks, PartialSums(whole.output, 1).scratch.fixed_bytes
             most = min(ceil_div(problem.rows, 2 * block.tile_k), MOST_SCRATCH // max(nbytes, 1))
             parts = {max(min(waves * block.grid.max_blocks // tiles, most), 1) for waves in (1, 2, 3)}
             found += [replace(whole, split_k=each) for each in pins.integer("split_k", sorted(parts), range(1, 1025))]
     return found
+
+
+def _has_turns(block: GemmPlan) -> bool:
+    """Ping-pong hides a tile's stores behind the next one, so it needs several for each block."""
+    return block.problem.rows * block.level.width > 2 * block.tile_m * block.tile_n * block.grid.max_blocks
 
 
 def clocks(plan: OuterPlan, rows: Numbers, cost: Costs) -> Clocks:
@@ -192,7 +204,7 @@ def emit(plan: OuterPlan, source: KernelSource) -> None:
     else:
         lines.append(declare_store(source, Store(plan.output, aligned, swapped=False), 0))
     summed = zip(_column_sums(plan.problem.graph), gemm.summed.values(), strict=True)
-    sinks = [name, *(input_sums(gemm, source, y, factor, parts[y]) for y, factor in summed)]
+    sinks = [name, *(input_sums(gemm, source, y, factor, parts[y], plan.sharers(y)) for y, factor in summed)]
     sizes = f"{{{plan.output.height}, p.size.batches}}, /*k=*/p.size.rows, nullptr"
     body = closure("auto& tiles", [*lines, f"while (tiles.next()) tiles.multiply_batches({', '.join(sinks)});"])
     source.body = call_with(f"gw::gemm<Plan>({sizes}, {', '.join(factors)})", body)

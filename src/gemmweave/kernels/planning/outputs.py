@@ -164,7 +164,7 @@ class AddPartsPlan(KernelPlan):
     @property
     def sharers(self) -> int:
         """The warps that share the parts of one group of 128 elements."""
-        return self.threads // 32 if self.sums[0].most_parts >= 16 else 1
+        return self.threads // 32 if max(self.sums, key=lambda each: each.height).most_parts >= 16 else 1
 
     @property
     def totals(self) -> Mapping[Output, Scratch]:

@@ -15,12 +15,15 @@ def emit(plan: RowsPlan, source: KernelSource) -> None:
     # Loaded once, since the compiler cannot move a load past the stores of a pass.
     for each in (load for load in plan.problem.graph.loads if load.width == 1):
         passes.append(f"const float {source.names[each]} = row.load_one({source.parameters.tensor(each)});")
+    is_long = plan.measured and plan.lanes == MOST_LANES
+    for each in (load for load in plan.problem.graph.loads if is_long and load.by_row and load.width > 1):
+        passes.append(f"row.template prefetch<{each.cols}>({source.parameters.tensor(each)});")
     for statistics, level in plan.measured.items():
         gather = f"{'reduce' if statistics.is_monoid else 'statistics'}<{statistics.cuda}, {level.width}>"
         compute = closure("auto at", [f"return {source.mapped(level, _reads(source, level))};"])
         passes += call_with(f"const auto {source.name_of(statistics)} = row.template {gather}", compute)
     for level, sinks in zip(plan.writing, _sinks(plan, source), strict=True):
-        order = ", /*Backwards=*/true" if plan.measured and plan.lanes == MOST_LANES else ""
+        order = ", /*Backwards=*/true" if is_long else ""
         passes += call_with(
             f"row.template each<{level.width}{order}>", source.epilogue(level, _reads(source, level), sinks)
         )

@@ -5,6 +5,7 @@ kernel of each connected group of the other steps, which takes a launch and the 
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import Any
@@ -45,6 +46,9 @@ def relative_time(program: Program, options: dict[str, Any]) -> float:
         wanted = tuple(place for place, each in enumerate((x, weight)) if trains and example(each).requires_grad)
         theirs += _gemm_clocks(plain, (gw.Spec((hint_of(program.row_count), k), dtype), gw.Spec((n, k), dtype)), wanted)
         theirs += sum(kernel(_bytes([node])) for each in bias if trains and example(each).requires_grad)
+    if trains:  # a gradient for each matmul on one input, which are then added
+        lefts = Counter(run.steps[node].nodes[0] for node in run.matmuls)
+        theirs += sum((n - 1) * _bytes([x]) for x, n in lefts.items() if example(x).requires_grad) / gpu.bytes_per_clock
     for group in connected(run.steps.keys() - run.matmuls, lambda node: run.steps[node].nodes):
         theirs += sum(map(kernel, _traffic(run, group, trains)))
     return ours / theirs

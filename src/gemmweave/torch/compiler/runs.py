@@ -71,7 +71,8 @@ class Search:
     def runs(self) -> list[Run]:
         """The runs, in the order of their last steps."""
         outputs, _ = self._needed()
-        groups = sorted(map(sorted, connected(self._steps, self._joined)), key=lambda nodes: nodes[-1])
+        together = connected(self._steps, lambda node: [*self._joined(node), *self._siblings(node)])
+        groups = sorted(map(sorted, together), key=lambda nodes: nodes[-1])
         return [
             Run({node: self._steps[node] for node in nodes}, self._orders, [node for node in nodes if node in outputs])
             for nodes in groups
@@ -155,6 +156,18 @@ class Search:
         steps = (each for each in self._steps[node].nodes if each in self._steps)
         return [each for each in steps if self._depths[each] == self._depths[node]]
 
+    def _siblings(self, node: Node) -> list[Node]:
+        """The other matmuls on a matmul's input, as of q, k and v, if one GEMM can sum that input's gradient."""
+        step = self._steps[node]
+        if step.kind is not Kind.MATMUL or not example(step.nodes[0]).requires_grad:
+            return []
+        users = (each for each in step.nodes[0].users if each is not node and each in self._steps)
+        matmuls = (each for each in users if self._steps[each].kind is Kind.MATMUL)
+        place = step.nodes[0], self._depths[node], self._orders[node]
+        return [
+            each for each in matmuls if (self._steps[each].nodes[0], self._depths[each], self._orders[each]) == place
+        ]
+
     # Trimming their ends.
 
     def _needed(self) -> tuple[set[Node], set[Node]]:
@@ -182,6 +195,8 @@ class Search:
             if kind not in (Kind.MATMUL, Kind.NORM):
                 is_a_copy = kind is Kind.CAST or self._steps[node].function is side_by_side
                 return is_a_copy or example(node).dtype is torch.bool or self._scales_a_norm(node, outputs)
+            if self._siblings(node):
+                return False
             # These gain only where their operand need not be written out.
             return not joined or any(each in outputs or readers[each] > 1 for each in self._forms(joined[0]))
 
