@@ -122,15 +122,13 @@ def test_the_gemm_sums_one_weights_gradient(bench, data, path, leading, split_k)
     bench.check(WEIGHTS_GRADIENT, x, data.weight(136, 72), keywords=keywords, exact=True, plan=plan, **path)
 
 
-@pytest.mark.parametrize(
-    ("arch", "schedule"), [("sm_90", "cooperative"), ("sm_90", "pingpong"), ("sm_80", "multistage")]
-)
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
 @pytest.mark.parametrize(("leading", "split_k"), [((300,), 1), ((3, 130), 2)])
-def test_the_gemm_sums_the_biass_gradient_too(bench, data, arch, schedule, leading, split_k):
+def test_the_gemm_sums_the_biass_gradient_too(bench, data, arch, leading, split_k):
     x, dy = data.integers(*leading[:-1], leading[-1] + 8, 264)[..., 8:, :], data.integers(*leading, 272)
     backward, plan = gw.vjp(lambda x, w, b: x @ w.T + b, ("w", "b")), {"split_k": split_k, "tile_m": 128, "tile_n": 96}
     arrays = x, data.weight(272, 264), data.normal(272)
-    bench.check(backward, *arrays, keywords={"grad": dy}, exact=True, plan=plan | {"schedule": schedule}, arch=arch)
+    bench.check(backward, *arrays, keywords={"grad": dy}, exact=True, plan=plan, arch=arch)
 
 
 @pytest.mark.parametrize("plan", [{"realign": "none"}, {"realign": "all", "cluster_m": 2}])

@@ -213,6 +213,13 @@ def test_the_rows_kernel(bench, width, lanes):
     bench.check(program, *arrays, plan=plan)
 
 
+@pytest.mark.parametrize(("arch", "width"), [("sm_86", 50_000), ("sm_90", 33_000), ("sm_75", 33_000)])
+def test_a_long_row_waits_in_shared_memory_as_far_as_it_fits(bench, data, arch, width):
+    program, x = lambda x, scale: gw.log_softmax(x * scale), data.normal(5, width)
+    bench.check(program, x, data.normal(5, 1), arch=arch)
+    assert ("gw::KeptRow" in gw.fuse(program).compile(x, x[:, :1], arch=arch).source) == (arch != "sm_75")
+
+
 @pytest.mark.parametrize("cuts", [[], [1], [1, 2]], ids=str)
 def test_a_computed_column_is_broadcast(bench, cuts):
     def program(x, gate, w):

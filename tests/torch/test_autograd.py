@@ -127,6 +127,7 @@ def gated_block(x, residual, gate, up, down, bias):
 @pytest.mark.parametrize(("saving", "arrays"), [(Saving.LAYERS, 3), (Saving.PRODUCTS, 2), (Saving.SMALL, 0)])
 def test_each_way_to_save_a_gated_block(place, monkeypatch, saving, arrays):
     monkeypatch.setattr(training.Step, "_fastest", lambda step, _: saving)
+    monkeypatch.setattr("gemmweave.transforms.saving.HIDING_DEPTH", 16)
     shapes, generator = [(70, 16), (70, 16), (40, 16), (40, 16), (16, 40), (40,)], torch.Generator().manual_seed(0)
     leaves = place.leaves(*(torch.randn(shape, generator=generator) / 2 for shape in shapes))
     y, exact = place.fuse(gated_block)(*leaves), [each.detach().double().requires_grad_() for each in leaves]

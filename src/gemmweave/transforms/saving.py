@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum
 from functools import cache, cached_property
+from itertools import starmap
 
 from gemmweave.ir import ops
 from gemmweave.ir.composites import Composite
@@ -38,6 +39,7 @@ from gemmweave.transforms.phases import logits_among, phases_of
 from gemmweave.transforms.rewrite import rewrite, rewrite_nodes
 
 NARROW = 1 / 4  # of the widest layer, at most
+HIDING_DEPTH = 512  # the K from which a GEMM hides most of an activation that its epilogue makes again
 
 
 class Saving(Enum):
@@ -45,7 +47,7 @@ class Saving(Enum):
 
     NOTHING = "nothing"
     SMALL = "small"  # computed weights, the sums that take a phase, and the layers that are NARROW
-    PRODUCTS = "products"  # as LAYERS, but a layer's matmuls, rounded, where they are fewer than what is made of them
+    PRODUCTS = "products"  # as LAYERS, but a deep layer's matmuls, rounded, if they are fewer than its values
     LAYERS = "layers"  # each layer's left operand and slopes
     GRADIENTS = "gradients"  # those of a vocabulary's loss, for a gradient of 1. The backward pass only scales them
 
@@ -172,7 +174,12 @@ def _with_products(saved: Sequence[Node]) -> set[Node]:
         joined = [each for each in layers if each[0] & matmuls]
         layers = [each for each in layers if each not in joined]
         layers.append((matmuls.union(*(each for each, _ in joined)), {value}.union(*(each for _, each in joined))))
-    return set().union(*(min(values, matmuls or values, key=_columns) for matmuls, values in layers))
+
+    def fewer(matmuls: set[Node], values: set[Node]) -> set[Node]:
+        is_hidden = any(each.inputs[0].width >= HIDING_DEPTH for each in matmuls)
+        return min(values, matmuls, key=_columns) if is_hidden else values
+
+    return set().union(*starmap(fewer, layers))
 
 
 def _is_layer(node: Node) -> bool:

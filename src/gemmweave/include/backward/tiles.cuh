@@ -10,6 +10,8 @@
 namespace gw {
 
 // One warpgroup's way through its tiles of 64 rows, which are numbered through all batches.
+// They run from the last row to the first, since the kernel before has left its last rows in L2, and the next starts
+// with the first.
 struct RowWalk {
   static constexpr int batch = 0;  // whose weights and tables it needs: all share them
   Size size;
@@ -23,8 +25,8 @@ struct RowWalk {
   Patch<16, 0> rows;  // this warp's of the present tile
 
   GW_DEVICE Window window(u32 of_tile, int col, int cols) const {
-    const u32 b = size.batches == 1 ? 0 : of_tile / tiles_per_batch;
-    return {int(b), int(of_tile - b * tiles_per_batch) * 64, col, size.rows, cols};
+    const u32 place = end - 1 - of_tile, b = size.batches == 1 ? 0 : place / tiles_per_batch;
+    return {int(b), int(place - b * tiles_per_batch) * 64, col, size.rows, cols};
   }
 
   // Whether there is another tile.

@@ -1,6 +1,6 @@
 // The schedule of a weight's gradient, left.T @ right. K is the call's rows, and is long, while the tiles are few. So
 // each tile is Parts items, which share the rows evenly and each store their own sums. An item takes its rows from
-// every batch in turn, as one unit for each. In ping-pong the two teams' units alternate, so their items come in pairs.
+// every batch in turn, as one unit for each.
 #pragma once
 
 #include <epilogue/store.cuh>
@@ -16,24 +16,18 @@ class OverRows : public Raster<Plan> {
   // `size` has the result's rows, and `depth` the call's.
   GW_DEVICE OverRows(Size size, int depth, u8*) : Raster<Plan>({size.rows, 1}, depth), batches(size.batches) {}
 
-  GW_DEVICE bool has(u32 number) const { return item_of(number - number % teams) < this->tiles * Parts; }
+  GW_DEVICE bool has(u32 number) const { return this->in_turn(number / batches) < this->tiles * Parts; }
 
   // The tiles of one part run together, and so share their operands in L2. A part past the end multiplies zeros once.
   GW_DEVICE Unit unit(u32 number) const {
-    const u32 item = item_of(number);
+    const u32 item = this->in_turn(number / batches);
     const int blocks = this->k_blocks(), share = (blocks + Parts - 1) / Parts;
     Unit unit = this->whole(item % this->tiles);
-    unit.batch = number / teams % batches, unit.part = item / this->tiles, unit.first_k_block = unit.part * share;
+    unit.batch = number % batches, unit.part = item / this->tiles, unit.first_k_block = unit.part * share;
     const int left = blocks - unit.first_k_block;
     unit.k_blocks = left >= share ? share : left > 0 ? left : 1;
-    if (teams > 1 && unit.part >= Parts) unit.row = this->rows + Plan::tile_rows;  // it only completes a pair
     return unit;
   }
-
- private:
-  static constexpr u32 teams = Plan::pingpong ? 2 : 1;
-
-  GW_DEVICE u32 item_of(u32 number) const { return this->in_turn(number / teams / batches * teams + number % teams); }
 };
 
 // An fp32 gradient whose rows come in rounds. Each later round adds to it where it lies, which no warp has to wait for.

@@ -1,6 +1,6 @@
 // The small kernel for norms, reductions and elementwise steps that fit no GEMM. Plan::lanes threads share a row, and
 // each takes eight adjacent columns at a time. A norm goes over its row up to four times, and L1 serves all but the
-// first.
+// first. A vocabulary's row is too long for the caches, and is kept in shared memory.
 #pragma once
 
 #include <epilogue/angles.cuh>
@@ -75,25 +75,14 @@ struct Row {
     return index < rows ? ptx::widen(ptx::load_global(from.address(batch, index, 0))) : 0.0f;
   }
 
-  // Asks L2 for a whole row at once. A pass has only a few loads in flight for each thread.
-  template <int Width, class T>
-  GW_DEVICE void prefetch(const Tensor<T>& from) const {
-    constexpr int line = 128 / sizeof(T);
-    for (int col = ptx::thread_index() % Plan::lanes * line; col < Width && index < rows; col += Plan::lanes * line) {
-      ptx::prefetch_global(from.address(batch, index, col));
-    }
-  }
-
-  // Calls `visit` on each of this thread's spans of a row of Width. A pass that goes Backwards starts with what the
-  // pass before has left in the caches.
-  template <int Width, bool Backwards = false, class Visit>
+  // Calls `visit` on each of this thread's spans of a row of Width.
+  template <int Width, class Visit>
   GW_DEVICE void each(Visit visit) const {
     if (index >= rows) return;
     constexpr bool whole = Width % 8 == 0;
-    constexpr int last = (Width - 1) / 8 * 8;
-#pragma unroll(Plan::lanes < 1024 ? 2 : 4)
+#pragma unroll 2
     for (int col = ptx::thread_index() % Plan::lanes * 8; col < Width; col += Plan::lanes * 8) {
-      visit(Span{batch, index, Backwards ? last - col : col, rows, Width, 0, 0, whole});
+      visit(Span{batch, index, col, rows, Width, 0, 0, whole});
     }
   }
 
@@ -149,6 +138,29 @@ struct Row {
       return merge_lanes<32>(lane() < warps ? from_words<Monoid>(word_at) : Monoid());
     }
   }
+};
+
+// A 16-bit operand whose first Plan::kept_cols columns wait in shared memory. A thread reads only what it has copied.
+template <class Plan, class T>
+class KeptRow {
+ public:
+  GW_DEVICE KeptRow(const Tensor<T>& from, const Row<Plan>& row) : from_(from) {
+    row.template each<Plan::kept_cols>(
+        [&](Span at) { ptx::copy_async<16>(place(at), from.address(at.batch, at.row, at.col), true); });
+    ptx::copy_async_commit();
+    ptx::copy_async_wait<0>();
+  }
+
+  GW_DEVICE Eight read(Span at) const {
+    if (at.col >= Plan::kept_cols) return load_span</*Aligned=*/true>(from_, at);
+    const Run<T> run = ptx::load_shared<Run<T>>(place(at));
+    return Eight::from([&](int, int e) { return ptx::widen(run.at[e]); });
+  }
+
+ private:
+  static GW_DEVICE u32 place(Span at) { return ptx::shared_base() + Plan::kept_offset + at.col * sizeof(T); }
+
+  const Tensor<T>& from_;
 };
 
 template <class Plan, class Body>

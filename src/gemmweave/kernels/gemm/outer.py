@@ -26,7 +26,7 @@ from gemmweave.kernels.family import Description, describe_copy
 from gemmweave.kernels.gemm import cost as gemm_cost
 from gemmweave.kernels.gemm import search
 from gemmweave.kernels.gemm.emit import declare_factor, declare_plan, input_sums
-from gemmweave.kernels.gemm.plan import GemmPlan
+from gemmweave.kernels.gemm.plan import GemmPlan, choose_copies
 from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums, Store
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, RegisterSplit, Scratch
@@ -48,7 +48,6 @@ class OuterPlan(KernelPlan):
 
     realign: str
     split_k: int
-    schedule: str
     warpgroups: int
     blocks_per_sm: int
     tile_m: int
@@ -62,7 +61,7 @@ class OuterPlan(KernelPlan):
         fields = {name: value for name, value in self.choices.items() if name != "realign"} | _ONE_BLOCK
         problem = _transposed(self.problem, depth, self.split_k)
         band = ceil_div(search.RASTER_ROWS, self.tile_m * self.cluster_m)
-        return GemmPlan(problem=problem, band=band, **fields)
+        return GemmPlan(problem=problem, schedule=_schedule(problem), band=band, **fields)
 
     @cached_property
     def gemm(self) -> GemmPlan:
@@ -145,6 +144,12 @@ def _transposed(problem: Problem, depth: int, parts: int) -> Problem:
     return Problem(graph, layouts, problem.gpu, problem.options, max(problem.graph.outer_sums[0].height, 1), parts)
 
 
+def _schedule(gemm: Problem) -> str:
+    """Ping-pong would hide the stores, but its smaller tiles lose more than that (measured on an H100)."""
+    by_tma = gemm.gpu.has_setmaxnreg and all(copy.kind.by_map for copy in choose_copies(gemm).values())
+    return "cooperative" if by_tma else "multistage"
+
+
 def refusal(graph: Graph) -> str | None:
     operands = _operands(graph) if len(graph.outer_sums) == 1 else []
     are_theirs = (y.over is Over.LEADING and y.source in operands and y.cols for y in _column_sums(graph))
@@ -159,13 +164,11 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
     own = {name: value for name, value in pins.items() if name not in ("realign", "split_k")}
     for realign, aligned in realignments(problem, pins, _operands(problem.graph)):
         gemm = _transposed(aligned, LONG, 1)
-        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | {"realign": "none"})):
-            if block.tile_n % 32 and block.tile_n < block.level.width and "tile_n" not in pins:
-                continue  # its lines in shared memory would be short
+        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | {"schedule": _schedule(gemm), "realign": "none"})):
+            if not pins.keys() & {"tile_m", "tile_n"} and _loads_slowly(block):
+                continue
             fields = {name: getattr(block, name) for name in OuterPlan.field_names()}
             whole = replace(OuterPlan(problem=aligned, **fields), realign=realign)
-            if block.schedule == "pingpong" and not _has_turns(block) and "schedule" not in pins:
-                continue
             tiles, nbytes = whole.grid.max_blocks, PartialSums(whole.output, 1).scratch.fixed_bytes
             most = min(ceil_div(problem.rows, 2 * block.tile_k), MOST_SCRATCH // max(nbytes, 1))
             parts = {max(min(waves * block.grid.max_blocks // tiles, most), 1) for waves in (1, 2, 3)}
@@ -173,9 +176,11 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
     return found
 
 
-def _has_turns(block: GemmPlan) -> bool:
-    """Ping-pong hides a tile's stores behind the next one, so it needs several for each block."""
-    return block.problem.rows * block.level.width > 2 * block.tile_m * block.tile_n * block.grid.max_blocks
+def _loads_slowly(block: GemmPlan) -> bool:
+    """Both operands are transposed, so an odd tile has short lines in shared memory. And a small one rereads them."""
+    sides = (block.tile_m, block.problem.rows), (block.tile_n, block.level.width)
+    unit = 64 if block.has_producer else 32
+    return any(side < whole and (side % unit or side < 2 * unit) for side, whole in sides)
 
 
 def clocks(plan: OuterPlan, rows: Numbers, cost: Costs) -> Clocks:

@@ -6,26 +6,25 @@ from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, literal
 from gemmweave.kernels.planning.levels import Level
-from gemmweave.kernels.rows.plan import MOST_LANES, RowsPlan
+from gemmweave.kernels.rows.plan import RowsPlan
 
 
 def emit(plan: RowsPlan, source: KernelSource) -> None:
     source.by_column, passes = "gw::by_span", []
-    source.constants("plan", threads=plan.threads, lanes=plan.lanes)
+    keeping = {"kept_cols": plan.kept_cols, "kept_offset": plan.exchange_bytes} if plan.kept else {}
+    source.constants("plan", "", threads=plan.threads, lanes=plan.lanes, **keeping)
     # Loaded once, since the compiler cannot move a load past the stores of a pass.
     for each in (load for load in plan.problem.graph.loads if load.width == 1):
         passes.append(f"const float {source.names[each]} = row.load_one({source.parameters.tensor(each)});")
-    is_long = plan.measured and plan.lanes == MOST_LANES
-    for each in (load for load in plan.problem.graph.loads if is_long and load.by_row and load.width > 1):
-        passes.append(f"row.template prefetch<{each.cols}>({source.parameters.tensor(each)});")
+    if kept := plan.kept:
+        passes.append(f"const gw::KeptRow {source.names[kept]}({source.parameters.tensor(kept)}, row);")
     for statistics, level in plan.measured.items():
         gather = f"{'reduce' if statistics.is_monoid else 'statistics'}<{statistics.cuda}, {level.width}>"
-        compute = closure("auto at", [f"return {source.mapped(level, _reads(source, level))};"])
+        compute = closure("auto at", [f"return {source.mapped(level, _reads(plan, source, level))};"])
         passes += call_with(f"const auto {source.name_of(statistics)} = row.template {gather}", compute)
     for level, sinks in zip(plan.writing, _sinks(plan, source), strict=True):
-        order = ", /*Backwards=*/true" if is_long else ""
         passes += call_with(
-            f"row.template each<{level.width}{order}>", source.epilogue(level, _reads(source, level), sinks)
+            f"row.template each<{level.width}>", source.epilogue(level, _reads(plan, source, level), sinks)
         )
     source.body += call_with("gw::for_each_row<Plan>", ["p.size"], closure("auto row", passes))
 
@@ -47,11 +46,13 @@ def _sinks(plan: RowsPlan, source: KernelSource) -> list[list[tuple[Node, str]]]
     return [[(each.value, store(each, names[each])) for each in level.outputs] for level in plan.writing]
 
 
-def _reads(source: KernelSource, level: Level) -> dict[Node, str]:
+def _reads(plan: RowsPlan, source: KernelSource, level: Level) -> dict[Node, str]:
     reads: dict[Node, str] = {}
     for operand in level.operands:
         if operand.width == 1:
             reads[operand] = source.names[operand]
+        elif operand is plan.kept:
+            reads[operand] = f"{source.names[operand]}.read(at)"
         else:
             kind = "" if operand.bits else f"</*Aligned=*/{literal(source.problem.is_contiguous(operand, 16))}>"
             reads[operand] = f"gw::load_span{kind}({source.parameters.tensor(operand)}, at)"

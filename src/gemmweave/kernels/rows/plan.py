@@ -10,7 +10,7 @@ import numpy as np
 from gemmweave.ir.composites import Composite, Statistics, elementwise_inputs
 from gemmweave.ir.dtypes import Numbers
 from gemmweave.ir.graph import Graph
-from gemmweave.ir.nodes import Node, ancestors
+from gemmweave.ir.nodes import Load, Node, ancestors
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.cost import bytes_per_row, smooth_max
 from gemmweave.kernels.planning.levels import Level
@@ -18,11 +18,12 @@ from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.plan import Grid, KernelPlan
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.tiles import ceil_div, padded
+from gemmweave.target.copies import kinds_on
 from gemmweave.target.costs import Clocks, Costs
 
 SPAN = 8  # the columns that a thread takes at a time
 LATENCY = 600  # the clocks of a round of loads
-MOST_LANES = 1024  # then an SM has one row at a time, and all of L1 for it
+MOST_LANES = 1024  # then an SM has one row at a time, and all of its shared memory for it
 LANES = (1, 2, 4, 8, 16, 32, 128, 256, 512, MOST_LANES)
 LONG_ROW = 1 << 15
 
@@ -58,8 +59,27 @@ class RowsPlan(KernelPlan):
     def grid(self) -> Grid:
         return Grid(tile_rows=self.threads // self.lanes, tiles_across=1, max_blocks=64 * self.problem.gpu.sms)
 
+    @cached_property
+    def kept(self) -> Load | None:
+        """The operand that waits in shared memory between the passes."""
+        if self.lanes < MOST_LANES or all(kind.blocking for kind in kinds_on(self.problem.gpu)):
+            return None
+        rows = (each for level in self.measured.values() for each in level.operands if each.by_row)
+        whole = (each for each in rows if each.dtype.size == 2 and each.width >= SPAN)
+        return next((each for each in whole if self.problem.is_contiguous(each, 16)), None)
+
+    @property
+    def kept_cols(self) -> int:
+        room = (self.problem.gpu.shared_limit() - self.exchange_bytes) // 2
+        return min(self.kept.width // SPAN, room // SPAN // self.lanes * self.lanes) * SPAN if self.kept else 0
+
     @property
     def shared_bytes(self) -> int:
+        return self.exchange_bytes + 2 * self.kept_cols
+
+    @property
+    def exchange_bytes(self) -> int:
+        """Where the warps merge their statistics."""
         return 4 * self.threads // 32 * max((each.words for each in self.measured if each.is_monoid), default=1)
 
     @property
@@ -92,7 +112,7 @@ def clocks(plan: RowsPlan, rows: Numbers, cost: Costs) -> Clocks:
     meeting = 4 if plan.lanes > 32 else 2  # what the lanes' exchange after a pass is worth in spans
     latency = waves * (LATENCY * ceil_div(spans, 2) + 40 * passes * (spans + meeting))
     # With too few lanes a warp's loads scatter, and with too many spans a row leaves L1 between its passes.
-    again = 1 + 0.05 * max(0, spans - 4) * (0.25 if plan.lanes == MOST_LANES else 1)
+    again = 1 + 0.05 * max(0, spans - 4) * (0.25 if plan.kept else 1)
     waste = max(1, min(8, ceil_div(plan.width, SPAN)) / plan.lanes) * again
     memory = waste * rows * sum(bytes_per_row(problem.graph)) / gpu.bytes_per_clock
     instructions = sum(padded(each.width, SPAN) * each.cost for each in (*plan.measured.values(), *plan.writing))

@@ -24,6 +24,7 @@ from gemmweave.torch.compiler.steps import Kind, name_of
 from gemmweave.torch.operator import hint_of
 
 WORTHWHILE = 0.99  # of the time without gemmweave. A tie is not worth the compiling
+STEP = 6000  # clocks that a run must gain in training, where its calls take the host longer than Inductor's do
 
 _PASS_GRADIENTS_ON = ("add", "iadd", "sub", "isub")
 
@@ -37,6 +38,7 @@ def relative_time(program: Program, options: dict[str, Any]) -> float:
         return float(costs_for(gpu.arch).small_kernel + nbytes / gpu.bytes_per_clock) if nbytes else 0
 
     ours = sum(_clocks(function, tuple(specs)) for function, specs in program.passes)
+    ours += STEP if trains else 0
     ours += sum(kernel(_elements(each.node)) for each in program.inputs if each.kept)  # PyTorch draws the masks
 
     theirs, plain = 0.0, _plain_gemm(options.get("arch"), options.get("device", "auto"))
@@ -65,10 +67,10 @@ def _plain_gemm(arch: str | None, device: str) -> gw.Fused:
 
 
 def _gemm_clocks(plain: gw.Fused, specs: tuple[gw.Spec, ...], wanted: tuple[int, ...]) -> float:
-    if not wanted:
-        return _clocks(plain, specs)
-    passes = plain._step(plain._traces.find(specs), wanted, specs).passes(specs, Saved.KEEPS)
-    return sum(_clocks(each.function, tuple(given)) for each, given in passes)
+    """A GEMM for the product, and one for each gradient."""
+    steps = (plain._step(plain._traces.find(specs), (place,), specs) for place in wanted)
+    backward = (each.passes(specs, Saved.KEEPS)[1] for each in steps)
+    return _clocks(plain, specs) + sum(_clocks(each.function, tuple(given)) for each, given in backward)
 
 
 def _traffic(run: Run, group: Collection[Node], trains: bool) -> tuple[int, int]:

@@ -159,7 +159,7 @@ class Search:
     def _siblings(self, node: Node) -> list[Node]:
         """The other matmuls on a matmul's input, as of q, k and v, if one GEMM can sum that input's gradient."""
         step = self._steps[node]
-        if step.kind is not Kind.MATMUL or not example(step.nodes[0]).requires_grad:
+        if step.kind is not Kind.MATMUL or not all(example(each).requires_grad for each in (node, step.nodes[0])):
             return []
         users = (each for each in step.nodes[0].users if each is not node and each in self._steps)
         matmuls = (each for each in users if self._steps[each].kind is Kind.MATMUL)
@@ -195,7 +195,7 @@ class Search:
             if kind not in (Kind.MATMUL, Kind.NORM):
                 is_a_copy = kind is Kind.CAST or self._steps[node].function is side_by_side
                 return is_a_copy or example(node).dtype is torch.bool or self._scales_a_norm(node, outputs)
-            if self._siblings(node):
+            if kind is Kind.MATMUL and (self._siblings(node) or _trains_a_bias(node, self._steps[node])):
                 return False
             # These gain only where their operand need not be written out.
             return not joined or any(each in outputs or readers[each] > 1 for each in self._forms(joined[0]))
@@ -270,6 +270,12 @@ def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
     if result.requires_grad and free_unbacked_symbols(result.shape):
         return "it needs a gradient, and its number of rows depends on data"
     return None
+
+
+def _trains_a_bias(node: Node, matmul: Step) -> bool:
+    """Its gradient comes with the weight's, where PyTorch would take a pass of its own."""
+    _, *parameters = matmul.nodes
+    return len(parameters) == 2 and all(example(each).requires_grad for each in (node, *parameters))
 
 
 def _row_by_row_source(node: Node, step: Step) -> Node | None:
