@@ -93,6 +93,11 @@ def test_a_hidden_layers_gradient_is_stored_from_its_tile(bench, data, hidden, c
     [
         ("fp16", (600,), {"cuts": [5], "kernels": [{"slice": 0}, {}]}),
         ("fp16", (3, 100), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {}, {}, {"split_k": 2}, {"split_k": 3}, {}]}),
+        (
+            "fp32",
+            (600,),
+            {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {}, {}, *[{"split_k": 1, "realign": "all"}] * 2, {}]},
+        ),
         ("fp32", (2, 300), {"cuts": [1, 2, 3, 4, 5], "kernels": [{}, {}, {}, {"split_k": 1}, {"split_k": 1}, {}]}),
     ],
 )

@@ -133,12 +133,12 @@ class TmaStore {
 
 // For contiguous rows that TMA cannot take, such as GPT-2's 50257 logits. From registers, each instruction would write
 // a little of eight rows. So a box goes through shared memory, and the lanes then write along one row, Plan::unit
-// elements each.
-template <class Plan>
+// elements each. With Adds, they add to what is there.
+template <class Plan, bool Adds = false>
 class RowStore {
   using Tile = typename Plan::Tile;
   using T = typename Tile::Element;
-  using Unit = Packet<Plan::unit * sizeof(T)>;
+  using Unit = typename Choose<Adds, Vector<T, Plan::unit>, Packet<Plan::unit * sizeof(T)>>::Type;
   static constexpr int across = Tile::cols / Plan::unit, lanes = across < 32 ? across : 32, down = 32 / lanes;
   static_assert(!Tile::transposed && Tile::rows % down == 0);
 
@@ -162,7 +162,10 @@ class RowStore {
         for (int i = 0; i < Tile::cols; i += lanes * Plan::unit) {
           const Unit unit =
               ptx::load_shared<Unit>(box_ + Tile::unswizzled(r - r % 8, 0) + Tile::offset(r % 8 + row, i + col));
-          if (r < rows_left && i < cols_left) ptx::store_global(reinterpret_cast<Unit*>(line + i), unit);
+          if (r < rows_left && i < cols_left) {
+            if constexpr (Adds) ptx::add_global(reinterpret_cast<Unit*>(line + i), unit);
+            if constexpr (!Adds) ptx::store_global(reinterpret_cast<Unit*>(line + i), unit);
+          }
         }
       }
     }

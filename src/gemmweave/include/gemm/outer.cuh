@@ -32,22 +32,32 @@ class OverRows : public Raster<Plan> {
 
 // An fp32 gradient whose rows come in rounds. Each later round adds to it where it lies, which no warp has to wait for.
 // An element has one thread in each round, so the order is fixed.
-template <bool Aligned>
+template <class Store, class Add>
 struct RunningStore {
   const Tensor<float>& to;
   int continues;
 
   template <int Cols>
   GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& sums) const {
-    if (!continues) return DirectStore<float, Aligned>(to).write(patch, sums);
+    continues ? Add(to).write(patch, sums) : Store(to).write(patch, sums);
+  }
+};
+
+class DirectAdd {
+ public:
+  GW_DEVICE explicit DirectAdd(const Tensor<float>& to) : to_(to) {}
+
+  template <int Cols>
+  GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& sums) const {
 #pragma unroll
-    for (int i = 0; i < sums.count; i += Aligned ? 2 : 1) {
+    for (int i = 0; i < sums.count; ++i) {
       const int row = patch.row_of(0, i), col = patch.col_of(i);
-      if (row >= patch.rows || col >= patch.cols) continue;
-      if constexpr (Aligned) ptx::add_global(to.data + row * to.row_stride + col, sums.at[0][i], sums.at[0][i + 1]);
-      if constexpr (!Aligned) ptx::add_global(to.address(0, row, col), sums.at[0][i]);
+      if (row < patch.rows && col < patch.cols) ptx::add_global(to_.address(0, row, col), sums.at[0][i]);
     }
   }
+
+ private:
+  const Tensor<float>& to_;
 };
 
 }  // namespace gw

@@ -38,12 +38,11 @@ GW_DEVICE void add_global(float* to, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }
 
-GW_DEVICE void add_global(float* to, float first, float second) {
-#if GW_ARCH >= 90
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
-#else
-  add_global(to, first), add_global(to + 1, second);
-#endif
+// From sm_90 on.
+GW_DEVICE void add_global(Vector<float, 4>* to, Vector<float, 4> v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.at[0]), "f"(v.at[1]), "f"(v.at[2]),
+               "f"(v.at[3])
+               : "memory");
 }
 
 // Each returns the word's previous value.

@@ -13,6 +13,7 @@ from gemmweave.kernels.planning.cost import exposed_launch, lines_of, memory_clo
 from gemmweave.target.costs import Clocks, Costs
 
 NEIGHBOURS = 16  # the SMs that reach L2 together
+LONG_TILE = 6  # times L2's size: stream-K's workers share nothing of such operands, as of a vocabulary's
 
 
 def rows_per_sm(anchors: Sequence[Node | Output], rows: Numbers, sms: int) -> Numbers | None:
@@ -148,7 +149,8 @@ def _bytes_read_again(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) 
     for_waves = np.maximum(waves.tiles / waves.workers - groups, 0) * group * left
     one_wave = group * left + np.minimum(waves.workers / group, across) * right
     per_tile = right * (1 - 1 / group) * misses(one_wave) + left * (1 - 1 / across) * misses(group * left)
-    return for_groups + for_waves * misses(one_wave), cost.streamed_misses * waves.streamed * per_tile
+    apart = np.maximum(cost.streamed_misses, misses((left + right) / LONG_TILE))
+    return for_groups + for_waves * misses(one_wave), apart * waves.streamed * per_tile
 
 
 def _epilogue(plan: GemmPlan, cost: Costs) -> Clocks:

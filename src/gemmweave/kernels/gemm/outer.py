@@ -18,27 +18,27 @@ from gemmweave.ir.graph import Graph, Output, Port
 from gemmweave.ir.nodes import SUM, Argument, Contract, Load, Over, Reduce, Weight
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.views import View
-from gemmweave.kernels.codegen.access import declare_store
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.codegen.source import KernelSource
-from gemmweave.kernels.codegen.text import call_with, closure, literal
+from gemmweave.kernels.codegen.text import call_with, closure, literal, tile_type
 from gemmweave.kernels.family import Description, describe_copy
 from gemmweave.kernels.gemm import cost as gemm_cost
 from gemmweave.kernels.gemm import search
 from gemmweave.kernels.gemm.emit import declare_factor, declare_plan, input_sums
 from gemmweave.kernels.gemm.plan import GemmPlan, choose_copies
-from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums, Store
+from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, RegisterSplit, Scratch
 from gemmweave.kernels.planning.problem import Layout, Problem
 from gemmweave.kernels.planning.realign import RealignPlan, realignments, region_of
-from gemmweave.kernels.planning.tiles import ceil_div
+from gemmweave.kernels.planning.tiles import Tile, ceil_div
 from gemmweave.target.costs import Clocks, Costs
 
 SHORT, LONG = 128, 4096  # the cost model rates the GEMM at these two K, and draws a line through them
 MOST_SHARERS = 8
+STAGING = 2048  # bytes for each warp
 MOST_SCRATCH = 40_000_000  # about what L2 holds
-_ONE_BLOCK: dict[str, Any] = {"swap": False, "split_k": 1, "stream_k": 0, "staging": 0, "run_time_k": True}
+_ONE_BLOCK: dict[str, Any] = {"swap": False, "split_k": 1, "stream_k": 0, "run_time_k": True}
 _SWAPPED: dict[str, Any] = {"row": "col", "col": "row", "any": "any"}
 
 
@@ -61,7 +61,7 @@ class OuterPlan(KernelPlan):
         fields = {name: value for name, value in self.choices.items() if name != "realign"} | _ONE_BLOCK
         problem = _transposed(self.problem, depth, self.split_k)
         band = ceil_div(search.RASTER_ROWS, self.tile_m * self.cluster_m)
-        return GemmPlan(problem=problem, schedule=_schedule(problem), band=band, **fields)
+        return GemmPlan(problem=problem, band=band, **_pipeline(problem), **fields)
 
     @cached_property
     def gemm(self) -> GemmPlan:
@@ -144,10 +144,10 @@ def _transposed(problem: Problem, depth: int, parts: int) -> Problem:
     return Problem(graph, layouts, problem.gpu, problem.options, max(problem.graph.outer_sums[0].height, 1), parts)
 
 
-def _schedule(gemm: Problem) -> str:
+def _pipeline(gemm: Problem) -> dict[str, Any]:
     """Ping-pong would hide the stores, but its smaller tiles lose more than that (measured on an H100)."""
     by_tma = gemm.gpu.has_setmaxnreg and all(copy.kind.by_map for copy in choose_copies(gemm).values())
-    return "cooperative" if by_tma else "multistage"
+    return {"schedule": "cooperative", "staging": STAGING} if by_tma else {"schedule": "multistage", "staging": 0}
 
 
 def refusal(graph: Graph) -> str | None:
@@ -164,7 +164,7 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
     own = {name: value for name, value in pins.items() if name not in ("realign", "split_k")}
     for realign, aligned in realignments(problem, pins, _operands(problem.graph)):
         gemm = _transposed(aligned, LONG, 1)
-        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | {"schedule": _schedule(gemm), "realign": "none"})):
+        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | _pipeline(gemm) | {"realign": "none"})):
             if not pins.keys() & {"tile_m", "tile_n"} and _loads_slowly(block):
                 continue
             fields = {name: getattr(block, name) for name in OuterPlan.field_names()}
@@ -200,19 +200,27 @@ def emit(plan: OuterPlan, source: KernelSource) -> None:
         f"const auto {parts[y]} = {source.parameters.parts(each, swapped=not y.is_outer_sum)};"
         for y, each in plan.partial_sums.items()
     ]
-    aligned = plan.problem.is_contiguous(plan.output, 16)
-    if plan.output in parts:
-        lines.append(f"const gw::DirectStore<float, /*Aligned=*/true> {name}({parts[plan.output]});")
-    elif continues := source.parameters.continues():
-        members = f"{source.parameters.tensor(plan.output)}, {continues}"
-        lines.append(f"const gw::RunningStore</*Aligned=*/{literal(aligned)}> {name} = {{{members}}};")
-    else:
-        lines.append(declare_store(source, Store(plan.output, aligned, swapped=False), 0))
+    lines.append(_sink(plan, source, parts.get(plan.output)))
     summed = zip(_column_sums(plan.problem.graph), gemm.summed.values(), strict=True)
     sinks = [name, *(input_sums(gemm, source, y, factor, parts[y], plan.sharers(y)) for y, factor in summed)]
     sizes = f"{{{plan.output.height}, p.size.batches}}, /*k=*/p.size.rows, nullptr"
     body = closure("auto& tiles", [*lines, f"while (tiles.next()) tiles.multiply_batches({', '.join(sinks)});"])
     source.body = call_with(f"gw::gemm<Plan>({sizes}, {', '.join(factors)})", body)
+
+
+def _sink(plan: OuterPlan, source: KernelSource, parts: str | None) -> str:
+    """All blocks store their tiles at the same time, and L2 takes whole lines several times as fast as sectors."""
+    name, dtype = source.names[plan.output], FP32 if parts else plan.output.dtype
+    aligned = bool(parts) or plan.problem.is_contiguous(plan.output, 16)
+    store, add = f"gw::DirectStore<{dtype.cuda}, /*Aligned=*/{literal(aligned)}>", "gw::DirectAdd"
+    if aligned and plan.gemm.staging:
+        box = Tile(dtype, 16, min(plan.gemm.subtile, STAGING // 16 // dtype.size))
+        own = source.constants(name, Tile=tile_type(box), unit=16 // dtype.size, offset=plan.gemm.offsets[2])
+        store, add = f"gw::RowStore<{own}>", f"gw::RowStore<{own}, /*Adds=*/true>"
+    to = parts or source.parameters.tensor(plan.output)
+    if not parts and (continues := source.parameters.continues()):
+        return f"const gw::RunningStore<{store}, {add}> {name} = {{{to}, {continues}}};"
+    return f"const {store} {name}({to});"
 
 
 def describe(plan: OuterPlan, outline: Outline) -> Description:

@@ -90,10 +90,10 @@ inline void fence_gpu() {}
 // Only one thread runs at a time, so these need no more care.
 inline void add_global(float* to, float value, GW_SITE) { store_global(to, load_global(to, site) + value, site); }
 
-inline void add_global(float* to, float first, float second, GW_SITE) {
-  const auto pair = reinterpret_cast<Vector<float, 2>*>(to);
-  const Vector<float, 2> before = load_global(pair, site);
-  store_global(pair, Vector<float, 2>{before.at[0] + first, before.at[1] + second}, site);
+inline void add_global(Vector<float, 4>* to, Vector<float, 4> values, GW_SITE) {
+  const Vector<float, 4> before = load_global(to, site);
+  for (int e = 0; e < 4; ++e) values.at[e] += before.at[e];
+  store_global(to, values, site);
 }
 
 inline u64 atomic_exchange(u64* word, u64 value, GW_SITE) {
