@@ -15,12 +15,14 @@ from tests.support.random_language import as_float64, random_steps
 MORE_KINDS = "broadcast norm common_activation tied batched part_of_a_weight linear"
 
 
-@np.errstate(all="ignore")
 def unrounded(fused, *args, **kwargs):
     """The results in float64, with every cast to a float left out."""
-    flat = fused._signature.flatten(args, kwargs)
-    trace, slots = fused._traces.find(fused._read(args, kwargs)), dict(enumerate(flat))
-    returned = range(len(flat), len(flat) + len(trace.graph.outputs))
+    return unrounded_trace(fused._traces.find(fused._read(args, kwargs)), fused._signature.flatten(args, kwargs))
+
+
+@np.errstate(all="ignore")
+def unrounded_trace(trace, flat):
+    slots, returned = dict(enumerate(flat)), range(len(flat), len(flat) + len(trace.graph.outputs))
     for graph, targets, _ in trace.phases or [Phase(trace.graph, tuple(returned))]:
         values = {}
         for node in ancestors(peeled(y).value for y in graph.outputs):

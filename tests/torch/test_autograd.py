@@ -127,7 +127,7 @@ def gated_block(x, residual, gate, up, down, bias):
 @pytest.mark.parametrize(("saving", "arrays"), [(Saving.LAYERS, 3), (Saving.PRODUCTS, 2), (Saving.SMALL, 0)])
 def test_each_way_to_save_a_gated_block(place, monkeypatch, saving, arrays):
     monkeypatch.setattr(training.Step, "_fastest", lambda step, _: saving)
-    monkeypatch.setattr("gemmweave.transforms.saving.HIDING_DEPTH", 16)
+    monkeypatch.setattr("gemmweave.transforms.products.HIDING_DEPTH", 16)
     shapes, generator = [(70, 16), (70, 16), (40, 16), (40, 16), (16, 40), (40,)], torch.Generator().manual_seed(0)
     leaves = place.leaves(*(torch.randn(shape, generator=generator) / 2 for shape in shapes))
     y, exact = place.fuse(gated_block)(*leaves), [each.detach().double().requires_grad_() for each in leaves]
@@ -137,6 +137,17 @@ def test_each_way_to_save_a_gated_block(place, monkeypatch, saving, arrays):
     assert found[1].data_ptr() == dy.data_ptr()
     for got, wanted in zip(found, torch.autograd.grad(gated_block(*exact), exact, dy.double()), strict=True):
         assert (got - wanted).norm() <= 2**-9 * wanted.norm()
+
+
+def test_a_saved_product_is_rounded_after_its_bias(monkeypatch):
+    """The product is 257, which bf16 cannot hold, and the bias takes away 256."""
+    monkeypatch.setattr(training.Step, "_fastest", lambda step, _: Saving.PRODUCTS)
+    x, w, bias = torch.ones(2, 512), torch.zeros(8, 512), torch.full((8,), -256.0)
+    w[:, :257] = 1
+    leaves = [each.bfloat16().requires_grad_() for each in (x, w, bias, torch.ones(2, 8))]
+    y = gw.fuse(lambda x, w, bias, v: gw.square(x @ w.T + bias) @ v.T)(*leaves)
+    assert sum(each.shape == (2, 8) for each in y.grad_fn.saved_tensors) == 2  # v, and the product
+    assert torch.autograd.grad(y.sum(), leaves[2])[0].tolist() == [8] * 8
 
 
 @pytest.mark.usefixtures("plans_only")

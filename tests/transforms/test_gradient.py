@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave.api.training import Saved, Step
 from gemmweave.frontend.signature import leaves
+from gemmweave.transforms.saving import Saving
 from gemmweave.transforms.slopes import SLOPES
-from tests.support.gradients import RandomGradient, unrounded
+from tests.support.gradients import RandomGradient, unrounded, unrounded_trace
 from tests.support.harness import ARCHS, OPERATIONS, assert_same, wide
 from tests.support.programs import layers_with
 from tests.support.random_programs import seeds
@@ -47,6 +49,29 @@ def test_random_functions_have_pytorchs_first_and_second_derivatives(seed):
         for got, wanted in zip([*first, *second], leaves(list(case.autograd())), strict=True):
             assert got.shape == wanted.shape
             np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5 * np.abs(wanted).max(initial=1))
+
+
+@pytest.mark.parametrize("seed", seeds(12, 900))
+def test_each_way_to_save_gives_the_same_gradients(monkeypatch, seed):
+    """Every layer counts as large here."""
+    monkeypatch.setattr("gemmweave.transforms.products.HIDING_DEPTH", 0)
+    monkeypatch.setattr("gemmweave.transforms.lower.WIDEST_MMA", 0)
+    monkeypatch.setattr(Step, "_fastest", lambda *_: (Saving.SMALL, Saving.PRODUCTS, Saving.LAYERS)[seed % 3])
+    case = RandomGradient(seed)
+    arguments, fused = (case.floats, case.others), case.forward
+    flat, values = fused._signature.flatten(arguments, {}), fused._read(arguments, {})
+    wanted = tuple(place for place, each in enumerate(flat) if any(each is array for array in case.floats))
+    step = fused._step(fused._traces.find(values), wanted, values)
+    given = [each if has else None for each, has in zip(case.grad, step.differentiable, strict=True)]
+    if backward := step.backward(tuple(each is not None for each in given), wanted, Saved.KEEPS):
+        made = unrounded_trace(step.forward.function.trace, flat)
+        slots = [*flat, *given, *(made[place] for place in step.forward.targets)]
+        found = [*unrounded_trace(backward.function.trace, slots), *(slots[each] for each in backward.passed_on)]
+        exact = dict(zip(wanted, next(case.autograd()), strict=True))
+        for place, got in zip(backward.targets, found, strict=True):
+            assert got.shape == exact[place].shape
+            np.testing.assert_allclose(got, exact[place], rtol=1e-5, atol=1e-5 * np.abs(exact[place]).max(initial=1))
+        assert all(each.function._clocks(inputs, None) for each, inputs in step.passes(values, Saved.KEEPS))
 
 
 @pytest.mark.parametrize("seed", seeds(4, 400))

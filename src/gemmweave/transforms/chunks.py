@@ -13,11 +13,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gemmweave.ir import ops
-from gemmweave.ir.composites import Composite, softmax
-from gemmweave.ir.dtypes import BF16, FP32
+from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import (
-    LOGSUMEXP,
     SUM,
     Apply,
     Cast,
@@ -65,15 +63,6 @@ def probabilities_among(nodes: Sequence[Node]) -> list[Node]:
     found = (node for node in nodes if isinstance(node, Apply) and node.op is ops.exp and len(node.shape) > 1)
     wide = (node for node in found if isinstance(node.shape[-1], int) and node.width > FEWEST_CLASSES)
     return list(filter(is_of_logits, wide))
-
-
-def softmax_of(probabilities: Node) -> Node | None:
-    """`exp(x - logsumexp(x))` from logits that wait in memory as bf16. The sum is taken again, of those very values."""
-    match probabilities.inputs:
-        case (Apply(op=ops.subtract, operands=(logits, Reduce(value=summed, monoid=monoid))),):
-            if summed is logits and monoid is LOGSUMEXP:
-                return Composite(softmax, (Cast(logits, BF16),))
-    return None
 
 
 def loop_from(probabilities: Node, roots: Sequence[Node]) -> Loop | None:
