@@ -51,6 +51,8 @@ class CapturedCalls:
     def __init__(self, function: Callable[..., Any], copies: Sequence[Tensors]) -> None:
         function(*copies[0])
         torch.cuda.synchronize()
+        if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0] / 2:  # a graph cannot use what is cached
+            torch.cuda.empty_cache()
         self._graph, self._calls = torch.cuda.CUDAGraph(), len(copies) * math.ceil(MIN_CALLS / len(copies))
         # torch.cuda.graph would also collect garbage and empty the allocator, which takes longer than the rest.
         with torch.cuda.stream(torch.cuda.Stream()):

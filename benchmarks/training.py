@@ -48,7 +48,6 @@ def measure(step: Step, compiles: bool) -> dict[str, Any]:
     runs = {name: partial(step.run, each, len(arguments)) for name, each in contenders(step, compiles).items()}
     exact = runs["eager"](*(each.float() if each.is_floating_point() else each for each in inputs))
     peaks = {name: megabytes(partial(run, *inputs)) for name, run in runs.items()}
-    torch.cuda.empty_cache()  # a graph has memory of its own, and an eager loss takes half of the card's
     count = copies_for_cold_cache(sum(each.nbytes for each in inputs))
     copies = [inputs, *([each.clone() for each in inputs] for _ in range(count - 1))]
 

@@ -172,6 +172,6 @@ def test_wide_rows_are_reduced_in_rounds(bench, data, monkeypatch, batch, rows, 
 @pytest.mark.parametrize("leading", [(1 << 20,), (4096, 256)])
 def test_a_loss_has_bounded_scratch(leading):
     specs = gw.Spec((*leading, 2048), "bf16"), gw.Spec((128256, 2048), "bf16"), gw.Spec(leading, "int64")
-    compiled = gw.fuse(lambda h, w, labels: gw.cross_entropy(h @ w.T, labels)).compile(*specs)
-    for text in (compiled.explain(), compiled.explain(backward=True).partition("Backward: ")[0]):
+    compiled = gw.fuse(lambda h, w, labels: gw.cross_entropy(h @ w.T, labels), recompute="all").compile(*specs)
+    for text in (compiled.explain(), compiled.explain(backward=True)):
         assert max(map(int, re.findall(r"(\d+) bytes of workspace", text))) < 140e6

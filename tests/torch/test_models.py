@@ -79,7 +79,7 @@ def test_a_language_model_trains_with_its_head_fused(torch):
 
     got, eager, wanted = gradients(torch.compile(loss, backend=ours)), gradients(loss), gradients(loss, autocasts=False)
     assert (got - wanted).norm() <= 1.1 * (eager - wanted).norm()
-    assert sum(ours.runs) == 2 * 4 + 1, ours.reasons  # all but q, k and v
+    assert sum(ours.runs) == 2 * 7 + 1, ours.reasons
 
 
 TEXT = "The tide comes in twice a day, and each time it leaves a line of weed and shells along the beach."
