@@ -221,3 +221,14 @@ def test_pins_go_to_the_family_that_has_those_fields(bench, data):
     assert "tile_m" in gw.fuse(program).compile(x, w, plan={"stages": 2}).plan.choices
     with pytest.raises(gw.ArgumentError, match="the gemm kernel has no field 'slice'"):
         gw.fuse(program).compile(x, w, plan={"slice": 32, "tile_m": 64})
+
+
+def test_an_epilogue_may_read_many_matrices(bench, data):
+    matrices = [data.integers(20, 40, dtype="fp32") for _ in range(16)]
+    bench.check(lambda x, w, rest: sum(rest, x @ w.T), data.integers(20, 8), data.integers(40, 8), matrices, exact=True)
+
+
+@pytest.mark.usefixtures("plans_only")
+def test_a_pin_that_needs_small_tiles_gets_them():
+    specs = gw.Spec((65536, 1024), "bf16"), gw.Spec((4096, 1024), "bf16")
+    assert gw.fuse(lambda x, w: x @ w.T, plan={"stages": 12}).compile(*specs).plan.choices["stages"] == 12

@@ -77,6 +77,8 @@ def test_each_way_to_save_gives_the_same_gradients(monkeypatch, seed):
 @pytest.mark.parametrize("seed", seeds(4, 400))
 def test_a_random_derivative_as_kernels(bench, seed):
     case = RandomGradient(seed)
+    if all(each is None for each in case.grad):
+        pytest.skip("the function returns only integers")
     function, more = (case.second, {"second_grad": case.second_grad}) if seed % 3 == 2 else (case.first, {})
     arch = [*ARCHS, ARCHS[0]][seed % 4]
     bench.check(function, case.floats, case.others, keywords={"grad": case.grad, **more}, arch=arch)

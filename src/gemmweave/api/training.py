@@ -138,18 +138,14 @@ class Step:
         lead, usual = next((each for each in values if isinstance(each, Array)), None), self._at_usual_rows(values)
 
         def clocks(saving: Saving) -> float:
-            passes = self._passes(
-                self._forward(saving), self._backward(saving, self.differentiable, self.wanted), usual
-            )
+            backward = self._backward(saving, self.differentiable, self.wanted)
+            passes = self._passes(self._forward(saving), backward, usual)
             return float(sum(each.function._clocks(inputs, lead) for each, inputs in passes))
 
         gpu = self._forward(Saving.NOTHING).function._kernels.target(lead).gpu(self._options.arch)
         key = [fingerprint(self.trace.graph), repr((self.wanted, gpu, self._options))]
-        return (
-            larger
-            if remembered(key, lambda: clocks(larger) * WORTH_THE_MEMORY < clocks(Saving.SMALL))
-            else Saving.SMALL
-        )
+        is_worth_it = remembered(key, lambda: clocks(larger) * WORTH_THE_MEMORY < clocks(Saving.SMALL))
+        return larger if is_worth_it else Saving.SMALL
 
     def _large_products(self, saving: Saving) -> int:
         """A step's multiplications for each row, in layers that are too large to be made again on the chip."""

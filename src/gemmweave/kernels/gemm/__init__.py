@@ -10,7 +10,7 @@ from gemmweave.kernels.gemm import outer
 from gemmweave.kernels.gemm.cost import clocks, rows_per_sm
 from gemmweave.kernels.gemm.emit import emit
 from gemmweave.kernels.gemm.plan import GemmPlan
-from gemmweave.kernels.gemm.search import BUFFERS, has_several_terms, plans, refusal
+from gemmweave.kernels.gemm.search import BUFFERS, has_rivals, plans, refusal
 
 
 def describe(plan: GemmPlan, outline: Outline) -> Description:
@@ -42,7 +42,7 @@ FAMILY = Family(
     GemmPlan,
     on_tensor_cores=True,
     refusal=refusal,
-    has_rivals=has_several_terms,
+    has_rivals=has_rivals,
     plans=plans,
     clocks=clocks,
     emit=emit,

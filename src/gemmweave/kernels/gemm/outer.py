@@ -165,7 +165,7 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
     for realign, aligned in realignments(problem, pins, _operands(problem.graph)):
         gemm = _transposed(aligned, LONG, 1)
         for block in search.plans(gemm, Pins(own | _ONE_BLOCK | _pipeline(gemm) | {"realign": "none"})):
-            if not pins.keys() & {"tile_m", "tile_n"} and _loads_slowly(block):
+            if not pins and _loads_slowly(block):
                 continue
             fields = {name: getattr(block, name) for name in OuterPlan.field_names()}
             whole = replace(OuterPlan(problem=aligned, **fields), realign=realign)

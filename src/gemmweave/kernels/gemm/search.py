@@ -28,6 +28,7 @@ STREAM_K = 8  # k-blocks: about what it costs to hand a tile's sums to another b
 OUT_OF_STEP = 8  # workers that are at different places in K miss L2, and lose about one k-block in so many
 MAX_STREAMED_WAVES = 8  # with more, an uneven one costs no more than that
 MAX_SWAPPED_ROWS = 512
+MOST_MATRIX_BYTES = 24
 SMALL_TILE, MANY_WAVES, LARGE_WEIGHT = 128 * 160, 3, 256
 TILE_SIZES = range(16, 513, 16)
 BUFFERS = {
@@ -42,8 +43,9 @@ def refusal(graph: Graph) -> str | None:
     return None if terms_of(graph) else "a gemm kernel multiplies one input by weights of one width, or adds matmuls up"
 
 
-def has_several_terms(graph: Graph) -> bool:
-    return len({matmul.left for matmul in graph.matmuls}) > 1
+def has_rivals(graph: Graph) -> bool:
+    """A chain can add matmuls up too. And it reads matrices as it needs them, where a GEMM holds some of each ahead."""
+    return len({matmul.left for matmul in graph.matmuls}) > 1 or matrix_bytes_of(graph) > MOST_MATRIX_BYTES
 
 
 def plans(problem: Problem, pins: Pins) -> list[GemmPlan]:
@@ -71,6 +73,7 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
     gpu, size = problem.gpu, problem.graph.matmuls[0].weight.dtype.size
     by_producer = gpu.has_setmaxnreg and all(copy.kind.by_map for copy in choose_copies(problem).values())
     deep, shallow = 128 // size, 64 // size
+    prunes = not problem.options.plan and _has_room_for_large_tiles(problem)
     raster_rows = FLAT_RASTER_ROWS if by_producer and _suits_flat_raster(problem) else RASTER_ROWS
     for run_time_k, schedule, swap, tile_k in product(
         pins.flag("run_time_k", usual=(False,)),
@@ -88,7 +91,7 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
             block |= {"warpgroups": warpgroups, "blocks_per_sm": blocks_per_sm}
             for tile_m, tile_n in _tiles(problem, pins, swap, 1 if schedule == "pingpong" else warpgroups):
                 at_once = 2 if schedule == "pingpong" else blocks_per_sm
-                if not pins.keys() & {"tile_m", "tile_n"} and _is_too_small(problem, tile_m, tile_n, at_once):
+                if prunes and _is_too_small(problem, tile_m, tile_n, at_once):
                     continue
                 down, across = ceil_div(problem.rows, tile_m), max(1, ceil_div(problem.graph.matmuls[0].width, tile_n))
                 for (cluster_m, cluster_n), (split_k, stream_k) in product(
@@ -101,16 +104,23 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
                     yield block | tile | {"split_k": split_k, "stream_k": stream_k, "band": band}
 
 
+def _has_room_for_large_tiles(problem: Problem) -> bool:
+    """Promotion, or an epilogue with many arrays, takes the registers that those need."""
+    graph, first = problem.graph, problem.graph.matmuls[0]
+    is_light = matrix_bytes_of(graph) <= 4 and len(graph.outputs) <= 3 and len(graph.loads) <= 8
+    is_large = min(first.width, first.weight.width) >= LARGE_WEIGHT
+    return is_large and is_light and problem.gpu.has_wgmma and not problem.promotes(first)
+
+
 def _is_too_small(problem: Problem, tile_m: int, tile_n: int, at_once: int) -> bool:
     """A small tile loads more for each product, so it pays only where large ones would not fill the chip.
 
     Most tiles are small, and leaving them out is what makes a large GEMM quick to plan.
     """
-    (first, *_), gpu = problem.graph.matmuls, problem.gpu
+    (first, *_), sms = problem.graph.matmuls, problem.gpu.sms
     weights = sum(each.left is first.left for each in problem.graph.matmuls)
-    is_large = min(first.width, first.weight.width) >= LARGE_WEIGHT and gpu.has_wgmma and not problem.promotes(first)
-    waves = (problem.fewest_rows or problem.rows) * problem.batches * first.width / (tile_m * tile_n * gpu.sms)
-    return is_large and at_once * tile_m * tile_n * weights < SMALL_TILE and waves >= MANY_WAVES * at_once
+    waves = (problem.fewest_rows or problem.rows) * problem.batches * first.width / (tile_m * tile_n * sms)
+    return at_once * tile_m * tile_n * weights < SMALL_TILE and waves >= MANY_WAVES * at_once
 
 
 def _sharings(problem: Problem, pins: Pins, waves: float, tile_k: int) -> list[tuple[int, int]]:
