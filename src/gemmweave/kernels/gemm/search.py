@@ -185,7 +185,7 @@ def _with_buffers(lean: GemmPlan, stages: list[int], stagings: list[int]) -> Gem
         left = room - (staging - lean.staging) * 4 * lean.warpgroups * len(lean.stores)
         return min(lean.stages + left // lean.stage_bytes, stages[0], max(useful, lean.stages))
 
-    wanted = min(4, max(stages_beside(lean.staging), lean.stages))
+    wanted = max(min(4, stages_beside(lean.staging)), lean.stages)
     staging = next((each for each in stagings if stages_beside(each) >= wanted), lean.staging)
     if lean.swap and lean.tile_m <= 32:
         staging = lean.staging  # for so few rows, staging would only add latency
