@@ -14,6 +14,7 @@ from gemmweave.errors import (
 from gemmweave.frontend.functions import gelu, layer_norm, packbits, rms_norm, unpackbits
 from gemmweave.frontend.rearrange import concat
 from gemmweave.frontend.reductions import absmax, cross_entropy, log_softmax, logsumexp, softmax, topk
+from gemmweave.frontend.routing import groups, route
 from gemmweave.ir.ops import absolute as abs
 from gemmweave.ir.ops import (
     clamp,
@@ -67,6 +68,7 @@ __all__ = [
     "exp",
     "fuse",
     "gelu",
+    "groups",
     "hardswish",
     "layer_norm",
     "leaky_relu",
@@ -81,6 +83,7 @@ __all__ = [
     "packbits",
     "relu",
     "rms_norm",
+    "route",
     "rsqrt",
     "sigmoid",
     "silu",

@@ -152,7 +152,7 @@ class Step:
         backward, _ = self._whole.backward(saving, self.differentiable, self.wanted)
         nodes = (*self.trace.graph.nodes, *backward.nodes)
         sides = [node.right.shape[-2:] for node in nodes if isinstance(node, Contract)]
-        sides += [node.shape for node in nodes if isinstance(node, OuterSum)]
+        sides += [node.shape[-2:] for node in nodes if isinstance(node, OuterSum)]
         return sum(k * n for k, n in sides if isinstance(k, int) and isinstance(n, int) and min(k, n) > WIDEST_MMA)
 
     def _at_usual_rows(self, values: Sequence[Value]) -> list[Value]:

@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Literal
 
 from gemmweave.emulator.compiler import ENTRY, build_kernel, build_machine, open_library
-from gemmweave.ir.graph import Output
+from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import Scalar
 from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.runtime.arrays import Array, span
@@ -59,7 +59,8 @@ class Emulator(Device):
             self._machine.gw_emulator_reset(self.completion == "late")
             for index, port in enumerate(geometry.graph.ports):
                 if not isinstance(port, Scalar):
-                    (data, *strides), shape = call.ports[index], (call.batches, *geometry.extent(port))
+                    data, *strides = call.ports[index]
+                    shape = group_count(port) or call.batches, *geometry.extent(port)
                     writable = isinstance(port, Output) or port.argument.index in geometry.graph.spent
                     self._allow(*span(data, shape, tuple(strides), port.dtype.size), writable=writable)
             if call.workspace_bytes:

@@ -10,13 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from gemmweave.errors import ProgramError
-from gemmweave.frontend.types import COMPARISONS, rearranges
+from gemmweave.frontend.types import COMPARISONS, rearranged
 from gemmweave.ir import ops
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import BOOL, INTEGERS
 from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import ARGMAX, MAX, Apply, Cast, Constant, Iota, Load, Node, Reduce, Scalar, ancestors
+from gemmweave.ir.routing import Routed
 
 EXACT_INTEGERS = 1 << 24
 SMALL_INTEGERS = 1 << 22  # a trace that counts on an int argument being exact serves those up to here
@@ -41,7 +42,8 @@ def check_integers(graph: Graph, ints: Mapping[int, Any]) -> set[int]:
     known: dict[Node, _Integer | None] = {}
     met: set[int] = set()
     for node in graph.nodes:
-        inputs = node.inputs[1:] if isinstance(node, Apply) and node.op is ops.where else node.inputs
+        is_where = isinstance(node, Apply) and node.op is ops.where
+        inputs = node.inputs[1:] if is_where else rearranged(node) or node.inputs
         known[node] = _integer(node, [known[each] for each in inputs], ints)
         if isinstance(node, Apply) and any((each := known[child]) and each.is_array for child in inputs):
             behind = ancestors(inputs, stop=lambda each: bool(each.shape))
@@ -61,6 +63,8 @@ def _integer(node: Node, inputs: Sequence[_Integer | None], ints: Mapping[int, A
             return _Integer(node.count)
         case Scalar() if node.index in ints:
             return _Integer(SMALL_INTEGERS) if abs(ints[node.index]) <= SMALL_INTEGERS else _Integer(math.inf, False)
+        case Routed():  # a kernel of its own stores it exactly, and it counts rows, of which there are hardly 2^24
+            return _Integer(EXACT_INTEGERS, is_array=True)
         case Load() if node.dtype in INTEGERS:
             return _Integer(math.inf, is_exact=False, is_array=True)
         case Load() | Cast() if node.dtype is BOOL:
@@ -75,7 +79,7 @@ def _integer(node: Node, inputs: Sequence[_Integer | None], ints: Mapping[int, A
             return _Integer(1) if node.op in COMPARISONS else None
         case Apply():
             return _applied(node, given)
-    selects = rearranges(node) or (isinstance(node, Reduce) and node.monoid is MAX)
+    selects = rearranged(node) or (isinstance(node, Reduce) and node.monoid is MAX)
     return _one_of(given) if selects and len(given) == len(inputs) else None
 
 

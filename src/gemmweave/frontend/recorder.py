@@ -113,7 +113,7 @@ class Recorder:
     def read_size(self, size: Size) -> int:
         """The size's value in this call. The trace then holds only for calls in which it is the same."""
         if isinstance(size, Dim):
-            self.read_axes |= size.axes
+            self.read_axes |= size.sources
         return concrete((size,), self.shapes)[0]
 
     def type_for_user(self, dtype: DType) -> Any:

@@ -51,6 +51,13 @@ def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
 OPERATIONS = "gemmweave's docs/python.md lists what a fused function may use"
 
 
+class Selector:
+    """An index that is no constant, as the groups of frontend/routing.py are."""
+
+    def select(self, table: "Tensor") -> "Tensor":
+        raise NotImplementedError
+
+
 @dataclass(eq=False, repr=False)
 class Tensor(ops.Symbolic):
     """A traced array. As in PyTorch, its views share its memory, and see what `+=` does to it."""
@@ -163,7 +170,10 @@ class Tensor(ops.Symbolic):
     mT = T
 
     def __getitem__(self, key: object) -> "Tensor":
-        if any(type(each) is Tensor for each in (key if isinstance(key, tuple) else [key])):
+        items = key if isinstance(key, tuple) else (key,)
+        if items and issubclass(type(items[0]), Selector):
+            return cast(Selector, items[0]).select(self[(slice(None), *items[1:])])
+        if any(type(each) is Tensor for each in items):
             raise ProgramError(f"`{self}` is indexed by an array; index it before the call, or select with gw.where")
         return self.seen_as(View.of(key, self.recorder.shape_now(self.node), name=str(self)))
 

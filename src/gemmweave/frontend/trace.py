@@ -1,7 +1,7 @@
 """Runs a Python function on traced values, and freezes what it did into a graph. It knows nothing of kernels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any, Self
@@ -12,6 +12,7 @@ from gemmweave.frontend.answers import is_torch_type
 from gemmweave.frontend.guards import Guard
 from gemmweave.frontend.integers import SMALL_INTEGERS, check_integers
 from gemmweave.frontend.recorder import Caller, Recorder
+from gemmweave.frontend.routing import with_groups_checked
 from gemmweave.frontend.signature import Branch, Signature, flattened, leaves, mapped, unflattened
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.frontend.types import has_own_type, returned_type
@@ -117,8 +118,11 @@ def trace(
     if recorder.gave_type_names and recorder.watcher.has_seen(is_torch_type):  # in a function that it called later
         return trace(signature, arguments, caller, torch_types=True)
 
-    inspected = tuple(values[index].made.argument for index in sorted({index for index, _ in recorder.read_axes}))
     outputs, nesting = _outputs(signature.name, recorder, returned)
+    if not recorder.takes_gradient:  # whose forward values are checked already
+        checked = with_groups_checked([each.value for each in outputs], recorder)
+        outputs = tuple(replace(each, value=value) for each, value in zip(outputs, checked, strict=True))
+    inspected = tuple(values[index].made.argument for index in sorted({index for index, _ in recorder.read_axes}))
     graph = Graph(signature.name, outputs, returns_tuple=not isinstance(returned, Tensor), inspected=inspected)
     numbers = {index: each.original for index, each in enumerate(arguments) if isinstance(each, Given)}
     ints = {index: int(each) for index, each in numbers.items() if isinstance(each, Integral)}

@@ -6,19 +6,23 @@ from gemmweave.ir import ops
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import BF16, BOOL, FP32, INTEGERS, DType
 from gemmweave.ir.nodes import Apply, Cast, Constant, Contract, Load, Node, Reduce, Transpose, ancestors
+from gemmweave.ir.routing import Dispatch, Grouped
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 
 COMPARISONS = (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
 _KEEP_INTEGERS = (ops.add, ops.subtract, ops.multiply, ops.negative, ops.where, ops.maximum, ops.minimum, ops.clamp)
 
 
-def rearranges(node: Node) -> bool:
-    return isinstance(node, Transpose | Viewed | Merge | Concat)
+def rearranged(node: Node) -> Sequence[Node]:
+    """The inputs whose elements the node only moves, if that is all that it does."""
+    if isinstance(node, Dispatch | Grouped):
+        return [node.table]
+    return node.inputs if isinstance(node, Transpose | Viewed | Merge | Concat) else ()
 
 
 def _origins(value: Node) -> list[Node]:
     """The values whose elements this one has, in whatever arrangement."""
-    return [node for node in ancestors([value], stop=lambda node: not rearranges(node)) if not rearranges(node)]
+    return [node for node in ancestors([value], inputs_of=rearranged) if not rearranged(node)]
 
 
 def has_own_type(value: Node) -> bool:
@@ -47,7 +51,7 @@ def returned_type(value: Node, first_matmul: Contract | None) -> DType:
     def reduces(node: Node) -> bool:
         return isinstance(node, Reduce) or (isinstance(node, Composite) and node.op.reduces)
 
-    if integer := _integer_type(value):
+    if integer := integer_type(value):
         return integer
     behind = ancestors([value], stop=reduces)
     is_exact = any(reduces(node) or node.dtype in INTEGERS for node in behind)
@@ -63,13 +67,13 @@ def _terms(value: Node) -> list[Node]:
     def operands(node: Node) -> Sequence[Node]:
         if isinstance(node, Apply) and node.op in _KEEP_INTEGERS:
             return node.inputs[1:] if node.op is ops.where else node.inputs
-        is_among_integers = isinstance(node, Cast) and node.dtype in INTEGERS and _integer_type(node.value)
-        return node.inputs if rearranges(node) or is_among_integers else ()
+        is_among_integers = isinstance(node, Cast) and node.dtype in INTEGERS and integer_type(node.value)
+        return node.inputs if is_among_integers else rearranged(node)
 
     return [node for node in ancestors([value], inputs_of=operands) if not operands(node)]
 
 
-def _integer_type(value: Node) -> DType | None:
+def integer_type(value: Node) -> DType | None:
     """The value's type in PyTorch, if that is an integer's."""
     terms = [node for node in _terms(value) if not is_condition(node)]
     types = {node.dtype for node in terms if not (isinstance(node, Constant) and node.value.is_integer())}
@@ -79,11 +83,11 @@ def _integer_type(value: Node) -> DType | None:
 def is_condition(value: Node) -> bool:
     """Whether PyTorch would take the value for bools. Here `&` is a product of those, and `|` their maximum."""
 
-    def passes_on(node: Node) -> bool:
-        return rearranges(node) or (isinstance(node, Apply) and node.op in (ops.multiply, ops.maximum))
+    def passed_on(node: Node) -> Sequence[Node]:
+        return node.inputs if isinstance(node, Apply) and node.op in (ops.multiply, ops.maximum) else rearranged(node)
 
     def is_bool(node: Node) -> bool:
         is_comparison = isinstance(node, Apply) and node.op in COMPARISONS
         return is_comparison or node.dtype is BOOL or (isinstance(node, Constant) and node.value in (0, 1))
 
-    return all(is_bool(node) or passes_on(node) for node in ancestors([value], stop=lambda node: not passes_on(node)))
+    return all(is_bool(node) or passed_on(node) for node in ancestors([value], inputs_of=passed_on))

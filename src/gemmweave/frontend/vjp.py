@@ -7,6 +7,7 @@ from typing import Any
 
 from gemmweave.errors import ArgumentError, ProgramError, suggest
 from gemmweave.frontend.recorder import Recorder
+from gemmweave.frontend.routing import with_groups_checked
 from gemmweave.frontend.signature import leaves, mapped
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.ir.nodes import Cast, Load, Node
@@ -84,11 +85,12 @@ def _is_array(value: Any) -> bool:
 def _gradients(recorder: Recorder, pairs: Sequence[tuple[Tensor, Tensor]], originals: Sequence[Node]) -> list[Node]:
     """The gradient of each of these whole arguments, in its type."""
     values, given = [result.node for result, _ in pairs], [gradient.node for _, gradient in pairs]
+    values = values if recorder.takes_gradient else with_groups_checked(values, recorder)
     recorder.takes_gradient = True
     recorder.read_axes |= fixed_axes([*values, *originals], recorder.shapes, known=recorder.read_axes)
     for value, gradient in zip(values, given, strict=True):
         for size, own in zip(value.shape, gradient.shape, strict=True):
-            if not isinstance(size, Dim) or size.axes <= recorder.read_axes:
+            if not isinstance(size, Dim) or size.sources <= recorder.read_axes:
                 recorder.read_size(own)
 
     fixed = rewrite_nodes([*values, *given, *originals], specializing(recorder.read_axes, recorder.shapes))

@@ -18,6 +18,28 @@ GW_DEVICE float sum_over_lanes(float value) {
   return value;
 }
 
+// A warp's running sum of Count numbers, which count(index) gives. Calls use(index, the sum before it, its number).
+// A lane reads each of its own numbers twice, and the second time just before it uses it.
+template <int Count, class Number, class Use>
+GW_DEVICE void scan(Number count, Use use) {
+  constexpr int share = (Count + 31) / 32;
+  const int first = lane() * share, end = first + share < Count ? first + share : Count;
+  int own = 0;
+  for (int index = first; index < end; ++index) own += count(index);
+  int sum = own;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = ptx::shuffle(sum, lane() - distance);
+    sum += lane() >= distance ? earlier : 0;
+  }
+  sum -= own;
+  for (int index = first; index < end; ++index) {
+    const int number = count(index);
+    use(index, sum, number);
+    sum += number;
+  }
+}
+
 // Every thread of a cluster of this many blocks meets.
 template <int Blocks>
 GW_DEVICE void sync_cluster() {

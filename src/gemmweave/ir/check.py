@@ -5,6 +5,7 @@ from typing import NoReturn
 from gemmweave.errors import ProgramError
 from gemmweave.ir.formula import formula
 from gemmweave.ir.nodes import Apply, Contract, Load, Node
+from gemmweave.ir.routing import Grouped
 from gemmweave.ir.shapes import Shapes, can_broadcast, concrete
 from gemmweave.ir.shaping import Concat
 
@@ -23,6 +24,10 @@ def check_shapes(node: Node, shapes: Shapes) -> None:
                 raise ProgramError(f"concat: {listed} differ in more than the axis that is joined")
         case Contract():
             check_factors(*node.factors, shapes)
+        case Grouped():
+            (entries, *_), (groups,) = (concrete(each.shape, shapes) for each in node.inputs)
+            if entries != groups:
+                raise ProgramError(f"`{formula(node.table)}` has {entries} entries, and there are {groups} groups")
         case Load(bits=int(count)):
             whole = Load(node.argument, node.view)
             if not 0 <= count <= (most := 8 * concrete(whole.shape, shapes)[-1]):

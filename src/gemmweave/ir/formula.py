@@ -20,6 +20,7 @@ from gemmweave.ir.nodes import (
     Transpose,
     ancestors,
 )
+from gemmweave.ir.routing import Combine, Dispatch, Gathered, Grouped, GroupLoad, GroupOuterSum, Routed
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 
 LONGEST = 200  # a value used twice is printed twice, so without a cap the text could double at each step
@@ -60,6 +61,10 @@ def _text(node: Node, inputs: list[str]) -> str:
             return f"[{', '.join(f'{each:g}' for each in node.values[:3])}{', ...' if node.width > 3 else ''}]"
         case Scalar():
             return node.name
+        case Gathered():
+            return f"{node.label}[{node.lookups[0].label}]"
+        case GroupLoad():
+            return f"{node.label}[group]"
         case Load():
             return node.label
         case Cast():
@@ -76,6 +81,14 @@ def _text(node: Node, inputs: list[str]) -> str:
             )
         case Concat():
             return f"concat([{', '.join(map(bare, inputs))}])"
+        case Routed():
+            return f"route({bare(inputs[0])}).{node.part.value}"
+        case Dispatch() | Combine():
+            return f"{type(node).__name__.lower()}({bare(inputs[0])})"
+        case Grouped():
+            return f"{atoms[0]}[group]"
+        case GroupOuterSum():
+            return f"{atoms[0]}[group].T @ {atoms[1]}[group]"
         case Contract(over=Over.COLS):
             return f"{inputs[0]} @ {atoms[1]}.T".removesuffix(".T.T")
         case Contract() | OuterSum():

@@ -13,6 +13,7 @@ from typing import Any
 from gemmweave.ir.dtypes import UINT8, DType
 from gemmweave.ir.nodes import Argument, Contract, Load, Monoid, Node, OuterSum, Over, Reduce, Scalar, Weight, ancestors
 from gemmweave.ir.ops import Op
+from gemmweave.ir.routing import Gathered, GroupLoad, GroupOuterSum, Routed
 from gemmweave.ir.shapes import ArgumentAxis, Dim, Shapes, SymbolicShape, broadcast
 from gemmweave.ir.shaping import Counts
 
@@ -55,15 +56,20 @@ class Output:
         return isinstance(self.value, OuterSum)
 
     @property
+    def sides(self) -> tuple[Node, ...]:
+        """An outer sum's two operands. Any other output has none."""
+        return (self.value.left, self.value.right) if isinstance(self.value, OuterSum) else ()
+
+    @property
     def leading(self) -> SymbolicShape:
         """The (..., M) of what the output is made from."""
-        sources = self.value.inputs if self.is_outer_sum else [self.anchor]
+        sources = self.value.inputs if isinstance(self.value, Routed) else self.sides or [self.anchor]
         return broadcast(*(each.shape[:-1] for each in sources))
 
     @property
     def height(self) -> int:
         """The rows of an outer sum, which are not the program's."""
-        return self.value.inputs[0].width
+        return self.sides[0].width
 
     @property
     def is_plain(self) -> bool:
@@ -89,6 +95,13 @@ class Output:
 Port = Load | Scalar | Output  # whatever a call binds to memory or to a number
 
 
+def group_count(port: Port) -> int:
+    """How many matrices the port has if it has one for each group, and else 0."""
+    if isinstance(port, Output) and isinstance(port.value, GroupOuterSum):
+        return port.value.ends.width
+    return port.lookups[0].width if isinstance(port, GroupLoad) else 0
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     name: str
@@ -105,7 +118,20 @@ class Graph:
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
-        return tuple(node for node in self.nodes if isinstance(node, Load))
+        own = [node for node in self.nodes if isinstance(node, Load)]
+        return tuple(dict.fromkeys((*own, *(each for load in own for each in load.lookups))))
+
+    @cached_property
+    def ends(self) -> tuple[Load, ...]:
+        """In a lowered graph, the ends of the groups that its rows lie in."""
+        found = [load.lookups[0] for load in self.loads if isinstance(load, GroupLoad)]
+        summed = (y.value.ends for y in self.outputs if isinstance(y.value, GroupOuterSum))
+        return tuple(dict.fromkeys(each for each in (*found, *summed) if isinstance(each, Load)))
+
+    @cached_property
+    def is_routed(self) -> bool:
+        """Whether a lowered graph sorts, gathers or groups rows. A row's place among all rows then matters."""
+        return bool(self.ends) or any(isinstance(node, Gathered | Routed) for node in self.nodes)
 
     @cached_property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -127,7 +153,7 @@ class Graph:
     @cached_property
     def factors(self) -> tuple[Node, ...]:
         """The values with rows that tensor cores read: left operands, and both operands of each outer sum."""
-        summed = (each for output in self.outer_sums for each in output.value.inputs)
+        summed = (each for output in self.outer_sums for each in output.sides)
         return tuple(dict.fromkeys((*(matmul.left for matmul in self.matmuls), *summed)))
 
     @cached_property
@@ -137,12 +163,14 @@ class Graph:
     @cached_property
     def arguments(self) -> tuple[Argument, ...]:
         """The arrays that the graph depends on."""
-        return tuple(dict.fromkeys((*(load.argument for load in self.loads), *self.inspected)))
+        inverses = (load.inverse for load in self.loads if isinstance(load, Gathered))
+        return tuple(dict.fromkeys((*(load.argument for load in self.loads), *inverses, *self.inspected)))
 
     @cached_property
     def row_axes(self) -> Mapping[Argument, int]:
         """The axis that is M, in each argument that has one. Empty if the program fixes M."""
-        axes = {load.argument: load.view.axes[-2].source or 0 for load in self.loads if load.by_row}
+        with_rows = (load for load in self.loads if load.by_row and not load.lookups)
+        axes = {load.argument: load.view.axes[-2].source or 0 for load in with_rows}
         return axes if all(isinstance(argument.shape[axis], Dim) for argument, axis in axes.items()) else {}
 
     @cached_property
@@ -166,7 +194,7 @@ def fingerprint(graph: Graph) -> str:
 
     It is equal, in any process, for graphs that compute the same from the same arguments, whatever their names.
     """
-    places = {node: place for place, node in enumerate(graph.nodes)}
+    places = {node: place for place, node in enumerate(dict.fromkeys((*graph.nodes, *graph.loads)))}
 
     def content(member: Any) -> Any:
         if isinstance(member, Node):
@@ -179,6 +207,6 @@ def fingerprint(graph: Graph) -> str:
             return [content(value) for name, value in member.items() if name != "name"]
         return tuple(map(content, member)) if type(member) is tuple else member
 
-    nodes = [(type(node).__name__, content(node.members)) for node in graph.nodes]
+    nodes = [(type(node).__name__, content(node.members)) for node in places]
     outputs = [content(vars(output)) for output in graph.outputs]
     return hashlib.sha256(repr((nodes, outputs, content(graph.inspected), graph.returns_tuple)).encode()).hexdigest()

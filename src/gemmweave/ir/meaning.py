@@ -1,6 +1,7 @@
 """What a graph means, in NumPy. Host arrays run through this, and every kernel is judged by it."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from gemmweave.ir.nodes import (
     Transpose,
     ancestors,
 )
+from gemmweave.ir.routing import Gathered, GroupOperand, GroupOuterSum, GroupWeight, Part, Routed
 from gemmweave.ir.shaping import Concat, merged_shape
 
 Real = type[np.float32] | type[np.float64]
@@ -35,17 +37,24 @@ def evaluate(graph: Graph, arguments: Sequence[Any]) -> list[Numbers]:
     """The outputs in their own types, from fp32 arithmetic."""
     values: dict[Node, Numbers] = {}
     last_reader = {child: node for node in graph.nodes for child in node.inputs}
-    returned = {output.value for output in graph.outputs}
+    returned, rows = {output.value for output in graph.outputs}, row_count(graph, arguments)
     for node in graph.nodes:
-        values[node] = compute(node, [values[child] for child in node.inputs], arguments, np.float32)
+        values[node] = compute(node, [values[child] for child in node.inputs], arguments, np.float32, rows)
         for child in set(node.inputs) - returned:
             if last_reader[child] is node:
                 del values[child]
     return [output.dtype.round(as_stored(output, values[output.value])) for output in graph.outputs]
 
 
-def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], real: Real) -> Numbers:
-    """One node's value, from the values of its inputs."""
+def row_count(graph: Graph, arguments: Sequence[Any]) -> int:
+    """The M of a graph whose rows lie in groups."""
+    with_rows = (load.lookups[0] if isinstance(load, Gathered) else load for load in graph.loads if load.by_row)
+    counts = {load.view.shape(arguments[load.argument.index].shape)[-2] for load in with_rows}
+    return int(max(counts - {1}, default=1))
+
+
+def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], real: Real, rows: int = 1) -> Numbers:
+    """One node's value, from the values of its inputs. Only a group's entries need to know the number of rows."""
     value: Any
     match node:
         case Constant():
@@ -54,6 +63,12 @@ def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], rea
             value = node.values
         case Scalar():
             value = np.float32(arguments[node.index])
+        case Gathered():
+            value = _picked(view_of(node, arguments[node.argument.index]), _looked_up(node, arguments)[:, 0])
+        case GroupOperand():
+            value = _by_group(node, arguments, rows)
+        case Routed():
+            return _sorted(inputs[0], node.experts)[node.part]
         case Load():
             value = view_of(node, arguments[node.argument.index])
             if node.bits is not None:
@@ -67,10 +82,10 @@ def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], rea
         case Concat():
             leading = np.broadcast_shapes(*(each.shape[:-1] for each in inputs))
             value = np.concatenate([np.broadcast_to(each, (*leading, each.shape[-1])) for each in inputs], -1)
-        case Contract():
-            value = inputs[0] @ inputs[1].mT if node.over is Over.COLS else inputs[0].mT @ inputs[1]
-        case OuterSum():
-            value = outer_sum(*inputs)
+        case Contract(right=GroupWeight()):
+            value = product(node, np.broadcast_to(inputs[0], (rows, inputs[0].shape[1])), inputs[1], arguments)
+        case Contract() | OuterSum():
+            value = product(node, inputs[0], inputs[1], arguments)
         case Reduce():
             axis = node.over.axes(inputs[0].ndim) if node.over is Over.LEADING else node.over.value
             value = node.monoid.numpy(inputs[0], axis=axis, keepdims=node.keeps_axis)
@@ -79,10 +94,56 @@ def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], rea
     return np.asarray(value).astype(real, copy=False)
 
 
-def outer_sum(left: Numbers, right: Numbers) -> Numbers:
+def product(node: Contract | OuterSum, left: Numbers, right: Numbers, arguments: Sequence[Any]) -> Any:
+    """The node's product of these two operands, which need not be its own."""
+    if isinstance(node, GroupOuterSum):
+        assert isinstance(node.ends, Load)
+        groups = _rows_of_groups(view_of(node.ends, arguments[node.ends.argument.index]))
+        rows = np.broadcast_shapes(left.shape[:1], right.shape[:1])
+        left, right = (np.broadcast_to(each, (*rows, each.shape[1])) for each in (left, right))
+        return np.stack([left[own].T @ right[own] for own in groups])
+    if isinstance(node, OuterSum):
+        return _outer_sum(left, right)
+    if isinstance(node.right, GroupWeight):
+        result = np.zeros((len(left), right.shape[1]), left.dtype)
+        for own, weight in zip(_rows_of_groups(_looked_up(node.right, arguments)), right, strict=True):
+            result[own] = left[own] @ weight.T
+        return result
+    return left @ right.mT if node.over is Over.COLS else left.mT @ right
+
+
+def _outer_sum(left: Numbers, right: Numbers) -> Numbers:
     leading = np.broadcast_shapes(left.shape[:-1], right.shape[:-1])
     a, b = (np.broadcast_to(each, (*leading, each.shape[-1])) for each in (left, right))
     return np.tensordot(a, b, axes=(range(len(leading)), range(len(leading))))
+
+
+def _looked_up(load: Load, arguments: Sequence[Any]) -> Numbers:
+    return view_of(load.lookups[0], arguments[load.lookups[0].argument.index])
+
+
+def _picked(table: Numbers, indices: Numbers) -> Numbers:
+    """These rows of the table, and zeros for an index of -1."""
+    return np.concatenate([table, np.zeros((1, table.shape[1]), table.dtype)])[indices]
+
+
+def _rows_of_groups(ends: Numbers) -> list[slice]:
+    return [slice(*pair) for pair in pairwise([0, *np.maximum(ends, 0)])]
+
+
+def _by_group(load: GroupOperand, arguments: Sequence[Any], rows: int) -> Numbers:
+    groups = np.full(rows, -1)
+    for group, own in enumerate(_rows_of_groups(_looked_up(load, arguments))):
+        groups[own] = group
+    return _picked(view_of(load, arguments[load.argument.index])[:, 0], groups)
+
+
+def _sorted(ids: Numbers, experts: int) -> dict[Part, Numbers]:
+    groups = np.where((ids >= 0) & (ids < experts), ids, experts).astype(np.int64).ravel()
+    order, counts = np.argsort(groups, kind="stable"), np.bincount(groups, minlength=experts + 1)[:experts]
+    tokens, slots = (np.where(groups[order] < experts, each, -1)[:, None] for each in divmod(order, ids.shape[1]))
+    places = np.where(groups < experts, np.argsort(order), -1).reshape(ids.shape)
+    return dict(zip(Part, (tokens, slots, places, counts.cumsum(), counts), strict=True))
 
 
 def _expanded(composite: Composite, inputs: Sequence[Numbers]) -> Numbers:

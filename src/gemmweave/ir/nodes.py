@@ -126,6 +126,10 @@ class Node(metaclass=_Interning):
             changes["operands"] = tuple(rest)
         return replace(self, **changes)
 
+    def own_transpose(self) -> "Node | None":
+        """The value with its rows and columns swapped, if that needs no Transpose."""
+        return None
+
     @property
     def width(self) -> int:
         """The number of columns, which is a constant once a graph is lowered."""
@@ -182,10 +186,14 @@ class Load(Node):
     argument: Argument
     view: View
     bits: int | None = None  # for a mask: the columns are each row's first bits, lowest first, as 0 or 1
+    lookups: tuple["Load", ...] = field(default=(), init=False)  # what says where its rows lie. See routing.py
 
     def _typed(self) -> tuple[DType, SymbolicShape]:
         shape = self.view.shape(self.argument.shape)
         return self.argument.dtype, shape if self.bits is None else (*shape[:-1], self.bits)
+
+    def own_transpose(self) -> Node | None:
+        return Load(self.argument, self.view.transposed()) if self.bits is None else None
 
     @property
     def label(self) -> str:
@@ -251,6 +259,9 @@ class Transpose(Node):
     def _typed(self) -> tuple[DType, SymbolicShape]:
         return self.value.dtype, swap_last(self.value.shape)
 
+    def own_transpose(self) -> Node:
+        return self.value
+
 
 class Reduce(Node):
     value: Node
@@ -304,15 +315,12 @@ class OuterSum(Node):
     def _typed(self) -> tuple[DType, SymbolicShape]:
         return FP32, (self.left.shape[-1], self.right.shape[-1])
 
+    def own_transpose(self) -> Node:
+        return replace(self, left=self.right, right=self.left)
+
 
 def transposed(node: Node) -> Node:
-    if len(node.shape) < 2:
-        return node
-    if isinstance(node, OuterSum):
-        return OuterSum(node.right, node.left)
-    if isinstance(node, Load) and node.bits is None:
-        return Load(node.argument, node.view.transposed())
-    return node.value if isinstance(node, Transpose) else Transpose(node)
+    return node if len(node.shape) < 2 else node.own_transpose() or Transpose(node)
 
 
 def matmul(left: Node, right: Node) -> Contract:

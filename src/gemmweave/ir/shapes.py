@@ -18,14 +18,29 @@ class Dim:
     """A run-time size: what these axes of the arguments broadcast to. `x @ w.T + c` has the rows of x and c."""
 
     axes: frozenset[ArgumentAxis]
+    multiples: frozenset[tuple[ArgumentAxis, int]] = frozenset()  # further axes, each times a number
 
     @classmethod
     def of(cls, index: int, axis: int) -> Self:
         return cls(frozenset([(index, axis)]))
 
+    @property
+    def sources(self) -> frozenset[ArgumentAxis]:
+        """All axes that the size depends on."""
+        return self.axes | {axis for axis, _ in self.multiples}
+
 
 Size = int | Dim
 SymbolicShape = tuple[Size, ...]
+
+ANY_ROWS = Dim(frozenset())  # of a value that differs from row to row, and has as many as whatever it meets
+
+
+def times(size: Size, factor: int) -> Size:
+    if isinstance(size, int):
+        return size * factor
+    multiples = {(axis, 1) for axis in size.axes} | size.multiples
+    return Dim(frozenset(), frozenset((axis, own * factor) for axis, own in multiples))
 
 
 def broadcast(*shapes: SymbolicShape) -> SymbolicShape:
@@ -45,13 +60,17 @@ def can_broadcast(*shapes: Shape) -> bool:
 def _common(sizes: list[Size]) -> Size:
     dims = [size for size in sizes if isinstance(size, Dim)]
     if dims and len(dims) == len(sizes):
-        return Dim(frozenset().union(*(dim.axes for dim in dims)))
+        axes, multiples = zip(*((dim.axes, dim.multiples) for dim in dims), strict=True)
+        return Dim(frozenset().union(*axes), frozenset().union(*multiples))
     return next((size for size in sizes if isinstance(size, int)), 1)
 
 
 def concrete(shape: SymbolicShape, shapes: Shapes, join: Callable[..., Shape] = np.broadcast_shapes) -> Shape:
     """The shape in one call. With a framework's own broadcasting as `join`, the sizes may be its symbols."""
-    return tuple(
-        join(*((shapes[index][axis],) for index, axis in size.axes))[0] if isinstance(size, Dim) else size
-        for size in shape
-    )
+
+    def size_of(dim: Dim) -> int:
+        sizes = [(shapes[index][axis],) for index, axis in dim.axes]
+        sizes += [(shapes[index][axis] * factor,) for (index, axis), factor in dim.multiples]
+        return join(*sizes)[0] if sizes else 1
+
+    return tuple(size_of(size) if isinstance(size, Dim) else size for size in shape)

@@ -8,6 +8,7 @@ roundings that may fall the other way. The slack goes through the same operation
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from gemmweave.ir.accuracy import ARITHMETIC, Estimate
 from gemmweave.ir.composites import ROW_REDUCTIONS, Composite
 from gemmweave.ir.dtypes import BOOL, UINT8, DType, Numbers
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.meaning import as_stored, compute, outer_sum
+from gemmweave.ir.meaning import as_stored, compute, product, row_count
 from gemmweave.ir.nodes import ABSMAX, SUM, Apply, Cast, Contract, Node, OuterSum, Reduce
 
 SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once every 16 terms
@@ -43,15 +44,15 @@ def judge(graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers], fa
 @np.errstate(all="ignore")
 def estimates(graph: Graph, arguments: Sequence[Any], fast_accum: bool) -> list[Estimate]:
     """An estimate of each output of a lowered graph."""
-    known: dict[Node, Estimate] = {}
+    known, rows = dict[Node, Estimate](), row_count(graph, arguments)
     for node in graph.nodes:
         inputs = [known[child] for child in node.inputs]
-        value = compute(node, [each.value for each in inputs], arguments, np.float64)
-        known[node] = Estimate(value, _slack(node, value, inputs, fast_accum))
+        value = compute(node, [each.value for each in inputs], arguments, np.float64, rows)
+        known[node] = Estimate(value, _slack(node, value, inputs, arguments, fast_accum))
     return [_as_stored(output, known[output.value]) for output in graph.outputs]
 
 
-def _slack(node: Node, value: Numbers, inputs: list[Estimate], fast_accum: bool) -> Any:
+def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequence[Any], fast_accum: bool) -> Any:
     match node:
         case Apply():
             own = node.op.accuracy.relative * np.abs(value) + node.op.accuracy.absolute
@@ -63,19 +64,20 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate], fast_accum: bool)
                 return _may_flip(before).astype(np.float64)
             return np.where(before.slack > 0, before.slack + _spacing(value, node.dtype), 0)
         case Contract():
-            left, weight = inputs[0], inputs[1].value.mT
-            depth = weight.shape[-2]
-            own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * np.abs(left.value) @ np.abs(weight))
+            left, weight, times = inputs[0], inputs[1].value, partial(product, node, arguments=arguments)
+            depth = weight.shape[-1]
+            own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * times(np.abs(left.value), np.abs(weight)))
             if node.weight.dtype.is_fp8:
                 blocks = max(depth / 128, 1) if fast_accum else 1
-                own = own + FP8_BLOCK * (blocks**0.5 * np.sqrt(left.value**2 @ weight**2) + blocks * np.abs(value))
+                own = own + FP8_BLOCK * (np.sqrt(blocks * times(left.value**2, weight**2)) + blocks * np.abs(value))
             # The terms' errors are independent. Adding them outright would grow tenfold with each layer.
-            return own + np.sqrt(left.slack**2 @ weight**2) if left.slack.any() else own
+            return own + np.sqrt(times(left.slack**2, weight**2)) if left.slack.any() else own
         case OuterSum():
             (a, a_slack), (b, b_slack) = (
-                (each.value, np.broadcast_to(each.slack, each.value.shape)) for each in inputs
+                (each.value, np.broadcast_to(each.slack, each.value.shape)) for each in inputs[:2]
             )
             depth = math.prod(np.broadcast_shapes(a.shape[:-1], b.shape[:-1]))
+            outer_sum = partial(product, node, arguments=arguments)
             own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * outer_sum(np.abs(a), np.abs(b)))
             return own + np.sqrt(outer_sum(a_slack**2, b**2)) + np.sqrt(outer_sum(a**2, b_slack**2))
         case Reduce(monoid=monoid) if monoid not in (SUM, ABSMAX):

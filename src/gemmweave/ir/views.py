@@ -140,6 +140,11 @@ class View:
     def transposed(self) -> Self:
         return replace(self, axes=(*self.axes[:-2], *reversed(self.axes[-2:])))
 
+    def behind_an_axis(self) -> "View":
+        """The same view of each item of an array that has a further, first axis."""
+        axes = (Axis(None if source is None else source + 1, span) for source, span in self.axes)
+        return View((Axis(0), *axes), tuple((source + 1, index) for source, index in self.fixed))
+
     def describe(self, rank: int) -> str:
         """What follows the argument's name in Python: "", ".T" or "[0:64, :]"."""
         if self.is_transposed:

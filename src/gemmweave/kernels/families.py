@@ -6,7 +6,7 @@ import numpy as np
 
 from gemmweave.errors import ArgumentError, UnsupportedError, suggest
 from gemmweave.ir.dtypes import Numbers
-from gemmweave.kernels import backward, chain, gemm, realign, rows, sums
+from gemmweave.kernels import backward, chain, gemm, realign, route, rows, sums
 from gemmweave.kernels.codegen.parameters import Placement
 from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.kernels.codegen.source import KernelSource
@@ -21,6 +21,7 @@ FAMILIES: tuple[Family[Any], ...] = (
     realign.FAMILY,
     sums.FAMILY,
     sums.PARTS,
+    route.FAMILY,
     gemm.FAMILY,
     gemm.OUTER,
     backward.FAMILY,

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import UINT8
-from gemmweave.ir.graph import Output
+from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import (
     SUM,
     Apply,
@@ -23,6 +23,7 @@ from gemmweave.ir.nodes import (
     Scalar,
     Weight,
 )
+from gemmweave.ir.routing import GroupOuterSum, Routed
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.problem import Layout, Problem
 
@@ -81,7 +82,13 @@ class _Listing:
             case Load():
                 rows = node.height if isinstance(node, Weight) else "M" if node.by_row else 1
                 batch = "batch, " if node.by_batch else ""
+                if node.lookups:
+                    batch = f"{group_count(node)} groups, " if group_count(node) else "gathered, "
                 return f"{node.dtype}[{batch}{rows}, {node.width}], {_layout(self._layouts[node])}"
+            case Routed():
+                return f"{node.part.value} of {inputs[0]} among {node.experts}"
+            case GroupOuterSum():
+                return f"{inputs[0]}.T @ {inputs[1]} by {inputs[2]}"
             case Contract():
                 return f"{inputs[0]} @ {inputs[1]}.T"
             case OuterSum():

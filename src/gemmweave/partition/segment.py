@@ -94,7 +94,7 @@ def spare_ports(problem: Problem) -> list[Load | Output]:
     readers = Counter(load.argument.index for load in graph.loads)
     spent = (each for each in graph.loads if each.argument.index in graph.spent and readers[each.argument.index] == 1)
     shapes: dict[Load | Output, SymbolicShape] = {
-        each: each.shape for each in spent if each.by_row and not each.view.expands
+        each: each.shape for each in spent if each.by_row and not (each.view.expands or each.lookups)
     }
     shapes |= {y: y.value.shape for y in graph.outputs if y.is_plain and not y.transposed}
     rank = max(len(node.shape) for node in graph.nodes)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.nodes import Contract, Load, Node, Over, Weight, ancestors
+from gemmweave.ir.nodes import Apply, Contract, Load, Node, Over, Weight, ancestors
+from gemmweave.ir.routing import Gathered, GroupOperand, Routed
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.levels import levels_of, once_per_graph
 from gemmweave.transforms.lower import is_large
@@ -42,7 +43,7 @@ def steps_of(graph: Graph) -> Steps:
         anchor = anchors[step]
         return anchor.source.width if isinstance(anchor, Output) else anchor.width
 
-    summed = {each for output in graph.outer_sums if is_large(output.value) for each in output.value.inputs}
+    summed = {each for output in graph.outer_sums if is_large(output.value) for each in output.sides}
     column_sums = [each for each in graph.outputs if each.over is Over.LEADING and each.source in summed]
 
     def start_outer_sums() -> None:
@@ -51,11 +52,12 @@ def steps_of(graph: Graph) -> Steps:
         A large one's operand's column sums follow it, so that one kernel can do both.
         """
         for output in graph.outer_sums:
-            if output not in homes and all(isinstance(each, Load) or each in homes for each in output.value.inputs):
-                own = (each for each in column_sums if each.source in output.value.inputs and each not in homes)
+            if output not in homes and all(isinstance(each, Load) or each in homes for each in output.sides):
+                own = (each for each in column_sums if each.source in output.sides and each not in homes)
                 for each in (output, *own):
                     start_step(each)
 
+    apart = _looked_up_apart(graph)
     start_outer_sums()
     for level in levels_of(graph):
         # Composites first and matmuls by their left operand, so that those which one kernel can do are neighbours.
@@ -67,7 +69,7 @@ def steps_of(graph: Graph) -> Steps:
             latest = max((homes[child] for child in node.inputs if child in homes), default=None)
             if (
                 isinstance(node, Contract | Composite)
-                or (latest is None and node in level.lefts)
+                or (latest is None and (node in level.lefts or node in apart))
                 or (latest is not None and width_of(latest) != node.width)
             ):
                 start_step(node)
@@ -75,7 +77,9 @@ def steps_of(graph: Graph) -> Steps:
                 homes[node] = latest
         for output in (each for each in level.outputs if each not in column_sums):
             home = homes.get(output.anchor)
-            if home is not None and (output.is_plain or isinstance(anchors[home], Contract)):
+            # A sum over rows leaves a part for each strip of 16, and a group's strips start anywhere.
+            is_ragged = bool(graph.ends and output.over and output.over.takes_rows)
+            if home is not None and (output.is_plain or (isinstance(anchors[home], Contract) and not is_ragged)):
                 homes[output] = home
             else:
                 start_step(output)
@@ -89,11 +93,28 @@ def steps_of(graph: Graph) -> Steps:
     return Steps(tuple(anchors), homes, last_uses)
 
 
+def _looked_up_apart(graph: Graph) -> set[Node]:
+    """The values that need only arguments, and yet a step of their own, since only a rows kernel can look them up."""
+    multiplied, gathered, looked_up = set[Node](), set[Node](), set[Node]()
+    for node in graph.nodes if graph.is_routed else ():
+        if isinstance(node, Contract) or multiplied.intersection(node.inputs):
+            multiplied.add(node)
+        elif isinstance(node, Gathered) or gathered.intersection(node.inputs):
+            gathered.add(node)
+        elif isinstance(node, GroupOperand) or looked_up.intersection(node.inputs):
+            looked_up.add(node)
+    in_epilogues = {each for node in multiplied if isinstance(node, Apply) for each in node.inputs}
+    return gathered & in_epilogues | (gathered | looked_up) & {y.source for y in graph.outputs if not y.is_plain}
+
+
 def may_overwrite(graph: Graph, output: Output, operand: Load) -> bool:
     """Whether the output may lie exactly on the operand.
 
     It may if each element is read before its own place is written, however the program is cut.
     """
+    is_index = any(operand in each.lookups for each in graph.loads) or isinstance(output.value, Routed)
+    if operand.lookups or is_index or operand in graph.ends:
+        return False
     if graph.outer_sums:  # any other use may come last
         uses = [*(y.value for y in graph.outputs if y is not output), *graph.matmuls]
         uses += [node for node in graph.nodes if isinstance(node, Composite | Concat)]
@@ -113,5 +134,5 @@ def may_overwrite(graph: Graph, output: Output, operand: Load) -> bool:
 
 def _inputs(user: Node | Output) -> tuple[Node, ...]:
     if isinstance(user, Output):
-        return user.value.inputs if user.is_outer_sum else (user.anchor,)
+        return user.sides or (user.anchor,)
     return user.inputs

@@ -10,8 +10,9 @@ import numpy as np
 
 from gemmweave.errors import ArgumentError, UnsupportedError
 from gemmweave.ir.dtypes import BOOL, INTEGERS, UINT8
-from gemmweave.ir.graph import Graph, Output, Port
+from gemmweave.ir.graph import Graph, Output, Port, group_count
 from gemmweave.ir.nodes import Load, Over, Scalar, Weight
+from gemmweave.ir.routing import Gathered, GroupLoad, Routed
 from gemmweave.ir.shapes import Shapes, concrete
 from gemmweave.ir.shaping import Counts, merged_shape, splitting
 from gemmweave.ir.spec import Shape, Spec, swap_last
@@ -64,7 +65,11 @@ class Geometry:
         """The rows and columns of one of the port's matrices."""
         if isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum):
             return port.height, port.cols
-        return self.rows, port.cols
+        if isinstance(port, Gathered):
+            return port.table_rows(self.rows), port.cols
+        if isinstance(port, Output) and isinstance(port.value, Routed):
+            return port.value.rows(self.rows), port.cols
+        return 1 if isinstance(port, GroupLoad) else self.rows, port.cols
 
     def layouts(self, addresses: Sequence[int]) -> tuple[Layout, ...]:
         """What kernels may assume of each port, given an address for each argument and then each output."""
@@ -86,13 +91,14 @@ class Geometry:
             return Layout()  # and so are these, which are few
         offset, batch_stride, row_stride, col_stride = self.ports[index]
         (rows, cols), size = self.extent(port), port.dtype.size
+        has_own_matrix = isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum)
         steps = (batch_stride, row_stride, col_stride)
         is_empty = cols == 0 or (rows == 0 and isinstance(port, Weight))
         if is_empty or not all(0 <= step * size < MAX_TMA_STRIDE for step in steps):
             return Layout()
         if col_stride == 1 or (cols == 1 and row_stride != 1):
             layout, pitch, run = Layout("row"), row_stride, cols
-        elif row_stride == 1:
+        elif row_stride == 1 and (has_own_matrix or not self.graph.is_routed):  # a group starts at any row
             layout, pitch, run = Layout("col"), col_stride, rows
         else:
             return Layout()
@@ -123,6 +129,10 @@ def output_shapes(graph: Graph, shapes: Shapes, join: Callable[..., Shape] = np.
         given = {load.argument.name: shapes[load.argument.index] for load in leading if leading[load]}
         listed = ", ".join(f"{name} is {shape}" for name, shape in given.items())
         raise ArgumentError(f"{graph.name}: the arguments disagree on M or the batch: {listed}") from None
+    for load in (each for each in graph.loads if isinstance(each, Gathered)):
+        rows, wanted = load.view.shape(shapes[load.argument.index])[0], shapes[load.inverse.index][0]
+        if rows != wanted:
+            raise ArgumentError(f"{graph.name}: {load.label} has {rows} rows, and its route has {wanted}")
     results = []
     for output in graph.outputs:
         source, shape = concrete(output.source.shape, shapes, join), concrete(output.value.shape, shapes, join)
@@ -145,6 +155,8 @@ def output_shapes(graph: Graph, shapes: Shapes, join: Callable[..., Shape] = np.
 
 def _leading_shape(load: Load, argument_shape: Shape) -> Shape:
     """The load's share of the program's (..., M)."""
+    if load.lookups:
+        return ()
     shape = load.view.shape(argument_shape)
     return (*shape[:-2], 1) if isinstance(load, Weight) else shape[:-1]
 
@@ -169,7 +181,8 @@ def fold(graph: Graph, arguments: Arguments, outputs: Sequence[Laid]) -> Geometr
     ports = []
     for index, (port, view) in enumerate(zip(graph.ports, views, strict=True)):
         row_stride = stride_along(view, -2) if has_own_rows(port) else rows.strides[index]
-        ports.append(Matrices(view.offset * sizes[index], batches.strides[index], row_stride, stride_along(view, -1)))
+        batch_stride = stride_along(view, -3) if group_count(port) else batches.strides[index]
+        ports.append(Matrices(view.offset * sizes[index], batch_stride, row_stride, stride_along(view, -1)))
     launches = [(0,) * len(views)]
     for count, strides in groups[2:]:
         steps = [stride * size for stride, size in zip(strides, sizes, strict=True)]
@@ -190,8 +203,7 @@ def fold(graph: Graph, arguments: Arguments, outputs: Sequence[Laid]) -> Geometr
 def leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
     """The program's (..., M), innermost first. A weight's own rows are no part of it."""
     views = [
-        view._replace(shape=(*view.shape[:-2], 1, 1)) if has_own_rows(port) else view
-        for port, view in zip(graph.ports, views, strict=True)
+        view._replace(shape=(*shared_axes(port, view.shape), 1)) for port, view in zip(graph.ports, views, strict=True)
     ]
     leading = np.broadcast_shapes(*(view.shape[:-1] for view in views))
     return [
@@ -221,7 +233,14 @@ def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
 
 def has_own_rows(port: Port) -> bool:
     """Whether the port is a matrix whose rows are not the program's."""
-    return isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum)
+    if isinstance(port, Output):
+        return port.is_outer_sum or isinstance(port.value, Routed)
+    return isinstance(port, Weight | Gathered | GroupLoad)
+
+
+def shared_axes(port: Port, shape: Shape) -> Shape:
+    """The port's share of the program's (..., M), given its view's shape."""
+    return (1,) if group_count(port) else (*shape[:-2], 1) if has_own_rows(port) else shape[:-1]
 
 
 def _has_rows(port: Port) -> bool:

@@ -23,6 +23,8 @@ COPY_KINDS = (
 )
 # Only for a chain's input in registers: the aligned chunks that cover each row. See include/chain/unaligned.cuh.
 COVER = CopyKind("cover", "gw::Cover", since=80, alignment=1)
+# Only for a gemm's input whose rows are gathered. See include/pipeline/gather.cuh.
+GATHER = CopyKind("gather", "gw::Gather", since=80, alignment=16)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ from gemmweave.ir.nodes import (
     ancestors,
     transposed,
 )
-from gemmweave.ir.shapes import SymbolicShape
+from gemmweave.ir.routing import Combine, Dispatch, Routed
+from gemmweave.ir.shapes import ANY_ROWS, SymbolicShape
 from gemmweave.ir.shaping import Concat, Merge
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.views import columns, viewed
@@ -60,22 +61,28 @@ def expanded(value: Node, like: Node) -> Node:
 def with_rows_of(value: Node, like: Node) -> Node:
     """The value, broadcast along all axes of another but the last. If it can be, the other is not computed for that."""
     if _lacks(value.shape[:-1], like.shape[:-1]):
-        loads = (each for each in ancestors([like], inputs_of=_with_the_same_rows) if isinstance(each, Load))
-        for source in (*(each for each in loads if each.bits is None and each.shape[-1:] != (0,)), like):
+        for source in (*filter(_is_at_hand, ancestors([like], inputs_of=_with_the_same_rows)), like):
             if _lacks(value.shape[:-1], source.shape[:-1]):
                 value = beside(value, columns(source, range(1)))
     missing = len(like.shape) - len(value.shape)
     return with_rank(value, len(like.shape)) if missing > 0 else value
 
 
+def _is_at_hand(node: Node) -> bool:
+    return isinstance(node, Routed) or (isinstance(node, Load) and node.bits is None and node.shape[-1:] != (0,))
+
+
 def _with_the_same_rows(node: Node) -> Sequence[Node]:
+    if isinstance(node, Dispatch | Combine):
+        return [node.tokens if isinstance(node, Dispatch) else node.places]
     if isinstance(node, Contract):
         return [node.left] if node.over is Over.COLS else []
     return node.inputs if isinstance(node, Apply | Cast | Composite) or getattr(node, "keeps_axis", False) else []
 
 
 def _lacks(shape: SymbolicShape, wanted: SymbolicShape) -> bool:
-    return any(size == 1 != other for size, other in zip_longest(reversed(shape), reversed(wanted), fillvalue=1))
+    pairs = zip_longest(reversed(shape), reversed(wanted), fillvalue=1)
+    return any(size in (1, ANY_ROWS) and other not in (1, ANY_ROWS) for size, other in pairs)
 
 
 def beside(value: Node, other: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 from gemmweave.ir.dtypes import FP32, DType
 from gemmweave.ir.graph import Graph
@@ -19,7 +20,15 @@ def specialize(graph: Graph, axes: Collection[ArgumentAxis], shapes: Shapes) -> 
 
 
 def specializing(axes: Collection[ArgumentAxis], shapes: Shapes) -> Rule:
-    return lambda node: replace(node, argument=_fixed(node.argument, axes, shapes)) if isinstance(node, Load) else None
+    def fixed(load: Load) -> Load:
+        changes: dict[str, Any] = {
+            name: _fixed(each, axes, shapes) for name, each in load.members.items() if isinstance(each, Argument)
+        }
+        if load.lookups:
+            changes["lookups"] = tuple(map(fixed, load.lookups))
+        return replace(load, **changes)
+
+    return lambda node: fixed(node) if isinstance(node, Load) else None
 
 
 def _fixed(argument: Argument, axes: Collection[ArgumentAxis], shapes: Shapes) -> Argument:

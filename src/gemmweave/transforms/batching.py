@@ -8,6 +8,7 @@ from gemmweave.ir.composites import Composite
 from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Apply, Argument, Cast, Contract, Load, Node, Over, Reduce, Transpose
+from gemmweave.ir.routing import Grouped
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
@@ -20,7 +21,7 @@ def batched(graph: Graph, slots: Collection[int]) -> Graph:
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         if isinstance(node, Load) and node.argument.index in slots:
-            new[node] = Load(_with_batch(node.argument), _behind_a_batch(node.view), node.bits)
+            new[node] = Load(_with_batch(node.argument), node.view.behind_an_axis(), node.bits)
         elif all(new[each] is each for each in node.inputs):
             new[node] = node
         else:
@@ -36,6 +37,8 @@ def _batched(node: Node, inputs: list[Node]) -> Node:
         return node.with_inputs(old if new is old else _widened(new, len(node.shape) + 1) for old, new in pairs)
 
     match node:
+        case _ if any(isinstance(each, Grouped) for each in node.inputs):
+            pass
         case Apply() | Cast() | Transpose():
             return aligned()
         case Concat() if set(inputs).isdisjoint(node.inputs):
@@ -49,7 +52,7 @@ def _batched(node: Node, inputs: list[Node]) -> Node:
         case Contract() if inputs[1] is node.right:  # the batch of vectors becomes the rows
             return node.with_inputs(inputs)
         case Viewed():
-            return Viewed(inputs[0], _behind_a_batch(node.view))
+            return Viewed(inputs[0], node.view.behind_an_axis())
         case Merge():
             return Merge(inputs[0], (1, *node.counts) if node.counts else (len(inputs[0].shape),))
     raise UnsupportedError(f"`{formula(node)}` has no form for a batch")
@@ -59,11 +62,6 @@ def _with_batch(argument: Argument) -> Argument:
     sizes = enumerate((None, *argument.shape))
     shape = tuple(size if isinstance(size, int) else Dim.of(argument.index, axis) for axis, size in sizes)
     return replace(argument, shape=shape)
-
-
-def _behind_a_batch(view: View) -> View:
-    axes = (Axis(None if source is None else source + 1, span) for source, span in view.axes)
-    return View((Axis(0), *axes), tuple((source + 1, index) for source, index in view.fixed))
 
 
 def _widened(value: Node, rank: int) -> Node:

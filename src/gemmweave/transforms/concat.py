@@ -11,6 +11,7 @@ What is left, such as a wide concatenation that is returned, is copied by a kern
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import groupby
 
@@ -54,7 +55,8 @@ def without_concat(node: Node) -> Node | None:
             terms: list[Node] = [Contract(part, columns(weight, place)) for part, place in concat.places]
             return reduce(lambda total, term: Apply(ops.add, (total, term)), terms)
         case OuterSum(right=Concat() as concat):
-            return Concat(tuple(without_concat(part := OuterSum(node.left, each)) or part for each in concat.operands))
+            parts = (replace(node, right=each) for each in concat.operands)
+            return Concat(tuple(without_concat(each) or each for each in parts))
         case OuterSum(left=Concat()):
             return transposed(without_concat(swapped := transposed(node)) or swapped)
     return None

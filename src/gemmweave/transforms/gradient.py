@@ -39,7 +39,8 @@ from gemmweave.ir.nodes import (
     ancestors,
     transposed,
 )
-from gemmweave.ir.shapes import ArgumentAxis, Dim, Shapes, Size
+from gemmweave.ir.routing import Combine, Dispatch, GroupMatrix, GroupOuterSum, GroupRow, Part, Routed
+from gemmweave.ir.shapes import ANY_ROWS, ArgumentAxis, Dim, Shapes, Size
 from gemmweave.ir.shaping import Concat, Merge, Viewed, splitting
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms import marks
@@ -55,6 +56,7 @@ from gemmweave.transforms.adjoints import (
 )
 from gemmweave.transforms.concat import without_concat
 from gemmweave.transforms.rewrite import rewrite_nodes
+from gemmweave.transforms.routing import into_tables
 from gemmweave.transforms.slopes import SLOPES, UNBOUNDED, Expression, Gate, node_of
 from gemmweave.transforms.views import columns, settled, viewed, without_view
 
@@ -70,14 +72,14 @@ def fixed_axes(values: Sequence[Node], shapes: Shapes, known: Collection[Argumen
     widths += [each.shape[-1] for node in nodes if isinstance(node, Contract | Composite) for each in node.inputs[:1]]
     widths += [node.right.shape[-2] for node in nodes if isinstance(node, Contract)]
     dims = {size for node in nodes for size in node.shape if isinstance(size, Dim)}
-    small = {(index, axis) for dim in dims for index, axis in dim.axes if shapes[index][axis] < 2}
+    small = {(index, axis) for dim in dims for index, axis in dim.sources if shapes[index][axis] < 2}
     # A size that meets a constant is one too.
     meetings = (sizes for node in nodes for sizes in _meetings(node))
     widths += [
         size for sizes in meetings if any(isinstance(each, int) and each != 1 for each in sizes) for size in sizes
     ]
-    fixed = {axis for size in widths if isinstance(size, Dim) for axis in size.axes}.union(known) - small
-    while tied := {axis for dim in dims if dim.axes & fixed for axis in dim.axes} - fixed - small:
+    fixed = {axis for size in widths if isinstance(size, Dim) for axis in size.sources}.union(known) - small
+    while tied := {axis for dim in dims if dim.sources & fixed for axis in dim.sources} - fixed - small:
         fixed |= tied
     return fixed | small
 
@@ -99,7 +101,7 @@ def prepared(values: Sequence[Node]) -> list[Node]:
         is_broadcast = isinstance(node, Apply) and node.op is ops.where and node.inputs[1] is node.inputs[2]
         if is_broadcast:
             return expanded(node.inputs[1], node)
-        return without_concat(node) if isinstance(node, Cast) else without_view(node)
+        return into_tables(node) or (without_concat(node) if isinstance(node, Cast) else without_view(node))
 
     new = rewrite_nodes(values, without_needless_work)
     return [settled(new[value]) for value in values]
@@ -198,6 +200,8 @@ class _Backward:
                     self.give(node.value, term)
                 case Apply():
                     self._elementwise(node, term)
+                case GroupRow():
+                    self.give(node.table, _Term(self._summed_by_group(expanded(self._product(term), node), node.ends)))
                 case _:
                     for each, gradient in _RULES[type(node)](node, self._product(term), self._needed):
                         self.give(each, _Term(gradient))
@@ -223,7 +227,15 @@ class _Backward:
                 own = _Term(Apply(ops.where, (self._condition(node_of(slope.condition), node), *sides)))
             if not _is_alike(operand, node):
                 own = _Term(summed_to(self._product(own), node, operand.shape))
+            if operand.shape[:1] == (ANY_ROWS,):
+                own = _Term(with_rows_of(self._product(own), node))
             self.give(operand, own)
+
+    def _summed_by_group(self, gradient: Node, ends: Node) -> Node:
+        """Each group's sum of its rows, as their product with a column of ones. So the terms are rounded."""
+        dtype = next((operand_type(each) for each in self._nodes if isinstance(each, Contract)), BF16)
+        ones = Cast(with_rows_of(ONE, gradient), dtype)
+        return Merge(GroupOuterSum(_rounded(gradient, dtype), ones, ends), (1, 2))
 
     def _times(self, term: _Term, slope: Node, op: ops.Op) -> _Term:
         is_moderate = isinstance(slope, Constant) and 1 / MODERATE <= abs(slope.value) <= MODERATE
@@ -284,6 +296,14 @@ def _rounded(value: Node, dtype: DType) -> Node:
 def _matmul(node: Contract | OuterSum, gradient: Node, needed: Collection[Node]) -> _Given:
     dtype = operand_type(node)
     left, right, dz = (_rounded(each, dtype) for each in (node.left, node.right, expanded(gradient, node)))
+    if isinstance(matrix := node.right, GroupMatrix):
+        yield node.left, Contract(dz, transposed(into_tables(right) or right))
+        yield matrix.table, GroupOuterSum(dz, left, matrix.ends)
+        return
+    if isinstance(node, GroupOuterSum):
+        own = GroupMatrix(dz, node.ends)
+        yield from ((node.left, Contract(right, own)), (node.right, Contract(left, transposed(own))))
+        return
     products: list[Node]
     if isinstance(node, OuterSum) or node.over is Over.ROWS:
         products = [Contract(right, dz), Contract(left, transposed(dz))]
@@ -364,8 +384,29 @@ def _concatenation(node: Concat, gradient: Node, needed: Collection[Node]) -> _G
             yield part, summed_to(own, with_rows_of(part, node), part.shape)
 
 
+def _dispatch(node: Dispatch, gradient: Node, _: object) -> _Given:
+    rows = _rounded(expanded(gradient, node), BF16 if node.dtype.is_fp8 else node.dtype)
+    yield node.table, Combine(rows, node.tokens, node.places, ONE)
+
+
+def _combination(node: Combine, gradient: Node, _: object) -> _Given:
+    """A weight's gradient is made in its choice's row, and goes to its token in the column of that choice."""
+    assert isinstance(node.tokens, Routed)
+    g = Expression(Dispatch(expanded(gradient, node), node.tokens, node.places))
+    if node.weights is ONE:
+        yield node.table, g.node
+        return
+    is_own = ops.equal(Expression(Iota(node.places.width)), Expression(node.tokens.sibling(Part.SLOTS)))
+    weights = Expression(Dispatch(node.weights, node.tokens, node.places))
+    yield node.table, (g * _of_rows(ops.where(is_own, weights, 0), SUM)).node
+    by_choice = ops.where(is_own, _of_rows(g * Expression(node.table), SUM), 0)
+    yield node.weights, Combine(by_choice.node, node.tokens, node.places, ONE)
+
+
 _RULES: Mapping[type, Any] = {
-    **dict.fromkeys((Contract, OuterSum), _matmul),
+    **dict.fromkeys((Contract, OuterSum, GroupOuterSum), _matmul),
+    Dispatch: _dispatch,
+    Combine: _combination,
     **dict.fromkeys((Transpose, Merge), _rearrangement),
     Reduce: _reduction,
     Composite: _composite,

@@ -3,6 +3,7 @@
 In a lowered graph:
 - every contraction runs over columns, and its right operand is a Weight;
 - a transpose, a merge, a mask, an outer sum or a Reduce is only ever an output, and a Concat only copies arguments;
+- gathered rows, and each group's entries, are kinds of Load. A part of a route is only ever an output;
 - any other reduction along a row is a composite;
 - every width, and every weight's height, is a constant. Rows and batches stay run-time sizes, unless they broadcast.
 
@@ -31,11 +32,13 @@ from gemmweave.ir.nodes import (
     ancestors,
     transposed,
 )
+from gemmweave.ir.routing import GroupMatrix
 from gemmweave.ir.shapes import ArgumentAxis, Shapes, can_broadcast, concrete
 from gemmweave.ir.shaping import Merge
 from gemmweave.target.instructions import MMAS, WIDEST_MMA
 from gemmweave.transforms.arguments import specialize
 from gemmweave.transforms.rewrite import rewrite
+from gemmweave.transforms.routing import as_load, group_weight
 
 WIDEST_WHOLE_ROW = 256  # of a matmul's result that is reduced. A wider one is reduced tile by tile
 
@@ -46,7 +49,9 @@ def lower(graph: Graph, shapes: Shapes) -> Graph:
         if isinstance(node, Load) and node.dtype is UINT8 and node.bits is None:
             raise ProgramError(f"{node.label} is uint8; convert it to a float type, or use gw.unpackbits")
     outputs = tuple(_by_partial_results(graph, peeled(each)) for each in graph.outputs)
-    graph = rewrite(replace(graph, outputs=outputs), lambda node: _over_columns(node) or _as_composite(node))
+    graph = rewrite(
+        replace(graph, outputs=outputs), lambda node: _over_columns(node) or _as_composite(node) or as_load(node)
+    )
     for matmul in graph.matmuls:
         _check_types(matmul)
     graph = replace(graph, outputs=tuple(_summed_in_a_mainloop(graph, output, shapes) for output in graph.outputs))
@@ -74,7 +79,7 @@ def is_tiled(reduction: Reduce) -> bool:
 
 def is_large(gradient: Node) -> bool:
     """Whether it is a weight's gradient that only a GEMM can sum. That GEMM also sums its operands' columns cheaply."""
-    return isinstance(gradient, OuterSum) and min(each.width for each in gradient.inputs) > WIDEST_MMA
+    return isinstance(gradient, OuterSum) and min(gradient.left.width, gradient.right.width) > WIDEST_MMA
 
 
 def _by_partial_results(graph: Graph, output: Output) -> Output:
@@ -97,6 +102,8 @@ def _over_columns(node: Node) -> Node | None:
     if not isinstance(node, Contract):
         return None
     left, right = node.factors
+    if isinstance(matrix := transposed(right), GroupMatrix):
+        return Contract(left, group_weight(matrix))
     assert isinstance(right, Load)
     return Contract(left, Weight(right.argument, right.view.transposed()))
 
@@ -130,7 +137,12 @@ def _check_types(matmul: Contract) -> None:
 
 def _summed_in_a_mainloop(graph: Graph, output: Output, shapes: Shapes) -> Output:
     """An operand's sum along K is its contraction's work, since that kernel has the operand's tiles at hand."""
-    if output.monoid is not SUM or output.over is Over.LEADING or not isinstance(output.source, Load):
+    if (
+        output.monoid is not SUM
+        or output.over is Over.LEADING
+        or not isinstance(output.source, Load)
+        or graph.is_routed
+    ):
         return output
     summed = output.source if output.over is Over.COLS else transposed(output.source)
     # With several left operands the kernel is a chain, which has its own way to sum its x.

@@ -6,6 +6,7 @@ if its rows are not those of its user, or if it is known only once all tiles are
 - a matmul's computed right operand, such as `w.to(dtype)`;
 - a sum over the rows, as a weight's gradient is;
 - a reduction along a row that is too wide for one warp, such as a vocabulary's;
+- a route, and a computed value whose rows it gathers;
 - a transpose, a view or a concatenation that could not be removed.
 
 The phases read and write *slots*: the program's arguments, then its outputs, then those temporary arrays.
@@ -17,7 +18,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from gemmweave.errors import ProgramError
-from gemmweave.ir.dtypes import BF16, FP16, FP32, INTEGERS, UINT8
+from gemmweave.ir.dtypes import BF16, FP16, FP32, INT32, INTEGERS, UINT8
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import (
     LOGSUMEXP,
@@ -33,6 +34,7 @@ from gemmweave.ir.nodes import (
     ancestors,
     transposed,
 )
+from gemmweave.ir.routing import LOOKING_UP, Grouped, GroupMatrix, GroupOuterSum, Routed
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.transforms.arguments import array_at
@@ -41,6 +43,7 @@ from gemmweave.transforms.concat import without_concat
 from gemmweave.transforms.lower import is_tiled, peeled
 from gemmweave.transforms.marks import unmarked
 from gemmweave.transforms.rewrite import rewrite, rewrite_nodes
+from gemmweave.transforms.routing import into_tables
 from gemmweave.transforms.sizes import EqualSizes
 from gemmweave.transforms.views import settled, without_view
 
@@ -56,7 +59,8 @@ def phases_of(
 ) -> tuple[Phase, ...]:
     """In a gradient's graph no run-time size is 1, so sizes that meet are equal. Its results often differ in rows."""
     graph = rewrite(graph, unmarked)
-    probabilities = probabilities_among(graph.nodes) if is_gradient and not is_chunk else []
+    may_chunk = is_gradient and not is_chunk and not any(isinstance(node, Grouped) for node in graph.nodes)
+    probabilities = probabilities_among(graph.nodes) if may_chunk else []
     jobs = _Jobs(graph, argument_count, is_gradient, probabilities)
     slots = jobs.returned
     has_one_m = len(jobs.outputs) == len(slots) and not (is_gradient or _may_differ_in_rows(graph))
@@ -80,7 +84,7 @@ def _may_differ_in_rows(graph: Graph) -> bool:
     if not graph.matmuls or any(load.view.moves_leading_axes for load in graph.loads):
         return True
     merges = (node for node in graph.nodes if isinstance(node, Merge) and not node.is_squeeze)
-    return is_sliced or any(merges) or any(isinstance(node, Viewed | Concat) for node in graph.nodes)
+    return is_sliced or any(merges) or any(isinstance(node, Viewed | Concat | Routed) for node in graph.nodes)
 
 
 class _Jobs:
@@ -193,6 +197,8 @@ class _Jobs:
         first, second = (peeled(self.outputs[slot]).source for slot in slots)
         if isinstance(first, Concat) or isinstance(second, Concat):
             return False
+        if isinstance(first, Routed) or isinstance(second, Routed):
+            return isinstance(first, Routed) and isinstance(second, Routed) and first.sibling(second.part) is second
         mine, theirs = (set(self._graph([slot]).matmuls) for slot in slots)
         if self._equal and not self._equal.holds(*(peeled(self.outputs[slot]).leading for slot in slots)):
             return False
@@ -246,7 +252,7 @@ def _only_rounds(output: Output, value: Node) -> bool:
 
 
 def _simplified(node: Node) -> Node | None:
-    return without_view(node) or without_concat(node)
+    return without_view(node) or without_concat(node) or into_tables(node)
 
 
 def _needing_arrays(output: Output) -> Iterator[Node]:
@@ -258,19 +264,25 @@ def _needing_arrays(output: Output) -> Iterator[Node]:
         return
     types = (FP32,) if stored.over is Over.ALL else (FP32, FP16, BF16, *INTEGERS)  # that a reduction is stored in
     is_stored = stored.over and not stored.transposed and stored.dtype in types
-    rights: set[Node] = set()
+    if isinstance(root, Routed):
+        is_stored = stored.dtype is INT32 and not stored.transposed and stored.merged is None
+    arrays: set[Node] = set()  # that a kernel reads from memory, and at other rows than its own
 
     def inputs_of(node: Node) -> Sequence[Node]:
         if isinstance(node, Contract):
             left, right = node.factors[0], transposed(node.factors[1])
-            rights.update([] if isinstance(right, Load | Transpose | Viewed) else [right])
+            arrays.update([] if isinstance(right, Load | Transpose | Viewed | GroupMatrix) else [right])
             return left, right
+        looked_up = (
+            node.inputs if isinstance(node, LOOKING_UP) else [node.ends] if isinstance(node, GroupOuterSum) else []
+        )
+        arrays.update(each for each in looked_up if each.shape and not isinstance(each, Load | Transpose | Viewed))
         return node.inputs
 
     def ends_here(node: Node) -> bool:
-        return node in rights or _is_whole(node) or isinstance(node, Viewed | Transpose)
+        return node in arrays or _is_whole(node) or isinstance(node, Viewed | Transpose)
 
-    for node in ancestors(root.inputs if is_stored else [root], ends_here, inputs_of):
+    for node in ancestors(inputs_of(root) if is_stored else [root], ends_here, inputs_of):
         if isinstance(node, Cast) and node.dtype is UINT8:
             raise ProgramError("packbits can only be returned, but here it goes on into another operation")
         if isinstance(node, Viewed | Transpose):
@@ -283,4 +295,4 @@ def _is_whole(node: Node) -> bool:
     """Whether only a store can finish the value."""
     if isinstance(node, Reduce):
         return node.over is not Over.COLS or is_tiled(node)
-    return isinstance(node, Merge | Concat | OuterSum)
+    return isinstance(node, Merge | Concat | OuterSum | Routed)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from gemmweave.ir import ops
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Apply, Cast, Contract, Node, OuterSum, Over, Reduce, ancestors
+from gemmweave.ir.routing import GroupRow
 from gemmweave.transforms.adjoints import beside
 from gemmweave.transforms.lower import is_large
 from gemmweave.transforms.rewrite import rewrite
@@ -25,7 +26,8 @@ def products_of(forward: Graph) -> Mapping[Contract, Node]:
     uses = Counter(each for node in forward.nodes for each in node.inputs)
     for node in (each for each in forward.nodes if isinstance(each, Apply) and each.op is ops.add):
         for matmul, bias in (node.inputs, node.inputs[::-1]):
-            if isinstance(matmul, Contract) and matmul in products and uses[matmul] == 1 and len(bias.shape) == 1:
+            is_bias = len(bias.shape) == 1 or isinstance(bias, GroupRow)
+            if isinstance(matmul, Contract) and matmul in products and uses[matmul] == 1 and is_bias:
                 products[matmul] = node
     return products
 
@@ -67,7 +69,7 @@ def into_gemms(backward: Graph) -> Graph:
         if isinstance(node, OuterSum) and isinstance(h := node.right, Cast) and isinstance(h.value, Apply):
             siblings = (each for each in backward.matmuls if each.left is node.left and each.width == h.width)
             if (dh := next(siblings, None)) and not any(isinstance(each, Contract) for each in ancestors([h])):
-                return OuterSum(node.left, Cast(beside(h.value, dh), h.dtype))
+                return replace(node, right=Cast(beside(h.value, dh), h.dtype))
         return None
 
     return rewrite(backward, rule)

@@ -27,6 +27,7 @@ from gemmweave.ir.nodes import (
     Transpose,
     ancestors,
 )
+from gemmweave.ir.routing import GroupMatrix, Routed
 from gemmweave.transforms.arguments import array_at
 from gemmweave.transforms.gradient import depending_on, gradients, operand_type, prepared
 from gemmweave.transforms.losses import unit_gradients
@@ -42,7 +43,7 @@ class Saving(Enum):
     """What a forward pass saves beside its arguments."""
 
     NOTHING = "nothing"
-    SMALL = "small"  # computed weights, the sums that take a phase, and the layers that are NARROW
+    SMALL = "small"  # computed weights, routes, the sums that take a phase, and the layers that are NARROW
     PRODUCTS = "products"  # as LAYERS, but a deep layer's rounded products, if those are fewer. See products.py
     LAYERS = "layers"  # each layer's left operand and slopes
     GRADIENTS = "gradients"  # those of a vocabulary's loss, for a gradient of 1. See losses.py
@@ -80,7 +81,8 @@ class Differentiated:
 
     def _worth_saving(self, nodes: Sequence[Node], saving: Saving) -> set[Node]:
         matmuls = self.graph.matmuls
-        weights = (each.right.value if isinstance(each.right, Transpose) else each.right for each in matmuls)
+        rights = (each.right.table if isinstance(each.right, GroupMatrix) else each.right for each in matmuls)
+        weights = (each.value if isinstance(each, Transpose) else each for each in rights)
         worthy = {each for each in weights if isinstance(each, Cast)} | set(filter(_takes_a_phase, nodes))
         multiplied: set[Node] = set()
         for node in nodes:
@@ -153,6 +155,8 @@ class Differentiated:
 
 def _takes_a_phase(node: Node) -> bool:
     """A maximum is never saved. Its gradient looks for it among elements that must have the very same bits."""
+    if isinstance(node, Routed):
+        return True
     is_sum = isinstance(node, Reduce) and node.monoid in (SUM, LOGSUMEXP)
     return isinstance(node, Reduce) and is_sum and (node.over is not Over.COLS or is_tiled(node))
 

@@ -3,14 +3,14 @@
 from collections.abc import Hashable, Iterable
 
 from gemmweave.ir.nodes import Node, OuterSum
-from gemmweave.ir.shapes import ArgumentAxis, Dim, Size, SymbolicShape
+from gemmweave.ir.shapes import Dim, Size, SymbolicShape
 
 
 class EqualSizes:
     """Axes that broadcast together are equal, since none is 1. This sorts them into classes."""
 
     def __init__(self, nodes: Iterable[Node]) -> None:
-        self._classes: dict[ArgumentAxis, frozenset[ArgumentAxis]] = {}
+        self._classes: dict[Hashable, frozenset[Hashable]] = {}
         for node in nodes:
             self.tie(node.shape, node.shape)
             if isinstance(node, OuterSum):
@@ -20,7 +20,7 @@ class EqualSizes:
         """Notes that two shapes broadcast together."""
         for a, b in zip(reversed(first), reversed(second), strict=False):
             if isinstance(a, Dim) and isinstance(b, Dim):
-                joined = frozenset().union(*(self._classes.get(axis, {axis}) for axis in a.axes | b.axes))
+                joined = frozenset().union(*(self._classes.get(axis, {axis}) for axis in _members(a) | _members(b)))
                 self._classes |= dict.fromkeys(joined, joined)
 
     def holds(self, first: SymbolicShape, second: SymbolicShape) -> bool:
@@ -30,4 +30,10 @@ class EqualSizes:
         return mine == theirs
 
     def _class_of(self, size: Size) -> Hashable:
-        return self._classes.get(min(size.axes), size.axes) if isinstance(size, Dim) else size
+        if not isinstance(size, Dim):
+            return size
+        return next((self._classes[each] for each in _members(size) if each in self._classes), _members(size))
+
+
+def _members(dim: Dim) -> frozenset[Hashable]:
+    return dim.axes | dim.multiples

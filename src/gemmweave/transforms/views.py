@@ -30,6 +30,7 @@ from gemmweave.ir.nodes import (
     ancestors,
     transposed,
 )
+from gemmweave.ir.routing import Combine, Dispatch, GroupMatrix, GroupRow
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed, counts_between, groups, splitting
 from gemmweave.ir.views import Axis, View
@@ -147,6 +148,8 @@ def _move(node: Node, view: View) -> _Move:
             return (), lambda _: _of_transpose(node.value, View.whole(len(node.shape)).transposed().then(view))
         case Merge():
             return (), lambda _: _of_merge(node, view)
+        case GroupMatrix() if len(view.axes) == 2:
+            return (), lambda _: replace(node, table=viewed(node.table, view.behind_an_axis()))
     return _by_rows_and_columns(node, view)
 
 
@@ -225,8 +228,13 @@ def _by_rows_and_columns(node: Node, view: View) -> _Move:
     if last and leading and leading[-1].source is None:
         raise _Stuck
     rows = View((*leading, Axis(last)), view.fixed)
+    keeps_rows = rows == View.whole(last + 1)
     match node:
-        case Contract() if len(node.right.shape) == 2 or rows == View.whole(last + 1):
+        case Dispatch() | Combine() | GroupRow() if keeps_rows:
+            return [(node.table, View((Axis(0), Axis(1, span))))], lambda new: replace(node, table=new[0])
+        case Contract(right=GroupMatrix() as matrix) if not keeps_rows or _scatters(matrix, span):
+            raise _Stuck
+        case Contract() if len(node.right.shape) == 2 or keeps_rows:
             left, right = node.factors[0], transposed(node.factors[1])
             *batches, height, depth = View.whole(len(right.shape)).axes
             of_left = rows if len(left.shape) == last + 1 else View.whole(len(left.shape))
@@ -242,6 +250,16 @@ def _by_rows_and_columns(node: Node, view: View) -> _Move:
         case Concat():
             return _of_parts(node, rows, range(node.width) if span is None else span)
     raise _Stuck
+
+
+def _scatters(matrix: GroupMatrix, span: range | None) -> bool:
+    """Whether to take these columns of a product would leave its weights without a contiguous axis.
+
+    That is so where a gate and an up are interleaved. Storing the product costs less than copying the weights.
+    """
+    table = matrix.table.inputs[0] if isinstance(matrix.table, Cast) else matrix.table
+    is_by_columns = isinstance(table, Transpose) or (isinstance(table, Load) and table.view.is_transposed)
+    return is_by_columns and span is not None and len(span) > 1 and span.step != 1
 
 
 def _of_parts(concat: Concat, rows: View, span: range) -> _Move:

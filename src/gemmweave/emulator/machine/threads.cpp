@@ -32,6 +32,20 @@ u32 shuffle(u32 value, int source, Site site) {
   return result;
 }
 
+u32 matching_lanes(int value, Site site) {
+  struct Operands {
+    int value;
+    u32* result;
+  };
+  u32 result = 0;
+  collective(Operands{value, &result}, "a match", site, [&](auto lanes) {
+    for (int pair = 0; pair < 32 * 32; ++pair) {
+      *lanes[pair / 32]->result |= u32(lanes[pair / 32]->value == lanes[pair % 32]->value) << pair % 32;
+    }
+  });
+  return result;
+}
+
 int uniform(int value, Site site) {
   collective(value, "a shuffle", site, [&](auto lanes) {
     for (int lane = 0; lane < 32; ++lane) {

@@ -48,7 +48,8 @@ class AbsMax {
 template <class Monoid, int PartCols>
 class RowPartials {
  public:
-  GW_DEVICE explicit RowPartials(u8* scratch) : partials_((float*)scratch) {}
+  // Where patches are cut off at the ends of groups, they do not tell the number of rows.
+  GW_DEVICE explicit RowPartials(u8* scratch, int rows = 0) : partials_((float*)scratch), all_rows_(rows) {}
 
   template <int Cols>
   GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& values) {
@@ -64,7 +65,7 @@ class RowPartials {
       const int row = patch.row_of(0, 2 * r);
 #pragma unroll
       for (int w = 0; w < words_of<Monoid>; ++w) {
-        float* const to = partials_ + (part * words_of<Monoid> + w) * patch.rows + row;
+        float* const to = partials_ + (part * words_of<Monoid> + w) * (all_rows_ ? all_rows_ : patch.rows) + row;
         if (lane() % 4 == 0 && row < patch.rows) ptx::store_global(to, word(whole, w));
       }
     }
@@ -72,6 +73,7 @@ class RowPartials {
 
  private:
   float* const partials_;
+  const int all_rows_;
   Monoid rows_[2];  // a lane has two
 };
 

@@ -5,6 +5,7 @@
 #include <epilogue/bits.cuh>
 #include <epilogue/reductions.cuh>
 #include <epilogue/store.cuh>
+#include <gemm/grouped.cuh>
 #include <gemm/multistage.cuh>
 #include <gemm/outer.cuh>
 #include <gemm/specialized.cuh>
@@ -15,14 +16,16 @@
 
 namespace gw {
 
-// `gemm<Plan>(size, k, scratch, factors...)(body)` calls body(tiles) in every warp that multiplies.
-template <class Plan, class... Factors>
-GW_DEVICE auto gemm(Size size, int k, u8* scratch, const Factors&... factors) {
-  return [size, k, scratch, &factors...](auto body) GW_INLINE {
-    const typename Plan::Schedule schedule(size, k, scratch);
+// `gemm<Plan>(size, k, memory, factors...)(body)` calls body(tiles) in every warp that multiplies. The memory is the
+// schedule's: its scratch, or the groups' ends.
+template <class Plan, class Memory, class... Factors>
+GW_DEVICE auto gemm(Size size, int k, Memory memory, const Factors&... factors) {
+  return [size, k, memory, &factors...](auto body) GW_INLINE {
+    const typename Plan::Schedule schedule(size, k, memory);
     using Pipeline =
         typename Choose<has_producers<Plan>, Specialized<Plan, Factors...>, Multistage<Plan, Factors...>>::Type;
     Pipeline pipeline(factors...);
+    schedule.prepare();
     const auto produce = [&]() GW_INLINE { pipeline.produce(schedule); };
     const auto consume = [&]() GW_INLINE {
       Tiles<Plan, Pipeline> tiles(schedule, pipeline);

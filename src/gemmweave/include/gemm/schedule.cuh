@@ -1,5 +1,7 @@
 // Schedules, which hand a GEMM's work to its blocks as units. Plan::Schedule is one of them. Each has:
 //
+//   prepare()                                     called by the whole block, before anything else
+//   rows_of(unit), cols_of(unit)                  where the unit's tile is cut off
 //   has(number), unit(number)                     this block's units in turn. Producers and consumers both walk them
 //   complete(acc, unit, warp, warps, multiply)    calls multiply(), and says whether `acc` then holds a finished tile.
 //                                                 `warp` counts among the `warps` that share the tile
@@ -15,8 +17,9 @@ namespace gw {
 struct Unit {
   int batch, row, col;
   int first_k_block, k_blocks;
-  int part, parts;  // its place among the units that share the tile
-  u32 first_slot;   // of their partial sums
+  int part, parts;        // its place among the units that share the tile
+  u32 first_slot;         // of their partial sums
+  int group, start, end;  // where M is in groups: the unit's own, and that one's rows
 };
 
 // The tiles in the order in which they are handed out. A worker is a cluster, and its tile has one for each block.
@@ -35,6 +38,10 @@ class Raster {
         down_((rows + height - 1) / height),
         across_((cols + width - 1) / width),
         tiles(down_ * across_ * size.batches) {}
+
+  static GW_DEVICE void prepare() {}
+  GW_DEVICE int rows_of(const Unit&) const { return rows; }
+  GW_DEVICE int cols_of(const Unit&) const { return cols; }
 
   // This block's place in its cluster. Ranks run down first.
   static GW_DEVICE int rank_down() { return u32(ptx::block_index()) % Plan::cluster_rows; }

@@ -1,4 +1,5 @@
 // Hopper's pipeline: one producer thread loads by TMA, ahead of the warpgroups that multiply, and on across tiles.
+// Where the input is gathered, its whole warpgroup loads that, and the one thread still loads the weights.
 //
 // Cooperative warpgroups share each tile. In ping-pong, two take alternate tiles and take turns at the tensor cores,
 // so that one's epilogue is hidden by the other's mainloop.
@@ -15,6 +16,7 @@ class Specialized : Factors... {
   using Schedule = typename Plan::Schedule;
   using InputTile = typename Choose<Plan::swap, typename Plan::Right, typename Plan::Left>::Type;
   static constexpr int all_strips = InputTile::rows / 16, strip_bytes = InputTile::bytes / all_strips;
+  static constexpr bool gathers = Plan::Producers::size > 1;
 
  public:
   static constexpr int teams = Plan::pingpong ? 2 : 1, in_flight = 1;
@@ -23,7 +25,8 @@ class Specialized : Factors... {
   GW_DEVICE explicit Specialized(const Factors&... factors) : Factors(factors)... {
     if (leads_producers<Plan>(warp_index())) {
       (factors.prefetch_maps(), ...);
-      Stages::prepare(/*releases=*/Plan::warps / teams * Plan::cluster, /*teams=*/2);
+      Stages::prepare(/*releases=*/Plan::warps / teams * Plan::cluster, /*teams=*/2,
+                      /*fills=*/Plan::Producers::size + gathers);
       ptx::fence_async_proxy();
     }
     sync_cluster<Plan::cluster>();
@@ -34,16 +37,21 @@ class Specialized : Factors... {
     for (u32 number = 0; schedule.has(number); ++number) {
       const Unit unit = schedule.unit(number);
       const int strips = strips_to_load(schedule, unit);
+      const auto by_tma = [&](u32 stage, u32 barrier, int block) GW_INLINE {
+        ptx::barrier_arrive_expecting(barrier,
+                                      Plan::Left::bytes + Plan::Right::bytes - (all_strips - strips) * strip_bytes);
+        (load<Factors>(*this, stage, barrier, Factors::window(schedule, unit, block), strips), ...);
+      };
+      if constexpr (gathers) {
+        gather(*this, schedule, unit, next, by_tma);
+      } else {
 #pragma unroll 1
-      for (int block = 0; block < unit.k_blocks; ++block) {
-        Stages::produce(next, [&](u32 stage, u32 barrier) {
-          ptx::barrier_arrive_expecting(barrier,
-                                        Plan::Left::bytes + Plan::Right::bytes - (all_strips - strips) * strip_bytes);
-          (load<Factors>(*this, stage, barrier, Factors::window(schedule, unit, block), strips), ...);
-        });
+        for (int block = 0; block < unit.k_blocks; ++block) {
+          Stages::produce(next, [&](u32 stage, u32 barrier) { by_tma(stage, barrier, block); });
+        }
       }
     }
-    if constexpr (Plan::cluster > 1) Stages::drain(next);
+    if constexpr (Plan::cluster > 1 || gathers) Stages::drain(next);
   }
 
   GW_DEVICE void begin(const Schedule& schedule, u32 number, const Unit&) {
@@ -57,7 +65,7 @@ class Specialized : Factors... {
   }
 
   GW_DEVICE StageTiles<Plan> acquire() {
-    const StageTiles<Plan> tiles(Stages::template acquire<CopyDefaults>(next_));
+    const StageTiles<Plan> tiles(Stages::template acquire<typename Choose<gathers, Gather, CopyDefaults>::Type>(next_));
     next_.advance();
     return tiles;
   }
@@ -74,9 +82,27 @@ class Specialized : Factors... {
   }
 
  private:
-  // Of the input's tile. Where M ends in it, the others are left as they are: they only make rows that nobody reads.
+  template <class Own, class ByTma>
+  static GW_DEVICE void gather(const GatheredInput<Own>& input, const Schedule& schedule, const Unit& unit,
+                               typename Stages::Place& next, ByTma by_tma) {
+    Gather::Reader<typename Own::Tile, Warpgroup> reader(input.from, input.window(schedule, unit, 0));
+    const bool is_first_warp = warp_index() == Plan::warps;
+#pragma unroll 1
+    for (int block = 0; block < unit.k_blocks; ++block, reader.advance()) {
+      Stages::produce(next, [&](u32 stage, u32 barrier) {
+        Warp::sync();  // the lanes may have left the wait apart
+        if (is_first_warp && Warp::leads()) by_tma(stage, barrier, block);
+        reader.issue(stage + Own::offset, barrier);
+        reader.hand_over(barrier);
+      });
+    }
+  }
+
+  // The strips of the input's tile that TMA loads. Where M ends in it, the others are left as they are: they only make
+  // rows that nobody reads.
   static GW_DEVICE int strips_to_load(const Schedule& schedule, const Unit& unit) {
-    const int rows = Plan::swap ? schedule.cols - unit.col : schedule.rows - unit.row;
+    if constexpr (gathers) return 0;
+    const int rows = Plan::swap ? schedule.cols_of(unit) - unit.col : schedule.rows_of(unit) - unit.row;
     const int strips = rows > 0 ? (rows + 15) / 16 : 0;
     return Plan::skips_rows && strips <= 2 * all_strips / 3 ? strips : all_strips;  // each box has its cost too
   }
@@ -105,7 +131,9 @@ class Specialized : Factors... {
         return;
       }
     }
-    Factor::Copy::template load_share<typename Factor::Tile, shares>(to, barrier, factor.from, at, share, blocks);
+    if constexpr (Factor::Copy::is_tma) {
+      Factor::Copy::template load_share<typename Factor::Tile, shares>(to, barrier, factor.from, at, share, blocks);
+    }
   }
 
   typename Stages::Place next_, oldest_;

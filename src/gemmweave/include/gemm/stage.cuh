@@ -10,7 +10,7 @@
 #pragma once
 
 #include <gemm/schedule.cuh>
-#include <pipeline/copy.cuh>
+#include <pipeline/gather.cuh>
 #include <pipeline/ring.cuh>
 
 namespace gw {
@@ -29,7 +29,7 @@ struct Factor : Own {
   static GW_DEVICE Window window(const Schedule& schedule, const Unit& unit, int block) {
     return {unit.batch, Own::left ? unit.row : unit.col,
             (unit.first_k_block + block - Own::first_k_block) * Own::Tile::cols,
-            Own::left ? schedule.rows : schedule.cols, schedule.k};
+            Own::left ? schedule.rows_of(unit) : schedule.cols_of(unit), schedule.k};
   }
 };
 
@@ -42,6 +42,14 @@ struct Input : Factor<Own> {
   GW_DEVICE Input(const TensorMap& whole, const TensorMap& strips) : Factor<Own>(whole), by_strips(strips) {}
 
   GW_DEVICE void prefetch_maps() const { ptx::tma_prefetch_map(this->from), ptx::tma_prefetch_map(by_strips); }
+};
+
+// An input whose rows are gathered, by all threads of the team that loads.
+template <class Own>
+struct GatheredInput : Factor<Own> {
+  using Factor<Own>::Factor;
+
+  GW_DEVICE void prefetch_maps() const {}
 };
 
 // The weights of a gated GEMM lie one under the other, as one taller tile.

@@ -35,7 +35,16 @@ class Tiles {
   // This warp's part of the current tile.
   GW_DEVICE WarpTile<strips, cols, pitch> mine() const {
     const int row = unit_.row + first_row() + (grouped ? warp_ % 4 * 16 : 0);
-    return {{unit_.batch, row, unit_.col + first_col(), schedule_.rows, schedule_.cols}};
+    return {{unit_.batch, row, unit_.col + first_col(), schedule_.rows_of(unit_), schedule_.cols_of(unit_)}};
+  }
+
+  // The same part of an operand that has a matrix for each group. Past the last group it is empty, and reads as zeros.
+  GW_DEVICE bool has_group() const { return unit_.group < Plan::groups; }
+  GW_DEVICE WarpTile<strips, cols, pitch> of_group() const {
+    auto tile = mine();
+    tile.top.batch = unit_.group;
+    if (!has_group()) tile.top.rows = tile.top.cols = 0;
+    return tile;
   }
 
   template <class Input, class T>

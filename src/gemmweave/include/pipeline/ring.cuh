@@ -31,11 +31,11 @@ class Ring {
   using Place = Cursor<Plan::ring_stages>;
 
   // Called by one thread. The cluster must meet between this and any other use. `releases` counts the arrivals that
-  // free a stage, and `teams` the warpgroups that take turns.
-  static GW_DEVICE void prepare(int releases, int teams) {
+  // free a stage, `teams` the warpgroups that take turns, and `fills` the arrivals that fill a stage.
+  static GW_DEVICE void prepare(int releases, int teams, int fills = Plan::Producers::size) {
 #pragma unroll
     for (int stage = 0; stage < Plan::ring_stages; ++stage) {
-      ptx::barrier_init(full(stage), Plan::Producers::size);
+      ptx::barrier_init(full(stage), fills);
       ptx::barrier_init(empty(stage), releases);
     }
     for (int team = 0; team < teams; ++team) ptx::barrier_init(turn(team), 4);

@@ -21,6 +21,10 @@ GW_DEVICE void sync_cluster() {
 
 GW_DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 
+// A bit for each of the warp's lanes that has this lane's value.
+GW_DEVICE u32 matching_lanes(int value) { return __match_any_sync(~0u, value); }
+GW_DEVICE int count_bits(u32 bits) { return __popc(bits); }
+
 // Lane 0's value. The compiler then knows that the warp agrees, and can use its uniform registers.
 GW_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 

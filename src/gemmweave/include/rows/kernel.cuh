@@ -6,6 +6,7 @@
 #include <epilogue/angles.cuh>
 #include <epilogue/monoids.cuh>
 #include <epilogue/statistics.cuh>
+#include <groups.cuh>
 
 namespace gw {
 
@@ -63,6 +64,27 @@ struct SpanStore {
   }
 };
 
+// One row of a table, or zeros. Those read the first row all the same, since a branch would keep loads from
+// overlapping.
+template <class T>
+class PickedRow {
+ public:
+  GW_DEVICE PickedRow(const Tensor<T>& table, i64 offset, bool exists)
+      : row_{table.data + (exists ? offset : 0), 0, 0, table.col_stride}, exists_(exists) {}
+
+  GW_DEVICE float read_one() const { return exists_ ? ptx::widen(ptx::load_global(row_.data)) : 0.0f; }
+
+  template <bool Aligned>
+  GW_DEVICE Eight read(Span at) const {
+    const Eight values = load_span<Aligned>(row_, at);
+    return Eight::from([&](int, int e) { return exists_ ? values.at[0][e] : 0.0f; });
+  }
+
+ private:
+  const Tensor<T> row_;
+  const bool exists_;
+};
+
 template <class Plan>
 struct Row {
   static_assert(Plan::lanes <= 32 || Plan::lanes == Plan::threads);
@@ -73,6 +95,18 @@ struct Row {
   template <class T>
   GW_DEVICE float load_one(const Tensor<T>& from) const {
     return index < rows ? ptx::widen(ptx::load_global(from.address(batch, index, 0))) : 0.0f;
+  }
+
+  template <class T>
+  GW_DEVICE PickedRow<T> pick(Gathered<T> from) const {
+    const int source = index < rows ? from.source_of(index) : -1;
+    return {from.table, source * from.table.row_stride, source >= 0};
+  }
+
+  template <class T, int Groups>
+  GW_DEVICE PickedRow<T> pick(const Tensor<T>& table, Ends<Groups> ends) const {
+    const int group = first_above<Groups>(index, [&](int each) { return ends[each]; });
+    return {table, group * table.batch_stride, group < Groups};
   }
 
   // Calls `visit` on each of this thread's spans of a row of Width.

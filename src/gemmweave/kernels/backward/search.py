@@ -22,6 +22,8 @@ MOST_SLICES = 32  # each reads all of the inputs again
 def refusal(graph: Graph) -> str | None:
     if not graph.outer_sums:
         return "a backward kernel is for a weight's gradient"
+    if graph.is_routed:
+        return "a backward kernel has no gathered rows and no groups"
     if len({each.dtype for each in graph.factors}) > 1 or any(each.weight.by_batch for each in graph.matmuls):
         return "a backward kernel multiplies in one 16-bit type, by weights that all batches share"
     if any(isinstance(node, Concat) or node.shape[-1:] == (0,) for node in graph.nodes):

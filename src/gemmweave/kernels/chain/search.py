@@ -38,6 +38,8 @@ BUFFERS = {
 def refusal(graph: Graph) -> str | None:
     if any(isinstance(node, Concat) for node in graph.nodes):
         return "only a rows kernel joins arrays"
+    if graph.is_routed:
+        return "a chain kernel has no gathered rows and no groups"
     if graph.outer_sums:
         return "a chain kernel does not sum a weight's gradient"
     return "only a gemm kernel sums a matmul's input" if any(output.mainloop for output in graph.outputs) else None

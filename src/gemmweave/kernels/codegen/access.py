@@ -14,7 +14,11 @@ def declare_store(source: KernelSource, store: Store, offset: int) -> str:
         return f"const gw::RowStore<{constants}> {name}({parameters.tensor(output)});"
     if store.tile:
         constants = source.constants(name, Tile=tile_type(store.tile), stages=store.stages, offset=offset)
-        return f"gw::TmaStore<{constants}> {name}({parameters.tensor_map(output, store.tile, store.swapped)});"
+        ragged = bool(source.problem.graph.ends)
+        kind, to = f"gw::TmaStore<{constants}>", parameters.tensor_map(output, store.tile, store.swapped, ragged)
+        if ragged:
+            return f"gw::RaggedStore<{kind}, /*Swapped=*/{literal(store.swapped)}> {name}({to}, p.size);"
+        return f"{kind} {name}({to});"
     kind = f"gw::DirectStore<{output.dtype.cuda}, /*Aligned=*/{literal(store.aligned)}>"
     return f"const {kind} {name}({parameters.tensor(output, store.swapped)});"
 
@@ -28,7 +32,8 @@ def declare_reduction(source: KernelSource, reduction: Reduction) -> str:
     if output.over is Over.ALL:
         return f"gw::AbsMax<Plan> {name}({parameters.tensor(output)}, {scratch});"
     if output.over is Over.COLS:
-        return f"gw::RowPartials<{reduction.monoid.cuda}, {reduction.part_cols}> {name}({scratch});"
+        rows = ", p.size.rows" if source.problem.graph.ends else ""
+        return f"gw::RowPartials<{reduction.monoid.cuda}, {reduction.part_cols}> {name}({scratch}{rows});"
     constants = source.constants(name, width=output.source.width, most_parts=reduction.most_parts)
     return f"const gw::ColumnSums<Plan, {constants}> {name}(p.size, {scratch});"
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from gemmweave.ir.graph import Graph, Output, Port
+from gemmweave.ir.graph import Graph, Output, Port, group_count
 from gemmweave.ir.nodes import Load, Scalar, Weight
 from gemmweave.kernels.codegen.names import Names
 from gemmweave.kernels.codegen.recipe import RUN_TIME, Field, FieldKind
@@ -11,7 +11,7 @@ from gemmweave.kernels.planning.plan import Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.realign import region_of
 from gemmweave.kernels.planning.tiles import Tile, padded, pitch_bytes
-from gemmweave.target.copies import Copy
+from gemmweave.target.copies import GATHER, Copy
 
 FIELD_BYTES = dict(zip(FieldKind, (128, 32, 8, 8, 4, 4, 4), strict=True))
 
@@ -58,7 +58,7 @@ class Parameters:
         field = Field(FieldKind.TENSOR, element_bytes=load.dtype.size)
         return self._add(self._located(load, field), f"gw::Tensor<{load.dtype.cuda}>", self._names[load])
 
-    def tensor_map(self, port: Load | Output, tile: Tile, swapped: bool = False) -> str:
+    def tensor_map(self, port: Load | Output, tile: Tile, swapped: bool = False, ragged: bool = False) -> str:
         field = Field(
             FieldKind.TENSOR_MAP,
             transposed=tile.transposed != swapped,
@@ -66,12 +66,22 @@ class Parameters:
             cols=port.cols,
             box_inner=tile.panel,
             box_outer=tile.box,
+            ragged=ragged,
         )
         return self._add_port(port, field, "gw::TensorMap")
 
-    def copied(self, load: Load, tile: Tile, copy: Copy, swapped: bool = False) -> str:
+    def copied(self, load: Load, tile: Tile, copy: Copy, swapped: bool = False, ragged: bool = False) -> str:
         """What a copy of this kind reads from."""
-        return self.tensor_map(load, tile, swapped) if copy.kind.by_map else self.tensor(load, swapped)
+        if copy.kind is GATHER:
+            return self.gathered(load)
+        return self.tensor_map(load, tile, swapped, ragged) if copy.kind.by_map else self.tensor(load, swapped)
+
+    def gathered(self, load: Load) -> str:
+        return f"gw::Gathered<{load.dtype.cuda}>{{{self.tensor(load)}, {self.tensor(load.lookups[0])}}}"
+
+    def ends(self, load: Load) -> str:
+        """The ends of the groups for which the load has a matrix each."""
+        return f"gw::Ends<{group_count(load)}>{{{self.tensor(load.lookups[0])}, p.size.rows}}"
 
     def scratch(self, region: Scratch) -> str:
         return self._add(Field(FieldKind.SCRATCH, port=self._placement.scratch_index(region)), "gw::u8*", "scratch")
@@ -94,12 +104,12 @@ class Parameters:
         if isinstance(port, Load) and port in self._problem.realigned:
             region = self._placement.scratch_index(region_of(port))
             field = field._replace(rows=_rows(port), port=region, pitch=pitch_bytes(port), in_scratch=True)
-            return self._add(field, c_type, self._names[port])
+            return self._add(field._replace(groups=group_count(port)), c_type, self._names[port])
         return self._add(self._located(port, field), c_type, self._names[port])
 
     def _located(self, port: Port, field: Field) -> Field:
         location = self._placement.locate(self._problem.graph, port)
-        return field._replace(rows=_rows(port), port=location.port, pitch=location.pitch)
+        return field._replace(rows=_rows(port), groups=group_count(port), port=location.port, pitch=location.pitch)
 
     def _add(self, field: Field, c_type: str, name: str) -> str:
         self._members[field] = c_type, self._member_names.give(field, name)

@@ -39,6 +39,8 @@ class Field(NamedTuple):
     cols: int = 0
     box_inner: int = 0
     box_outer: int = 0
+    groups: int = 0  # if it has a matrix for each
+    ragged: bool = False  # a tensor map that clips at the end of any group
 
 
 class Text(NamedTuple):

@@ -22,6 +22,8 @@ def describe(plan: GemmPlan, outline: Outline) -> Description:
         schedule += ", operands swapped"
     if plan.grid.cluster > 1:
         schedule += f", clusters of {plan.cluster_m} x {plan.cluster_n} share loads"
+    if plan.groups:
+        schedule += f", over {plan.groups} groups of rows"
     if plan.split_k > 1:
         schedule += f", K split {plan.split_k} ways"
     if plan.stream_k:

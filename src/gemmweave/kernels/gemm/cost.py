@@ -8,8 +8,15 @@ from gemmweave.ir.dtypes import Numbers
 from gemmweave.ir.graph import Output
 from gemmweave.ir.nodes import Contract, Node, Over, ancestors
 from gemmweave.kernels.gemm.plan import GemmPlan
-from gemmweave.kernels.gemm.waves import Waves, waves_of
-from gemmweave.kernels.planning.cost import exposed_launch, lines_of, memory_clocks, smooth_max, store_clocks
+from gemmweave.kernels.gemm.waves import Waves, tiles_down, waves_of
+from gemmweave.kernels.planning.cost import (
+    busy_groups,
+    exposed_launch,
+    lines_of,
+    memory_clocks,
+    smooth_max,
+    store_clocks,
+)
 from gemmweave.target.costs import Clocks, Costs
 
 NEIGHBOURS = 16  # the SMs that reach L2 together
@@ -84,7 +91,9 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
         alone = alone / strips * cost.lone_warpgroup
 
     # The tiles that M ends in are slower, and hold up the kernel as far as their workers have no others.
-    at_the_end = (rows % plan.tile_m > 0) / np.minimum(waves.units, np.ceil(rows / plan.grid.tile_rows))
+    at_the_end = (rows % plan.tile_m > 0) / np.minimum(waves.units, tiles_down(plan, rows))
+    if plan.groups:  # every group has such a tile, but its last rows are the next group's, and need no filling
+        at_the_end = 0 * at_the_end
     into_sm: Clocks = cost.line * sum(lines_of(plan.problem, each.load, each.tile, each.copy, cost) for each in factors)
     if plan.skips_rows:
         into_sm = into_sm + at_the_end * _last_tile(plan, rows, cost)
@@ -112,7 +121,8 @@ def _last_tile(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
 
 
 def _tiles_down(plan: GemmPlan, rows: Numbers) -> tuple[Clocks, Clocks]:
-    """The workers' tiles down the accumulators' rows: in all, and in one raster group."""
+    """The workers' tiles down the accumulators' rows: for one weight, and in one raster group."""
+    rows = rows / busy_groups(plan.groups, np.maximum(rows, 1)) if plan.groups else rows
     down = np.ceil(plan.oriented(rows, plan.level.width)[0] / (plan.tile[0] * plan.cluster[0]))
     return down, down / np.maximum(np.ceil(down / plan.band - 0.5), 1)
 
@@ -138,6 +148,11 @@ def _bytes_read_again(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) 
     The second result is what stream-K adds, whose workers are at different places in K.
     """
     (down, group), k_bytes = _tiles_down(plan, rows), plan.k * plan.factors[0].load.dtype.size
+    if plan.groups:  # each is a GEMM of its own
+        own = waves.tiles / busy_groups(plan.groups, np.maximum(rows, 1))
+        count, waves = waves.tiles / own, waves._replace(tiles=own)
+    else:
+        count = 1
     left = k_bytes * plan.side(left=True).rows * plan.cluster[0]  # of one tile
     right = k_bytes * plan.side(left=False).rows * plan.cluster[1]
     across, groups = waves.tiles / down / plan.problem.batches, down / group
@@ -150,7 +165,7 @@ def _bytes_read_again(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) 
     one_wave = group * left + np.minimum(waves.workers / group, across) * right
     per_tile = right * (1 - 1 / group) * misses(one_wave) + left * (1 - 1 / across) * misses(group * left)
     apart = np.maximum(cost.streamed_misses, misses((left + right) / LONG_TILE))
-    return for_groups + for_waves * misses(one_wave), apart * waves.streamed * per_tile
+    return count * (for_groups + for_waves * misses(one_wave)), apart * waves.streamed * per_tile
 
 
 def _epilogue(plan: GemmPlan, cost: Costs) -> Clocks:

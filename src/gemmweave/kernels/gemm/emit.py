@@ -1,22 +1,29 @@
 """The source of a gemm kernel. include/gemm/kernel.cuh runs it."""
 
 from dataclasses import replace
+from typing import Any
 
-from gemmweave.ir.graph import Output
+from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import Load, Node
 from gemmweave.kernels.codegen.access import declare_reduction, declare_store, load_patch, vector_length
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, copy_type, indent, tile_type
 from gemmweave.kernels.codegen.wgmma import MmaShape
 from gemmweave.kernels.gemm.plan import Factor, GemmPlan
+from gemmweave.target.copies import GATHER
 
 
 def emit(plan: GemmPlan, source: KernelSource) -> None:
     level, parameters = plan.level, source.parameters
     schedule = f"gw::SplitK<Plan, {plan.split_k}>" if plan.split_k > 1 else "gw::DataParallel<Plan>"
-    declare_plan(plan, source, f"gw::StreamK<Plan, {plan.stream_k}>" if plan.stream_k else schedule)
+    schedule = f"gw::StreamK<Plan, {plan.stream_k}>" if plan.stream_k else schedule
+    grouping = {"groups": plan.groups, "group_table": plan.offsets[-1], "group_weights": plan.has_group_weights}
+    if plan.groups:
+        declare_plan(plan, source, "gw::Grouped<Plan>", threads=plan.threads, **grouping)
+    else:
+        declare_plan(plan, source, schedule)
     factors = [declare_factor(plan, source, factor, factor.load) for factor in plan.factors]
-    sinks = [declare_store(source, *placed) for placed in zip(plan.stores, plan.offsets[2:], strict=True)]
+    sinks = [declare_store(source, *placed) for placed in zip(plan.stores, plan.offsets[2:-1], strict=True)]
     sinks += [declare_reduction(source, each) for each in plan.reductions]
 
     fetches: list[str] = []
@@ -35,13 +42,14 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
         ]
         multiply = call_with("tiles.multiply", epilogue, *sums)
     loop = ["while (tiles.next()) {", *indent([*fetches, *multiply]), "}"]
-    scratch = parameters.scratch(plan.partial_sums) if plan.partial_sums else "nullptr"
+    memory = parameters.scratch(plan.partial_sums) if plan.partial_sums else "nullptr"
+    memory = parameters.tensor(plan.problem.graph.ends[0]) if plan.groups else memory
     k = parameters.depth(plan.k) if plan.run_time_k else str(plan.k)
-    callee = f"gw::gemm<Plan>({', '.join(['p.size', k, scratch, *factors])})"
+    callee = f"gw::gemm<Plan>({', '.join(['p.size', k, memory, *factors])})"
     source.body = call_with(callee, closure("auto& tiles", [*sinks, *loop]))
 
 
-def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str) -> None:
+def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_schedule: Any) -> None:
     mma = plan.problem.gpu.instruction.row_for(plan.side(left=True).dtype, plan.side(left=False).dtype)
     assert mma
     widths = [plan.fold.cols, plan.subtile] if plan.terms.scaling else [plan.fold.cols]
@@ -52,7 +60,7 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str) -> None:
     source.constants(
         "plan",
         Mma=plan.problem.gpu.instruction.cuda,
-        Producers="gw::Thread" if plan.has_producer else "gw::Nobody",
+        Producers="gw::Nobody" if not plan.has_producer else "gw::Warpgroup" if plan.gathers else "gw::Thread",
         Schedule=schedule,
         Fold="gw::Promote" if plan.promote else "gw::Direct",
         Left=tile_type(plan.side(left=True)),
@@ -85,11 +93,13 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str) -> None:
         swap=plan.swap,
         skips_rows=plan.skips_rows if plan.has_producer else None,
         pingpong=plan.schedule == "pingpong",
+        **of_schedule,
     )
 
 
 def declare_factor(plan: GemmPlan, source: KernelSource, factor: Factor, port: Load, swapped: bool = False) -> str:
-    """The factor is the port, or if `swapped` its transpose."""
+    """The factor is the port, or if `swapped` its transpose. Its K then runs over the rows."""
+    ragged = swapped and bool(source.problem.graph.ends)
     constants = source.constants(
         source.names.give((factor, "factor"), f"{source.names[port]}_factor"),
         Tile=tile_type(factor.tile),
@@ -98,13 +108,16 @@ def declare_factor(plan: GemmPlan, source: KernelSource, factor: Factor, port: L
         offset=factor.offset,
         first_k_block=factor.k_blocks.start,
         k_blocks=None if plan.run_time_k else len(factor.k_blocks),
+        groups=group_count(port) or None,
         left=factor.left,
     )
-    whole = source.parameters.copied(port, factor.tile, factor.copy, swapped)
+    whole = source.parameters.copied(port, factor.tile, factor.copy, swapped, ragged)
     if plan.skips_rows and factor.left != plan.swap:
         strips = source.parameters.tensor_map(port, replace(factor.tile, rows=16, multicast=1), swapped)
         return f"gw::Input<{constants}>({whole}, {strips})"
-    return f"gw::Factor<{constants}>({whole})"
+    if factor.copy.kind is GATHER:
+        return f"gw::GatheredInput<{constants}>({whole})"
+    return f"gw::{'RaggedFactor' if ragged else 'GroupFactor' if group_count(port) else 'Factor'}<{constants}>({whole})"
 
 
 def input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Factor, to: str, sharers: int = 1) -> str:
@@ -119,6 +132,7 @@ def _operand(plan: GemmPlan, source: KernelSource, operand: Load, fetches: list[
     """How the epilogue reads the operand. What must happen before the mainloop goes into `fetches`."""
     name, tensor = source.names[operand], source.parameters.tensor(operand, plan.swap)
     by_row, by_col = plan.oriented(operand.by_row, operand.width != 1)
+    tile = "tiles.of_group()" if operand.lookups else "tiles.mine()"
     if operand.bits is not None and by_col:
         fetches.append(f"gw::prefetch_bits({tensor}, tiles.mine());")
         return load_patch(source, operand)
@@ -126,8 +140,9 @@ def _operand(plan: GemmPlan, source: KernelSource, operand: Load, fetches: list[
         length = 1 if plan.swap else vector_length(source, operand)
         fetches.append(f"auto {name} = gw::fetch_matrix<Plan, /*Length=*/{length}>({tensor}, tiles.mine());")
     elif by_row or by_col:
-        fetches.append(f"const auto {name} = gw::fetch_{'rows' if by_row else 'columns'}({tensor}, tiles.mine());")
+        fetches.append(f"const auto {name} = gw::fetch_{'rows' if by_row else 'columns'}({tensor}, {tile});")
     else:
-        fetches.append(f"const auto {name} = gw::fetch_one({tensor}, tiles.mine());")
+        one = f"gw::fetch_one({tensor}, {tile})"
+        fetches.append(f"const auto {name} = {f'tiles.has_group() ? {one} : 0.0f' if operand.lookups else one};")
         return name
     return f"{name}.read(at)"

@@ -4,6 +4,8 @@ The operands' transposes are an ordinary GEMM, whose rows are the result's and w
 concerns one block is planned as that GEMM. include/gemm/outer.cuh shares the long K among the blocks.
 
 A bias's gradient, the column sums of an operand, is that GEMM's sum along K, and comes from the tiles that it loads.
+
+With groups, each has a gradient of its own, over its own rows. They take the place of the parts of K.
 """
 
 from collections.abc import Mapping
@@ -14,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from gemmweave.ir.dtypes import FP32, Numbers
-from gemmweave.ir.graph import Graph, Output, Port
+from gemmweave.ir.graph import Graph, Output, Port, group_count
 from gemmweave.ir.nodes import SUM, Argument, Contract, Load, Over, Reduce, Weight
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.views import View
@@ -25,7 +27,7 @@ from gemmweave.kernels.family import Description, describe_copy
 from gemmweave.kernels.gemm import cost as gemm_cost
 from gemmweave.kernels.gemm import search
 from gemmweave.kernels.gemm.emit import declare_factor, declare_plan, input_sums
-from gemmweave.kernels.gemm.plan import GemmPlan, choose_copies
+from gemmweave.kernels.gemm.plan import GemmPlan, suits_a_producer
 from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, RegisterSplit, Scratch
@@ -59,7 +61,7 @@ class OuterPlan(KernelPlan):
 
     def as_gemm(self, depth: int) -> GemmPlan:
         fields = {name: value for name, value in self.choices.items() if name != "realign"} | _ONE_BLOCK
-        problem = _transposed(self.problem, depth, self.split_k)
+        problem = _transposed(self.problem, depth, self.matrices)
         band = ceil_div(search.RASTER_ROWS, self.tile_m * self.cluster_m)
         return GemmPlan(problem=problem, band=band, **_pipeline(problem), **fields)
 
@@ -72,6 +74,15 @@ class OuterPlan(KernelPlan):
         return self.problem.graph.outer_sums[0]
 
     @property
+    def groups(self) -> int:
+        return group_count(self.output)
+
+    @property
+    def matrices(self) -> int:
+        """How many the kernel writes."""
+        return self.groups or self.split_k
+
+    @property
     def partial_sums(self) -> Mapping[Output, PartialSums]:
         outputs = (each for each in self.problem.graph.outputs if self.split_k > 1 or not each.is_outer_sum)
         return {each: PartialSums(each, self.split_k * self.sharers(each)) for each in outputs}
@@ -80,14 +91,14 @@ class OuterPlan(KernelPlan):
         """The tiles that load the same columns share the work of summing them, so that none holds up its wave."""
         if output.is_outer_sum:
             return 1
-        if output.source is self.output.value.inputs[0]:
+        if output.source is self.output.sides[0]:
             return min(ceil_div(self.output.cols, self.tile_n), MOST_SHARERS)
         return min(ceil_div(self.output.height, self.tile_m), MOST_SHARERS)
 
     @property
     def grid(self) -> Grid:
         own = self.gemm.grid
-        blocks = min(ceil_div(self.gemm.problem.rows, own.tile_rows) * own.tiles_across * self.split_k, own.max_blocks)
+        blocks = min(ceil_div(self.gemm.problem.rows, own.tile_rows) * own.tiles_across * self.matrices, own.max_blocks)
         return Grid(ALL_ROWS, tiles_across=blocks, max_blocks=blocks, cluster=own.cluster)
 
     @property
@@ -118,7 +129,7 @@ class OuterPlan(KernelPlan):
 
 
 def _operands(graph: Graph) -> list[Load]:
-    return [each for each in graph.outer_sums[0].value.inputs if isinstance(each, Load)]
+    return [each for each in graph.outer_sums[0].sides if isinstance(each, Load)]
 
 
 def _column_sums(graph: Graph) -> list[Output]:
@@ -146,14 +157,14 @@ def _transposed(problem: Problem, depth: int, parts: int) -> Problem:
 
 def _pipeline(gemm: Problem) -> dict[str, Any]:
     """Ping-pong would hide the stores, but its smaller tiles lose more than that (measured on an H100)."""
-    by_tma = gemm.gpu.has_setmaxnreg and all(copy.kind.by_map for copy in choose_copies(gemm).values())
+    by_tma = suits_a_producer(gemm)
     return {"schedule": "cooperative", "staging": STAGING} if by_tma else {"schedule": "multistage", "staging": 0}
 
 
 def refusal(graph: Graph) -> str | None:
     operands = _operands(graph) if len(graph.outer_sums) == 1 else []
     are_theirs = (y.over is Over.LEADING and y.source in operands and y.cols for y in _column_sums(graph))
-    if len(operands) == 2 and all(are_theirs):
+    if len(operands) == 2 and all(are_theirs) and not (graph.ends and _column_sums(graph)):
         return None
     return "a gemm kernel sums one weight's gradient from two arrays, and their columns"
 
@@ -172,7 +183,8 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
             tiles, nbytes = whole.grid.max_blocks, PartialSums(whole.output, 1).scratch.fixed_bytes
             most = min(ceil_div(problem.rows, 2 * block.tile_k), MOST_SCRATCH // max(nbytes, 1))
             parts = {max(min(waves * block.grid.max_blocks // tiles, most), 1) for waves in (1, 2, 3)}
-            found += [replace(whole, split_k=each) for each in pins.integer("split_k", sorted(parts), range(1, 1025))]
+            usual, legal = ([1], [1]) if whole.groups else (sorted(parts), range(1, 1025))
+            found += [replace(whole, split_k=each) for each in pins.integer("split_k", usual, legal)]
     return found
 
 
@@ -186,13 +198,16 @@ def _loads_slowly(block: GemmPlan) -> bool:
 def clocks(plan: OuterPlan, rows: Numbers, cost: Costs) -> Clocks:
     height = np.array(plan.gemm.problem.rows, float)
     short, long = (gemm_cost.clocks(each, height, cost) for each in (plan.as_gemm(SHORT), plan.gemm))
-    depth = np.ceil(rows / plan.tile_k / plan.split_k) * plan.tile_k * plan.problem.batches
+    depth = np.ceil(rows / plan.tile_k / plan.matrices) * plan.tile_k * plan.problem.batches
     return short + (long - short) * np.maximum(depth - SHORT, 0) / (LONG - SHORT)
 
 
 def emit(plan: OuterPlan, source: KernelSource) -> None:
     gemm, name = plan.gemm, source.names[plan.output]
-    declare_plan(gemm, source, f"gw::OverRows<Plan, {plan.split_k}>")
+    if plan.groups:
+        declare_plan(gemm, source, "gw::OverGroups<Plan>", groups=plan.groups)
+    else:
+        declare_plan(gemm, source, f"gw::OverRows<Plan, {plan.split_k}>")
     ports = zip(gemm.factors, _operands(plan.problem.graph), strict=True)
     factors = [declare_factor(gemm, source, factor, port, swapped=True) for factor, port in ports]
     parts = {y: source.names.give(each, "parts") for y, each in plan.partial_sums.items()}
@@ -204,7 +219,12 @@ def emit(plan: OuterPlan, source: KernelSource) -> None:
     summed = zip(_column_sums(plan.problem.graph), gemm.summed.values(), strict=True)
     sinks = [name, *(input_sums(gemm, source, y, factor, parts[y], plan.sharers(y)) for y, factor in summed)]
     sizes = f"{{{plan.output.height}, p.size.batches}}, /*k=*/p.size.rows, nullptr"
-    body = closure("auto& tiles", [*lines, f"while (tiles.next()) tiles.multiply_batches({', '.join(sinks)});"])
+    multiply = f"tiles.multiply_batches({', '.join(sinks)});"
+    if plan.groups:
+        ends = source.parameters.tensor(plan.problem.graph.ends[0])
+        sizes = f"{{{plan.output.height}, {plan.groups}}}, /*k=*/p.size.rows, {ends}"
+        multiply = f"tiles.multiply([&](auto at, const auto& sums) GW_INLINE {{ {name}.write(at, sums); }});"
+    body = closure("auto& tiles", [*lines, f"while (tiles.next()) {multiply}"])
     source.body = call_with(f"gw::gemm<Plan>({sizes}, {', '.join(factors)})", body)
 
 
@@ -225,9 +245,10 @@ def _sink(plan: OuterPlan, source: KernelSource, parts: str | None) -> str:
 
 def describe(plan: OuterPlan, outline: Outline) -> Description:
     schedule = f"{plan.gemm.schedule}, {plan.warpgroups} x 128 threads multiply, {plan.stages} stages"
+    whose = f"each of {plan.groups} groups'" if plan.groups else "the"
     lines = [
         ("blocks", f"{plan.grid.max_blocks}, persistent"),
-        ("tile", f"{plan.tile_m} x {plan.tile_n} of the gradient, over {plan.tile_k} rows at a time"),
+        ("tile", f"{plan.tile_m} x {plan.tile_n} of {whose} gradient, over {plan.tile_k} rows at a time"),
         ("schedule", schedule + (f", the rows split {plan.split_k} ways" if plan.split_k > 1 else "")),
     ]
     return lines + [describe_copy(each.load, each.copy, "through the ring") for each in plan.gemm.factors]

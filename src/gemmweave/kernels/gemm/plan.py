@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from gemmweave.ir.graph import Graph, Output
+from gemmweave.ir.graph import Graph, Output, group_count
 from gemmweave.ir.nodes import Load
+from gemmweave.ir.routing import Gathered
 from gemmweave.kernels.planning.levels import Level, levels_of
 from gemmweave.kernels.planning.matmul import MatmulPlan
 from gemmweave.kernels.planning.outputs import Reduction, Store, choose_store
@@ -17,11 +18,12 @@ from gemmweave.kernels.planning.plan import ADDED_LATER, ALL_ROWS, Grid, Registe
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.terms import Terms, terms_of
 from gemmweave.kernels.planning.tiles import BARRIER_BYTES, Tile, ceil_div, choose_copy, padded, place
-from gemmweave.target.copies import Copy
+from gemmweave.target.copies import GATHER, Copy
 
 SCHEDULES = ("cooperative", "pingpong", "multistage")
 # By the number of consumer warpgroups, the roomiest for the producer first.
 REGISTER_SPLITS = {2: [RegisterSplit(40, 232), RegisterSplit(24, 240)], 3: [RegisterSplit(32, 160)]}
+GATHERING_SPLITS = {2: [RegisterSplit(56, 224)], 3: [RegisterSplit(56, 152)]}
 MAX_PREFETCH_REGISTERS = 32
 BOOKKEEPING_REGISTERS = 28
 MAX_SPLIT_SCRATCH = 64_000_000
@@ -51,7 +53,13 @@ def choose_copies(problem: Problem) -> dict[Load, Copy]:
         loads = [load for load in side if isinstance(load, Load)]
         alike = all(problem.layouts[load].order == "col" for load in loads)
         copies |= {load: choose_copy(problem, load, alike) for load in loads}
-    return copies
+    gathered = (load for load in copies if isinstance(load, Gathered) and load not in problem.realigned)
+    return copies | {load: Copy(GATHER, 16, transposed=False) for load in gathered}
+
+
+def suits_a_producer(problem: Problem) -> bool:
+    kinds = (copy.kind for copy in choose_copies(problem).values())
+    return problem.gpu.has_setmaxnreg and all(kind.by_map or kind is GATHER for kind in kinds)
 
 
 def matrix_bytes_of(graph: Graph) -> int:
@@ -104,6 +112,20 @@ class GemmPlan(MatmulPlan):
     @cached_property
     def promote(self) -> bool:
         return self.problem.promotes(self.level.matmuls[0])
+
+    @property
+    def groups(self) -> int:
+        """How many groups the rows lie in, or 0."""
+        return next((ends.width for ends in self.problem.graph.ends), 0)
+
+    @property
+    def has_group_weights(self) -> bool:
+        return group_count(self.level.matmuls[0].weight) > 0
+
+    @cached_property
+    def gathers(self) -> bool:
+        x = self.level.matmuls[0].left
+        return isinstance(x, Gathered) and x not in self.problem.realigned
 
     def oriented(self, m: Any, n: Any) -> tuple[Any, Any]:
         """What holds for M and N, as it does for rows and columns."""
@@ -206,10 +228,13 @@ class GemmPlan(MatmulPlan):
             mainloop += 8 * strips + cols // 2  # two steps of both operands
         if not self.has_producer:
             mainloop += 20 + (16 if self.stream_k else 0)  # the addresses of its copies, and its place in the stream
+            mainloop += ceil_div(self.tile_m, 16 * self.warpgroups) if self.gathers else 0
         epilogue = self.subtile // 4 * (len(self.level.results) - 1 + self.matrix_bytes)
         if not self.matrix_bytes:
             epilogue += 8
-        return strips * cols // 2 + vectors + max(mainloop, epilogue) + BOOKKEEPING_REGISTERS
+        return (
+            strips * cols // 2 + vectors + max(mainloop, epilogue) + BOOKKEEPING_REGISTERS + (4 if self.groups else 0)
+        )
 
     @property
     def register_split(self) -> RegisterSplit | None:
@@ -217,7 +242,7 @@ class GemmPlan(MatmulPlan):
         is_tight = self.registers + 16 > self.launch_registers
         if not (is_tight and self.has_producer and self.blocks_per_sm == 1 and self.warpgroups in REGISTER_SPLITS):
             return None
-        *roomy, last = REGISTER_SPLITS[self.warpgroups]
+        *roomy, last = (GATHERING_SPLITS if self.gathers else REGISTER_SPLITS)[self.warpgroups]
         return next((split for split in roomy if self.registers + 12 <= split.consumer), last)
 
     # Shared memory.
@@ -255,7 +280,7 @@ class GemmPlan(MatmulPlan):
     def skips_rows(self) -> bool:
         """Whether the producer leaves out the strips of the input that lie past the end of M."""
         x = next(each for each in self.factors if each.left != self.swap)
-        return self.has_producer and self.tile_m > 16 and not x.tile.transposed
+        return self.has_producer and self.tile_m > 16 and not (x.tile.transposed or self.gathers)
 
     def side(self, left: bool) -> Tile:
         """The factors of one side, as one tile."""
@@ -277,11 +302,12 @@ class GemmPlan(MatmulPlan):
     def _shared_memory(self) -> tuple[list[int], int]:
         barriers = 2 * self.stages + 2 if self.has_producer else (1 + self.weights) * self.stages
         regions = [(self.stages * self.stage_bytes, 1024), (barriers * BARRIER_BYTES, BARRIER_BYTES)]
-        return place([*regions, *(store.region(4 * self.warpgroups) for store in self.stores)])
+        regions += [store.region(4 * self.warpgroups) for store in self.stores]
+        return place([*regions, (8 * (self.groups + 2) if self.groups else 0, 4)])
 
     @property
     def offsets(self) -> list[int]:
-        """The places in shared memory of the ring, of the barriers, and of each store's staging."""
+        """The places in shared memory of the ring, of the barriers, of each store's staging, and of the groups."""
         return self._shared_memory[0]
 
     @property
@@ -309,6 +335,8 @@ class GemmPlan(MatmulPlan):
         # A cluster cannot span the chip's groups of SMs, whose sizes are only sure to be even.
         usable = gpu.sms if cluster <= 2 else gpu.sms - gpu.sms // 8
         blocks = max(1, usable * self.blocks_per_sm // cluster) * cluster
+        if self.groups:  # only the device knows how many tiles there are
+            return Grid(ALL_ROWS, tiles_across=blocks, max_blocks=blocks, cluster=cluster)
         return Grid(tile_rows=self.tile_m * self.cluster_m, tiles_across=across, max_blocks=blocks, cluster=cluster)
 
     @property

@@ -6,9 +6,11 @@ from itertools import product
 from typing import Any
 
 from gemmweave.errors import UnsupportedError
-from gemmweave.ir.graph import Graph
+from gemmweave.ir.graph import Graph, group_count
 from gemmweave.ir.nodes import Load, Over
-from gemmweave.kernels.gemm.plan import SCHEDULES, GemmPlan, choose_copies, matrix_bytes_of
+from gemmweave.ir.routing import Gathered
+from gemmweave.kernels.gemm.plan import SCHEDULES, GemmPlan, matrix_bytes_of, suits_a_producer
+from gemmweave.kernels.planning.levels import levels_of
 from gemmweave.kernels.planning.outputs import has_unaligned_rows
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.problem import Problem
@@ -40,7 +42,16 @@ BUFFERS = {
 
 
 def refusal(graph: Graph) -> str | None:
-    return None if terms_of(graph) else "a gemm kernel multiplies one input by weights of one width, or adds matmuls up"
+    terms = terms_of(graph)
+    if not terms:
+        return "a gemm kernel multiplies one input by weights of one width, or adds matmuls up"
+    if any(isinstance(each, Gathered) for each in levels_of(graph)[0].operands):
+        return "a gemm kernel gathers only its input"
+    if len(graph.ends) > 1 or len({group_count(each.weight) for each in graph.matmuls}) > 1:
+        return "a gemm kernel has one grouping, which all or none of its weights follow"
+    if graph.ends and (terms.scaling or any(y.over and y.over.takes_rows for y in graph.outputs)):
+        return "a gemm kernel with groups neither scales a term of a sum, nor sums over the rows"
+    return None
 
 
 def has_rivals(graph: Graph) -> bool:
@@ -71,14 +82,14 @@ def plans(problem: Problem, pins: Pins) -> list[GemmPlan]:
 def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
     """The fields of a plan other than its buffers."""
     gpu, size = problem.gpu, problem.graph.matmuls[0].weight.dtype.size
-    by_producer = gpu.has_setmaxnreg and all(copy.kind.by_map for copy in choose_copies(problem).values())
+    by_producer, together = suits_a_producer(problem), _rows_together(problem)
     deep, shallow = 128 // size, 64 // size
     prunes = not problem.options.plan and _has_room_for_large_tiles(problem)
     raster_rows = FLAT_RASTER_ROWS if by_producer and _suits_flat_raster(problem) else RASTER_ROWS
     for run_time_k, schedule, swap, tile_k in product(
         pins.flag("run_time_k", usual=(False,)),
         pins.word("schedule", usual=SCHEDULES[:2] if by_producer else SCHEDULES[2:], legal=SCHEDULES),
-        pins.flag("swap", usual=(False, True) if gpu.has_wgmma and problem.rows <= MAX_SWAPPED_ROWS else (False,)),
+        pins.flag("swap", usual=(False, True) if gpu.has_wgmma and together <= MAX_SWAPPED_ROWS else (False,)),
         pins.integer("tile_k", usual=(deep,) if gpu.has_wgmma else (deep, shallow), legal=(shallow, deep)),
     ):
         has_producer = schedule != "multistage"
@@ -93,7 +104,7 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
                 at_once = 2 if schedule == "pingpong" else blocks_per_sm
                 if prunes and _is_too_small(problem, tile_m, tile_n, at_once):
                     continue
-                down, across = ceil_div(problem.rows, tile_m), max(1, ceil_div(problem.graph.matmuls[0].width, tile_n))
+                down, across = ceil_div(together, tile_m), max(1, ceil_div(problem.graph.matmuls[0].width, tile_n))
                 for (cluster_m, cluster_n), (split_k, stream_k) in product(
                     _clusters(pins, down, across) if has_producer else _clusters(pins, 1, 1),
                     _sharings(problem, pins, down * across * problem.batches / blocks_per_sm / gpu.sms, tile_k),
@@ -104,11 +115,17 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
                     yield block | tile | {"split_k": split_k, "stream_k": stream_k, "band": band}
 
 
+def _rows_together(problem: Problem) -> int:
+    """The rows that meet one weight. With groups it is twice their mean, since they are never even."""
+    return min([problem.rows, *(ceil_div(2 * problem.rows, ends.width) for ends in problem.graph.ends)])
+
+
 def _has_room_for_large_tiles(problem: Problem) -> bool:
     """Promotion, or an epilogue with many arrays, takes the registers that those need."""
     graph, first = problem.graph, problem.graph.matmuls[0]
     is_light = matrix_bytes_of(graph) <= 4 and len(graph.outputs) <= 3 and len(graph.loads) <= 8
     is_large = min(first.width, first.weight.width) >= LARGE_WEIGHT
+    is_large &= not graph.ends or _rows_together(problem) > MAX_SWAPPED_ROWS
     return is_large and is_light and problem.gpu.has_wgmma and not problem.promotes(first)
 
 
@@ -132,6 +149,8 @@ def _sharings(problem: Problem, pins: Pins, waves: float, tile_k: int) -> list[t
     sums_columns = any(each.over and each.over.takes_rows for each in graph.outputs)  # whose scratch would grow with M
     streams = k_blocks > STREAM_K and fewest_waves < MAX_STREAMED_WAVES and not sums_columns and "split_k" not in pins
     least_gain = max(STREAM_K, k_blocks // OUT_OF_STEP)
+    if graph.ends:
+        splits, streams = [], False
     pairs = product(
         pins.integer("split_k", usual=[1, *splits[-2:]], legal=range(1, 129)),
         pins.integer("stream_k", usual=(0, min(least_gain, 1024)) if streams else (0,), legal=range(1025)),
@@ -141,17 +160,18 @@ def _sharings(problem: Problem, pins: Pins, waves: float, tile_k: int) -> list[t
 
 def _suits_flat_raster(problem: Problem) -> bool:
     """Flat groups read an operand of the result's shape 4% slower (measured on an H100), so that rules them out."""
-    is_held = sum(matmul.weight.nbytes for matmul in problem.graph.matmuls) <= L2_HELD_BYTES
+    is_held = not problem.graph.ends and sum(matmul.weight.nbytes for matmul in problem.graph.matmuls) <= L2_HELD_BYTES
     return is_held and problem.rows > 2 * RASTER_ROWS and not matrix_bytes_of(problem.graph)
 
 
 def _tiles(problem: Problem, pins: Pins, swap: bool, warpgroups: int) -> Iterator[tuple[int, int]]:
     width, least = problem.graph.matmuls[0].width, 64 * warpgroups  # what the warps need along one side
+    height = _rows_together(problem)
     if not problem.gpu.has_wgmma:
-        sizes_m = _covering([16, 32, 64, 128, 256], problem.rows)[::-1]  # on a tie, tall is 2% faster
+        sizes_m = _covering([16, 32, 64, 128, 256], height)[::-1]  # on a tie, tall is 2% faster
         sizes_n = _covering([16, 32, 64, 96, 128, 192, 256], max(width, least))
     else:  # any multiple of 16 columns is one instruction, and an odd one may fill the chip
-        rows, cols = (width, problem.rows) if swap else (problem.rows, width)
+        rows, cols = (width, height) if swap else (height, width)
         heights, widths = _covering([64, 128, 192, 256], max(rows, least)), _covering(list(range(16, 257, 16)), cols)
         heights = [each for each in heights if each % least == 0] or heights
         sizes_m, sizes_n = (widths, heights) if swap else (heights, widths)
@@ -178,7 +198,7 @@ def _with_buffers(lean: GemmPlan, stages: list[int], stagings: list[int]) -> Gem
     if lean.stage_bytes <= THIN_STAGE:  # leave room for the next kernel's block to start beside this one
         room = min(room, problem.gpu.shared_limit(2) - lean.shared_bytes - 512)
     waves = ceil_div(ceil_div(problem.rows, grid.tile_rows) * grid.tiles_across * problem.batches, grid.max_blocks)
-    loads = MAX_STAGES if lean.run_time_k else waves * ceil_div(lean.k_blocks, lean.most_parts)
+    loads = MAX_STAGES if lean.run_time_k or lean.groups else waves * ceil_div(lean.k_blocks, lean.most_parts)
     useful = loads + 1 if lean.has_producer else 4
 
     def stages_beside(staging: int) -> int:
@@ -214,10 +234,12 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return plan.shortage()
     if reason := plan.wgmma_obstacle(plan.fold.cols):
         return reason
-    if plan.has_producer and not (gpu.has_setmaxnreg and all(each.copy.kind.by_map for each in plan.factors)):
+    if plan.has_producer and not suits_a_producer(problem):
         return f"the {plan.schedule} schedule needs sm_90, and TMA for x and the weights"
     if plan.grid.cluster > (8 if plan.has_producer and gpu.has_clusters else 1):
         return "clusters need the cooperative or pingpong schedule, and have at most 8 blocks"
+    if plan.gathers and plan.cluster_n > 1:
+        return "each block gathers its own rows, so cluster_n must be 1"
     if any(each.tile.outer % (8 * each.tile.multicast) for each in plan.factors):
         return "each block of a cluster must load whole groups of 8 rows of a shared tile"
     if len(plan.terms.matmuls) > 1 and (plan.run_time_k or not plan.has_producer):
@@ -231,6 +253,8 @@ def _sharing_obstacle(plan: GemmPlan) -> str | None:
     name = "stream_k" if plan.stream_k else "split_k"
     if not plan.shares_tiles:
         return None
+    if plan.groups:
+        return f"{name} does not go with groups"
     if plan.stream_k and plan.split_k > 1:
         return "stream_k does not go with split_k"
     if plan.level.written != plan.level.outputs:

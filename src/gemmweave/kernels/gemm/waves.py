@@ -1,11 +1,14 @@
 """How a GEMM's schedule spreads its tiles over the workers, at each of many sizes. include/gemm/ does the same."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmweave.ir.dtypes import Numbers
 from gemmweave.kernels.gemm.plan import GemmPlan
+from gemmweave.kernels.planning.cost import busy_groups
+
+_QUANTILES = (-1.53, -0.89, -0.49, -0.16, 0.16, 0.49, 0.89, 1.53)  # the middles of a normal distribution's eighths
 
 
 class Waves(NamedTuple):
@@ -19,9 +22,20 @@ class Waves(NamedTuple):
     streamed: Numbers | int = 0  # the tiles that are laid end to end, of all workers together
 
 
+def tiles_down(plan: GemmPlan, rows: Numbers) -> Any:
+    """The workers' tiles along M. With groups it is the number to expect, where a group's rows are about normal."""
+    height = plan.tile_m * plan.cluster_m
+    if not plan.groups:
+        return np.ceil(rows / height)
+    busy = busy_groups(plan.groups, np.maximum(rows, 1))
+    mean = rows / busy
+    sizes = (mean + deviations * np.sqrt(mean * (1 - 1 / plan.groups)) for deviations in _QUANTILES)
+    return np.ceil(busy * sum(np.ceil(np.maximum(size, 1) / height) for size in sizes) / len(_QUANTILES))
+
+
 def waves_of(plan: GemmPlan, rows: Numbers) -> Waves:
     grid, blocks = plan.grid, plan.k_blocks
-    tiles = np.ceil(rows / grid.tile_rows) * (plan.tiles_across * plan.problem.batches)
+    tiles = tiles_down(plan, rows) * (plan.tiles_across * plan.problem.batches)
     workers = np.minimum(tiles * plan.most_parts, grid.max_blocks // grid.cluster)
     if not plan.stream_k:
         units = np.ceil(tiles * plan.split_k / workers)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gemmweave.ir.dtypes import Numbers
-from gemmweave.ir.graph import Graph
+from gemmweave.ir.graph import Graph, group_count
 from gemmweave.ir.nodes import Load, Weight
 from gemmweave.kernels.planning.outputs import Store
 from gemmweave.kernels.planning.plan import KernelPlan
@@ -23,8 +23,15 @@ def bytes_per_row(graph: Graph) -> tuple[int, int]:
     return loaded, sum(each.cols * each.dtype.size for each in graph.outputs if each.has_rows and each.has_columns)
 
 
+def busy_groups(groups: int, rows: Numbers | int) -> Any:
+    """How many groups get a row. No plan can know the routing, so each is made for rows that fall at random."""
+    return groups * (1 - (1 - 1 / groups) ** rows)
+
+
 def bytes_of(problem: Problem, load: Load, rows: Numbers) -> Any:
     """An operand's bytes, in all batches."""
+    if isinstance(load, Weight) and group_count(load):
+        return load.nbytes * busy_groups(group_count(load), rows)
     if isinstance(load, Weight):
         return load.nbytes * (problem.batches if load.by_batch else 1)
     return load.cols * load.dtype.size * problem.batches * rows

@@ -1,6 +1,7 @@
 """The small kernel that copies operands to aligned rows. It takes no segment: another family's plan asks for it."""
 
 from gemmweave.ir.dtypes import Numbers
+from gemmweave.ir.graph import group_count
 from gemmweave.ir.nodes import Weight
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.codegen.source import KernelSource
@@ -29,7 +30,11 @@ def emit(plan: RealignPlan, source: KernelSource) -> None:
         )
         rows = str(load.height) if isinstance(load, Weight) else "p.size.rows"
         batches = "1" if is_weight and not load.by_batch else "p.size.batches"
-        arguments = source.parameters.original(load), source.parameters.scratch(region_of(load)), rows, batches
+        arguments = [source.parameters.original(load), source.parameters.scratch(region_of(load)), rows]
+        if groups := group_count(load):
+            arguments += [str(groups), f"gw::BusyGroups<{groups}>{{{{}}, {source.parameters.ends(load)}}}"]
+        else:
+            arguments += [batches, *(f"gw::GatheredRows{{{{}}, {source.parameters.tensor(i)}}}" for i in load.lookups)]
         source.body.append(f"gw::realign<{constants}>({', '.join(arguments)});")
 
 

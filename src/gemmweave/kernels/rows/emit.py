@@ -1,7 +1,8 @@
 """The source of a rows kernel."""
 
 from gemmweave.ir.graph import Output
-from gemmweave.ir.nodes import Node
+from gemmweave.ir.nodes import Load, Node
+from gemmweave.ir.routing import Gathered
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, literal
@@ -14,8 +15,11 @@ def emit(plan: RowsPlan, source: KernelSource) -> None:
     keeping = {"kept_cols": plan.kept_cols, "kept_offset": plan.exchange_bytes} if plan.kept else {}
     source.constants("plan", "", threads=plan.threads, lanes=plan.lanes, **keeping)
     # Loaded once, since the compiler cannot move a load past the stores of a pass.
-    for each in (load for load in plan.problem.graph.loads if load.width == 1):
-        passes.append(f"const float {source.names[each]} = row.load_one({source.parameters.tensor(each)});")
+    for each in (node for node in plan.problem.graph.nodes if isinstance(node, Load)):
+        if each.lookups:
+            passes.append(f"const auto {source.names[each]} = {_picked(source, each)};")
+        elif each.width == 1:
+            passes.append(f"const float {source.names[each]} = row.load_one({source.parameters.tensor(each)});")
     if kept := plan.kept:
         passes.append(f"const gw::KeptRow {source.names[kept]}({source.parameters.tensor(kept)}, row);")
     for statistics, level in plan.measured.items():
@@ -27,6 +31,16 @@ def emit(plan: RowsPlan, source: KernelSource) -> None:
             f"row.template each<{level.width}>", source.epilogue(level, _reads(plan, source, level), sinks)
         )
     source.body += call_with("gw::for_each_row<Plan>", ["p.size"], closure("auto row", passes))
+
+
+def _picked(source: KernelSource, load: Load) -> str:
+    parameters = source.parameters
+    where = (
+        parameters.gathered(load)
+        if isinstance(load, Gathered)
+        else f"{parameters.tensor(load)}, {parameters.ends(load)}"
+    )
+    return f"row.pick({where}){'.read_one()' if load.width == 1 else ''}"
 
 
 def _sinks(plan: RowsPlan, source: KernelSource) -> list[list[tuple[Node, str]]]:
@@ -49,11 +63,13 @@ def _sinks(plan: RowsPlan, source: KernelSource) -> list[list[tuple[Node, str]]]
 def _reads(plan: RowsPlan, source: KernelSource, level: Level) -> dict[Node, str]:
     reads: dict[Node, str] = {}
     for operand in level.operands:
+        kind = "" if operand.bits else f"</*Aligned=*/{literal(source.problem.is_contiguous(operand, 16))}>"
         if operand.width == 1:
             reads[operand] = source.names[operand]
         elif operand is plan.kept:
             reads[operand] = f"{source.names[operand]}.read(at)"
+        elif operand.lookups:
+            reads[operand] = f"{source.names[operand]}.template read{kind}(at)"
         else:
-            kind = "" if operand.bits else f"</*Aligned=*/{literal(source.problem.is_contiguous(operand, 16))}>"
             reads[operand] = f"gw::load_span{kind}({source.parameters.tensor(operand)}, at)"
     return reads

@@ -64,7 +64,7 @@ class RowsPlan(KernelPlan):
         """The operand that waits in shared memory between the passes."""
         if self.lanes < MOST_LANES or all(kind.blocking for kind in kinds_on(self.problem.gpu)):
             return None
-        rows = (each for level in self.measured.values() for each in level.operands if each.by_row)
+        rows = (each for level in self.measured.values() for each in level.operands if each.by_row and not each.lookups)
         whole = (each for each in rows if each.dtype.size == 2 and each.width >= SPAN)
         return next((each for each in whole if self.problem.is_contiguous(each, 16)), None)
 

@@ -62,8 +62,8 @@ static gw_tensor find_tensor(const gw_variant* variant, const gw_field* field, c
   const int64_t pitch = field->pitch / field->element_bytes;
   if (field->in_scratch) {
     char* const region = find_scratch(variant, field, round);
-    const gw_tensor copy = {region, batch_bytes(&variant->scratch[field->port], call->rows) / field->element_bytes,
-                            pitch, 1};
+    const int64_t batch = batch_bytes(&variant->scratch[field->port], call->rows) / field->element_bytes;
+    const gw_tensor copy = {region, field->groups ? field->rows * pitch : batch, pitch, 1};
     return copy;
   }
   char* const data = (char*)call->workspace + field->port * call->rows * call->batches;
@@ -91,7 +91,13 @@ static int encode_map(const gw_driver* driver, const gw_field* field, const gw_c
   const int bytes = field->element_bytes, line = field->box_inner * bytes;
   const uint64_t rows = field->rows == GW_RUN_TIME ? call->rows : field->rows, cols = find_cols(field, call);
   const int64_t pitch = field->transposed ? tensor.col_stride : tensor.row_stride;
-  const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows, (uint64_t)call->batches};
+  uint64_t batches = field->groups ? field->groups : call->batches;
+  if (field->ragged) {
+    tensor.data = (void*)((uintptr_t)tensor.data - rows * pitch * bytes);
+    tensor.batch_stride = pitch;
+    batches = rows + 1;
+  }
+  const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows, batches};
   const uint64_t strides[2] = {(uint64_t)pitch * bytes, (uint64_t)tensor.batch_stride * bytes};
   const uint32_t box[3] = {(uint32_t)field->box_inner, (uint32_t)field->box_outer, 1}, steps[3] = {1, 1, 1};
   const int type = bytes == 1 ? UINT8 : bytes == 2 ? UINT16 : UINT32;

@@ -41,6 +41,8 @@ void sync_block(GW_SITE);
 void sync_threads(int barrier, int threads, GW_SITE);
 void sync_cluster(GW_SITE);
 u32 shuffle(u32 value, int lane, GW_SITE);
+u32 matching_lanes(int value, GW_SITE);
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
 int uniform(int value, GW_SITE);
 void wait_for_earlier_kernels();
 inline bool elect() { return thread_index() % 32 == 0; }
