@@ -81,4 +81,4 @@ def test_a_compiled_program_of_phases(data, tmp_path):
 
 def test_max_m_leaves_out_a_phase_that_makes_a_weight(plans_only):
     compiled = gw.fuse(scaled).compile(gw.Spec((4, 64), "fp16"), gw.Spec((5000, 64), "fp16"), max_m=300)
-    assert [follows_m for _, follows_m in compiled._parts] == [False, True]
+    assert [rows_per_m for _, rows_per_m in compiled._parts] == [0, 1]

@@ -5,9 +5,10 @@ import torch
 
 import gemmweave as gw
 from gemmweave.frontend.signature import leaves
-from gemmweave.ir.meaning import as_stored, compute
+from gemmweave.ir.meaning import as_stored, compute, row_count
 from gemmweave.ir.nodes import Cast, ancestors
-from gemmweave.transforms.lower import peeled
+from gemmweave.ir.routing import LOOKING_UP, GroupOuterSum
+from gemmweave.transforms.lower import lower, peeled
 from gemmweave.transforms.phases import Phase
 from tests.support.harness import Data
 from tests.support.random_language import as_float64, random_steps
@@ -24,11 +25,14 @@ def unrounded(fused, *args, **kwargs):
 def unrounded_trace(trace, flat):
     slots, returned = dict(enumerate(flat)), range(len(flat), len(flat) + len(trace.graph.outputs))
     for graph, targets, _ in trace.phases or [Phase(trace.graph, tuple(returned))]:
-        values = {}
+        values, rows = {}, 1
+        if any(isinstance(node, (*LOOKING_UP, GroupOuterSum)) for node in graph.nodes):  # they have a meaning as loads
+            graph = lower(graph, {slot: np.shape(each) for slot, each in slots.items()})
+            rows = row_count(graph, slots)
         for node in ancestors(peeled(y).value for y in graph.outputs):
             inputs = [values[each] for each in node.inputs]
             is_rounding = isinstance(node, Cast) and node.dtype.is_float
-            values[node] = inputs[0] if is_rounding else compute(node, inputs, slots, np.float64)
+            values[node] = inputs[0] if is_rounding else compute(node, inputs, slots, np.float64, rows)
         slots |= {
             slot: as_stored(y, values[y.value]) for slot, y in zip(targets, map(peeled, graph.outputs), strict=True)
         }

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -145,10 +146,11 @@ class CompiledPhases(Compiled):
         self._function, self._arguments, self._caller = function, list(map(described, values)), _frozen(caller)
         self._kernels, self._trace = function._kernels, function._traces.find(values, caller)
         calls = list(function._phases_of(self._trace).calls(values))
-        self._parts: list[tuple[Compiled, bool]] = [
-            (each.function._compile(each.values, lead, None, max_m if each.follows_m else None), each.follows_m)
-            for each in calls
-        ]
+        self._parts: list[tuple[Compiled, int]] = []
+        for call in calls:
+            most = call.rows_per_m * int(max_m) if call.rows_per_m > 1 and isinstance(max_m, Integral) else max_m
+            compiled = call.function._compile(call.values, lead, None, most if call.rows_per_m else None)
+            self._parts.append((compiled, call.rows_per_m))
         self._chunks = [each.chunks for each in calls]
         self.tunings = []
 
@@ -193,9 +195,9 @@ class CompiledPhases(Compiled):
         """Tunes the phases that multiply, or else all. They share the budget."""
         chosen = [each for each in self._parts if each[0].plan.problem.graph.matmuls] or self._parts
         share = budget / len(chosen) if isinstance(budget, int | float) else budget
-        for part, follows_m in chosen:
-            before = len(part.tunings)
-            part.tune((read_sizes(m) or None) if follows_m else None, budget=share, output=output, quiet=quiet)
+        for part, rows_per_m in chosen:
+            before, sizes = len(part.tunings), [rows_per_m * each for each in read_sizes(m) if rows_per_m]
+            part.tune(sizes or None, budget=share, output=output, quiet=quiet)
             self.tunings += part.tunings[before:]
             for entry in (each for each in list(part._kernels.tuned) if each not in self._kernels.tuned):
                 self._kernels.adopt(entry)

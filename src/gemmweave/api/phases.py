@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from gemmweave.api.arguments import Value, given_outs, out_names, read_outs
 from gemmweave.api.chunks import ChunkedPhase
 from gemmweave.errors import ArgumentError
-from gemmweave.frontend.trace import Trace
+from gemmweave.frontend.trace import Trace, shapes_of
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Weight
+from gemmweave.ir.routing import Routed
+from gemmweave.ir.shapes import concrete
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
 from gemmweave.runtime.aliasing import check_apart
@@ -49,7 +51,7 @@ class Call(NamedTuple):
 
     function: Any
     values: list[Value]
-    follows_m: bool  # it has rows that change with a call's, as a phase that makes a weight has not
+    rows_per_m: int  # 0 if its rows do not change with a call's, as a weight's do not. Routed rows are several a token
     chunks: int = 1  # if there are several, this is the call for the first
 
 
@@ -106,14 +108,18 @@ class Phases:
     def calls(self, values: Sequence[Value]) -> Iterator[Call]:
         slots, graphs = self._choose(values)
         weights = {load.argument.index for graph in graphs for load in graph.loads if isinstance(load, Weight)}
+        shapes = shapes_of(values)
+        ids = (concrete(node.ids.shape, shapes) for node in self._graph.nodes if isinstance(node, Routed))
+        choices = {tokens * k: k for tokens, k in ids if tokens}  # by the number of routed rows
         for phase, graph in zip(self._phases, graphs, strict=True):
-            follows_m = bool(graph.row_axes) and weights.isdisjoint(phase.targets)
+            rows = {slots[each.index].shape[axis] for each, axis in graph.row_axes.items()}
+            follows_m = bool(rows) and weights.isdisjoint(phase.targets)
             inputs, lead = phase.inputs(slots), values[self._lead]
             count = phase.chunk_count(inputs, lead.library if isinstance(lead, Array) else None)
             if phase.chunked and count > 1:
-                yield Call(*phase.chunked.first_call(inputs, [slots[slot] for slot in phase.targets]), False, count)
+                yield Call(*phase.chunked.first_call(inputs, [slots[slot] for slot in phase.targets]), 0, count)
             else:
-                yield Call(phase.function, inputs, follows_m)
+                yield Call(phase.function, inputs, follows_m * choices.get(max(rows, default=0), 1))
 
     def _choose(self, values: Sequence[Value]) -> tuple[dict[int, Any], list[Graph]]:
         """What each slot holds, with a Spec for an array that a phase makes, and each phase's lowered graph."""

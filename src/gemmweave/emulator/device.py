@@ -10,6 +10,7 @@ from typing import Literal
 from gemmweave.emulator.compiler import ENTRY, build_kernel, build_machine, open_library
 from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import Scalar
+from gemmweave.ir.routing import Gathered
 from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.runtime.arrays import Array, span
 from gemmweave.runtime.device import Device
@@ -61,6 +62,7 @@ class Emulator(Device):
                 if not isinstance(port, Scalar):
                     data, *strides = call.ports[index]
                     shape = group_count(port) or call.batches, *geometry.extent(port)
+                    shape = (1, strides[0], port.cols) if isinstance(port, Gathered) else shape
                     writable = isinstance(port, Output) or port.argument.index in geometry.graph.spent
                     self._allow(*span(data, shape, tuple(strides), port.dtype.size), writable=writable)
             if call.workspace_bytes:

@@ -162,15 +162,15 @@ class Watcher:
             names = holder.__code__.co_freevars if holder_type is FunctionType else ()
             if key not in names:
                 return MISSING
-            return self._guard(Access.ATTRIBUTE, holder.__closure__[names.index(key)], "cell_contents", str(key))
+            return self.read(Access.ATTRIBUTE, holder.__closure__[names.index(key)], "cell_contents", str(key))
         if kind in ("attribute", "optional"):
             return self._attribute(holder, str(key), kind == "optional")
         if issubclass(holder_type, Mapping):
             if holder_type is not dict and key not in holder:  # looking it up might add it
-                return self._guard(Access.CALL, holder.get, (key, MISSING), str(key))
-            return self._guard(Access.ITEM, holder, key)
+                return self.read(Access.CALL, holder.get, (key, MISSING), str(key))
+            return self.read(Access.ITEM, holder, key)
         if kind == "item" and issubclass(holder_type, list | tuple | deque):
-            return self._guard(Access.ITEM, holder, key, f"[{key}]")
+            return self.read(Access.ITEM, holder, key, f"[{key}]")
         self._loosen(holder, by_name=kind == "item")
         return MISSING
 
@@ -180,27 +180,28 @@ class Watcher:
             return MISSING
         if holder_type is ModuleType and found is not MISSING:
             if name != "__dict__":
-                return self._guard(Access.ITEM, vars(holder), name)
+                return self.read(Access.ITEM, vars(holder), name)
             for key, value in list(vars(holder).items()):  # only its settings: its code would reach everything
                 if not (key.startswith("__") or callable(value) or type(value) is ModuleType):
-                    self._loosen(self._guard(Access.ITEM, vars(holder), key))
+                    self._loosen(self.read(Access.ITEM, vars(holder), key))
             return MISSING
         getter = getattr(type(found), "__get__", None)
         if found is MISSING or isinstance(found, property) or inspect.isfunction(getter):
             # An attribute that is set later would hide a missing one, or a cached property.
             if (optional or found is not MISSING) and type(getattr(holder, "__dict__", None)) is dict:
-                self._guard(Access.ITEM, vars(holder), name)
+                self.read(Access.ITEM, vars(holder), name)
             if found is not MISSING or hasattr(holder_type, "__getattr__") or hasattr(holder, "__path__"):
                 self._loosen(holder)
             return MISSING
         guard = Guard.of(Access.ATTRIBUTE, holder, name)
         if guard.holds() and type(guard.expected) is not BuiltinMethodType:
-            return self._guard(Access.ATTRIBUTE, holder, name)
+            return self.read(Access.ATTRIBUTE, holder, name)
         if name not in _METADATA:  # a method or a view in C, which may read all of its object
             self._loosen(holder, by_name=name in ("item", "tolist"))
         return MISSING
 
-    def _guard(self, access: Access, holder: Any, key: Any, name: str = "") -> Any:
+    def read(self, access: Access, holder: Any, key: Any, name: str = "") -> Any:
+        """Makes one read, and guards it."""
         identity = (access, id(holder), tuple(map(id, key)) if access is Access.CALL else key)
         guard = Guard.of(access, holder, key, name)
         self._guards.setdefault(identity, guard)
@@ -214,7 +215,7 @@ class Watcher:
         # A model's weights are loose merely as members of its dictionaries. Reading them would cost every call.
         is_array = hasattr(kind, "__dlpack__") and hasattr(kind, "tolist")
         if is_array and (by_name or kind is np.ndarray or all(size == 1 for size in value.shape)):
-            self._guard(Access.CALL, _elements, (value,), "an array's elements")
+            self.read(Access.CALL, _elements, (value,), "an array's elements")
         if id(value) in self._loose or (_is_value(value) and not issubclass(kind, tuple | MethodType)):
             return
         self._loose[id(value)] = value
@@ -227,13 +228,13 @@ class Watcher:
         """The objects that code can get from this one without naming an attribute. Guards those that can change."""
         kind = type(value)
         if issubclass(kind, Mapping):
-            self._guard(Access.CALL, _keys if len(value) else len, (value,), "a dict's keys")
-            return [*value, *(self._guard(Access.ITEM, value, key) for key in list(value))]
+            self.read(Access.CALL, _keys if len(value) else len, (value,), "a dict's keys")
+            return [*value, *(self.read(Access.ITEM, value, key) for key in list(value))]
         if issubclass(kind, list | deque):
-            self._guard(Access.CALL, len, (value,), "a list's length")
-            return [self._guard(Access.ITEM, value, index, f"[{index}]") for index in range(len(value))]
+            self.read(Access.CALL, len, (value,), "a list's length")
+            return [self.read(Access.ITEM, value, index, f"[{index}]") for index in range(len(value))]
         if issubclass(kind, set):
-            self._guard(Access.CALL, _keys, (value,), "a set's members")
+            self.read(Access.CALL, _keys, (value,), "a set's members")
         if issubclass(kind, tuple | set | frozenset):
             return list(value)
         if kind is FunctionType:
@@ -245,12 +246,12 @@ class Watcher:
         if issubclass(kind, functools.partial):
             return [value.func, *value.args, *value.keywords.values()]
         if kind is contextvars.ContextVar:
-            return [self._guard(Access.CALL, value.get, (MISSING,), value.name)]
+            return [self.read(Access.CALL, value.get, (MISSING,), value.name)]
         if issubclass(kind, weakref.ref):
             return [value()]
         if kind is functools._lru_cache_wrapper:  # `settings()` is a global in all but name
             constant = not inspect.signature(value).parameters
-            return [value.__wrapped__, *([self._guard(Access.CALL, value, (), value.__name__)] if constant else [])]
+            return [value.__wrapped__, *([self.read(Access.CALL, value, (), value.__name__)] if constant else [])]
         # Operators and properties run a class's functions without naming them, and those may have closures.
         classes = value.__mro__ if issubclass(kind, type) else kind.__mro__
         code = (each for base in classes for each in vars(base).values() if type(each) in (FunctionType, property))

@@ -53,6 +53,7 @@ class Recorder:
         self.pinned: set[int] = set()  # the numbers whose value was read
         self.torch_types = torch_types  # whether `.dtype` gives PyTorch's own objects
         self.gave_type_names = False
+        self.zeroed_ends: set[Node] = set()  # of the groups past which results are made zero
         self.takes_gradient = False  # then no size that stays a run-time one may be 1
         self.changed_grad_mode, self._grad_mode = False, _grad_mode()
 

@@ -13,7 +13,7 @@ from gemmweave.frontend.tensor import Selector, Tensor
 from gemmweave.frontend.types import has_own_type, integer_type, returned_type
 from gemmweave.ir import ops
 from gemmweave.ir.composites import Composite
-from gemmweave.ir.dtypes import UINT8
+from gemmweave.ir.dtypes import INT32, UINT8
 from gemmweave.ir.formula import formula
 from gemmweave.ir.nodes import Apply, Cast, Constant, Contract, Node, Over, Reduce, Transpose, ancestors
 from gemmweave.ir.routing import (
@@ -95,10 +95,12 @@ def route(ids: Any, experts: Any) -> Route:
     recorder = _integers("route", ids).recorder
     if ids.ndim not in (1, 2):
         raise ProgramError(f"gw.route: `{ids}` has {ids.ndim} axes; reshape it to (tokens, choices)")
-    choices = recorder.fixed(_by_choice(ids).node, [1])
+    choices = recorder.fixed(_by_choice(ids).to(integer_type(ids.node)).node, [1])
     if not 0 < choices.width <= MOST_CHOICES:
         raise ProgramError(f"gw.route: a token has {choices.width} choices; it may have from 1 to {MOST_CHOICES}")
-    return Route(recorder, Routed(choices, count, Part.ENDS))
+    ends = Routed(choices, count, Part.ENDS)
+    recorder.zeroed_ends.add(ends)
+    return Route(recorder, ends)
 
 
 def groups(ends: Any) -> Groups:
@@ -107,7 +109,15 @@ def groups(ends: Any) -> Groups:
     if ends.ndim != 1:
         raise ProgramError(f"gw.groups: `{ends}` has {ends.ndim} axes; give one number for each group")
     _group_count("gw.groups", len(ends))
-    return Groups(recorder, recorder.fixed(ends.node, [0]))
+    node = recorder.fixed(ends.to(INT32).node, [0])
+    recorder.zeroed_ends.add(node)
+    return Groups(recorder, node)
+
+
+def grouped_product(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
+    """PyTorch's `grouped_mm`. Only this product is zero past the last end, and not what is then made of it."""
+    _group_count("grouped_mm", len(ends))
+    return x @ w[Groups(x.recorder, x.recorder.fixed(ends.node, [0]))]
 
 
 def _integers(use: str, value: Any) -> Tensor:
@@ -154,7 +164,8 @@ def with_groups_checked(values: Sequence[Node], recorder: Recorder) -> list[Node
             _refuse_entry(next(each for each in node.inputs if each in rowless))
     for value in (each for each in values if each in rowless or isinstance(each, GroupMatrix)):
         _refuse_entry(value)
-    return [_zeroed(each, ends) for each in values]
+    zeroed = set(rewrite_nodes(recorder.zeroed_ends, _tidied).values())
+    return [_zeroed(each, {node: own for node, own in ends.items() if own in zeroed}) for each in values]
 
 
 def _tidied(node: Node) -> Node | None:

@@ -13,7 +13,7 @@ from gemmweave.frontend.reductions import LARGEST_K
 from gemmweave.frontend.signature import MOST_ARGUMENTS
 from gemmweave.ir import composites, nodes, ops
 from gemmweave.ir.composites import Composite, CompositeOp
-from gemmweave.ir.dtypes import as_dtype
+from gemmweave.ir.dtypes import INT32, INTEGERS, as_dtype
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import (
     Apply,
@@ -31,6 +31,17 @@ from gemmweave.ir.nodes import (
     Scalar,
     Transpose,
 )
+from gemmweave.ir.routing import (
+    MOST_CHOICES,
+    MOST_EXPERTS,
+    Combine,
+    Dispatch,
+    GroupMatrix,
+    GroupOuterSum,
+    GroupRow,
+    Part,
+    Routed,
+)
 from gemmweave.ir.shapes import Dim, SymbolicShape
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
@@ -41,6 +52,18 @@ _ROWS = [*vars(ops).values(), *vars(nodes).values(), *vars(marks).values(), *var
 OPS = {(row.name, len(inspect.signature(row.numpy).parameters)): row for row in _ROWS if isinstance(row, ops.Op)}
 MONOIDS = {row.name: row for row in _ROWS if isinstance(row, nodes.Monoid)}
 COMPOSITES = {row.name: row for row in (*_ROWS, *composites.SCALES.values()) if isinstance(row, CompositeOp)}
+
+
+_KINDS = {
+    Transpose: "transpose",
+    OuterSum: "outer_sum",
+    Concat: "concat",
+    Dispatch: "dispatch",
+    Combine: "combine",
+    GroupRow: "group",
+    GroupMatrix: "group",
+    GroupOuterSum: "outer_sum",
+}
 
 
 def write_graph(graph: Graph) -> dict[str, Any]:
@@ -84,7 +107,9 @@ def _written(node: Node) -> list[Any]:
             return ["view", _written_view(node.view)]
         case Merge():
             return ["merge", node.counts]
-    return [{Transpose: "transpose", OuterSum: "outer_sum", Concat: "concat"}[type(node)]]
+        case Routed():
+            return ["route", node.experts, node.part.value]
+    return [_KINDS[type(node)]]
 
 
 def _written_view(view: View) -> list[Any]:
@@ -151,7 +176,38 @@ def _node(row: Any, inputs: Sequence[Node], arguments: Mapping[int, Argument]) -
             return OuterSum(left, right)
         case ["concat"], [_, *_] if all(isinstance(each.shape[-1], int) for each in inputs):
             return Concat(tuple(inputs))
+        case _ if routing := _routing(row, inputs):
+            return routing
     raise ValueError(f"{row!r} on {len(inputs)} values is no operation of gemmweave's")
+
+
+def _routing(row: Any, inputs: Sequence[Node]) -> Node | None:
+    """Kernels check what they look up, but count on the types and sizes."""
+
+    def is_counted(node: Node, rank: int, most: int) -> bool:
+        size = node.shape[-1] if len(node.shape) == rank else None
+        return node.dtype in INTEGERS and isinstance(size, int) and 0 < size <= most
+
+    def are_ends(node: Node) -> bool:
+        return is_counted(node, 1, MOST_EXPERTS) and node.dtype is INT32
+
+    def is_route(table: Node, tokens: Node, places: Node) -> bool:
+        are_indices = is_counted(tokens, 2, 1) and is_counted(places, 2, MOST_CHOICES)
+        return are_indices and tokens.dtype is places.dtype is INT32 and len(table.shape) == 2
+
+    match row, inputs:
+        case ["route", int(experts), str(part)], [ids] if is_counted(ids, 2, MOST_CHOICES):
+            return Routed(ids, experts, Part(part)) if 0 < experts <= MOST_EXPERTS else None
+        case ["dispatch"], [table, tokens, places] if is_route(table, tokens, places):
+            return Dispatch(table, tokens, places)
+        case ["combine"], [table, tokens, places, weights] if is_route(table, tokens, places):
+            is_weighted = len(weights.shape) == 2 and weights.shape[1] == places.shape[1]
+            return Combine(table, tokens, places, weights) if is_weighted or weights is Constant(1.0) else None
+        case ["group"], [table, ends] if are_ends(ends) and table.shape[0] == ends.width:
+            return {2: GroupRow, 3: GroupMatrix}[len(table.shape)](table, ends)
+        case ["outer_sum"], [left, right, ends] if are_ends(ends):
+            return GroupOuterSum(left, right, ends) if len(left.shape) == len(right.shape) == 2 else None
+    return None
 
 
 def _composite(name: str, operand_count: int) -> CompositeOp | None:

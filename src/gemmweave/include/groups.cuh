@@ -30,13 +30,17 @@ GW_DEVICE int first_above(int value, Number number) {
   return low;
 }
 
-// The rows of `table` that `index` names. A negative index gives zeros.
+// The rows of `table` that `index` names. The table's batch stride holds its number of rows.
 template <class T>
 struct Gathered {
   const Tensor<T>& table;
   const Tensor<int32>& index;
 
-  GW_DEVICE int source_of(int row) const { return ptx::load_global(index.address(0, row, 0)).bits; }
+  // The table's row, or -1 for a row of zeros.
+  GW_DEVICE int source_of(int row) const {
+    const int source = ptx::load_global(index.address(0, row, 0)).bits;
+    return u32(source) < u32(table.batch_stride) ? source : -1;
+  }
 };
 
 }  // namespace gw

@@ -39,7 +39,7 @@ class Matrices(NamedTuple):
     """One port's memory, relative to its array's address."""
 
     offset: int = 0  # bytes
-    batch_stride: int = 0  # elements
+    batch_stride: int = 0  # elements. A matrix whose rows are gathered has one batch, and its number of rows here
     row_stride: int = 0
     col_stride: int = 0
 
@@ -65,8 +65,6 @@ class Geometry:
         """The rows and columns of one of the port's matrices."""
         if isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum):
             return port.height, port.cols
-        if isinstance(port, Gathered):
-            return port.table_rows(self.rows), port.cols
         if isinstance(port, Output) and isinstance(port.value, Routed):
             return port.value.rows(self.rows), port.cols
         return 1 if isinstance(port, GroupLoad) else self.rows, port.cols
@@ -91,6 +89,7 @@ class Geometry:
             return Layout()  # and so are these, which are few
         offset, batch_stride, row_stride, col_stride = self.ports[index]
         (rows, cols), size = self.extent(port), port.dtype.size
+        batch_stride = 0 if isinstance(port, Gathered) else batch_stride
         has_own_matrix = isinstance(port, Weight) or (isinstance(port, Output) and port.is_outer_sum)
         steps = (batch_stride, row_stride, col_stride)
         is_empty = cols == 0 or (rows == 0 and isinstance(port, Weight))
@@ -182,6 +181,7 @@ def fold(graph: Graph, arguments: Arguments, outputs: Sequence[Laid]) -> Geometr
     for index, (port, view) in enumerate(zip(graph.ports, views, strict=True)):
         row_stride = stride_along(view, -2) if has_own_rows(port) else rows.strides[index]
         batch_stride = stride_along(view, -3) if group_count(port) else batches.strides[index]
+        batch_stride = view.shape[0] if isinstance(port, Gathered) else batch_stride
         ports.append(Matrices(view.offset * sizes[index], batch_stride, row_stride, stride_along(view, -1)))
     launches = [(0,) * len(views)]
     for count, strides in groups[2:]:

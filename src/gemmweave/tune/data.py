@@ -16,7 +16,10 @@ from gemmweave.errors import ArgumentError
 from gemmweave.ir.accuracy import Estimate
 from gemmweave.ir.dtypes import DType, Numbers
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.meaning import evaluate
+from gemmweave.ir.meaning import evaluate, row_count, view_of
+from gemmweave.ir.nodes import Load
+from gemmweave.ir.routing import Gathered, Routed
+from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import groups
 from gemmweave.ir.spec import Shape, Spec
 from gemmweave.ir.tolerance import compare, estimates, judge
@@ -92,6 +95,10 @@ def at_m(graph: Graph, values: Sequence[Any], outs: Sequence[Blank], m: int) -> 
     for argument, axis in graph.row_axes.items():
         shape = values[argument.index].shape
         values[argument.index] = values[argument.index].with_shape((*shape[:axis], m, *shape[axis + 1 :]))
+    for load in (each for each in graph.loads if isinstance(each, Gathered) and isinstance(each.inverse.shape[0], Dim)):
+        for index, axis in (load.argument.index, load.view.axes[0].source or 0), (load.inverse.index, 0):
+            shape, rows = values[index].shape, max(load.table_rows(m), 1)
+            values[index] = values[index].with_shape((*shape[:axis], rows, *shape[axis + 1 :]))
     return values, [out.with_shape(spec.shape) for out, spec in zip(outs, output_specs(graph, values), strict=True)]
 
 
@@ -107,13 +114,30 @@ class Data:
             if isinstance(each, Blank)
         }
 
-        # A sum over the rows does not repeat, so it needs the whole reference.
+        self._route_at_random()
+
+        # A sum over the rows does not repeat, and nor do groups. They need the whole reference.
         by_row = all(not (each.over and each.over.takes_rows) and len(each.anchor.shape) > 1 for each in graph.outputs)
+        repeats = by_row and not graph.is_routed
         # Nor can rows repeat that share their memory, as sliding windows do.
         shared = any(overlaps_itself(values[each.index].shape, values[each.index].strides) for each in graph.row_axes)
-        self._row_axes = {each.index: axis for each, axis in graph.row_axes.items()} if by_row and not shared else {}
+        self._row_axes = {each.index: axis for each, axis in graph.row_axes.items()} if repeats and not shared else {}
         for index, axis in self._row_axes.items():
             _repeat(np.moveaxis(_bits(values[index].view(self._memories[index])), axis, 0), PERIOD)
+
+    def _route_at_random(self) -> None:
+        """Makes the indices valid, and the groups about as even as a trained router's."""
+        graph, arguments, random = self.graph, self.arguments(), np.random.default_rng(0)
+        for ends in graph.ends:
+            counts = random.multinomial(row_count(graph, arguments), np.full(ends.width, 1 / ends.width))
+            view_of(ends, arguments[ends.argument.index])[...] = counts.cumsum()
+        for node in graph.nodes:
+            if isinstance(node, Gathered | Routed):
+                index = node.lookups[0] if isinstance(node, Gathered) else node.ids
+                count = len(arguments[node.inverse.index]) if isinstance(node, Gathered) else node.experts
+                assert isinstance(index, Load)
+                indices = view_of(index, arguments[index.argument.index])
+                indices[...] = random.integers(count, size=indices.shape)
 
     @cached_property
     def expected(self) -> list[Estimate]:

@@ -12,9 +12,9 @@ struct AllRows {
   static GW_DEVICE u32 source_of(u32 row) { return row; }
 };
 
-struct GatheredRows : AllRows {
-  const Tensor<int32>& index;
-  GW_DEVICE int source_of(u32 row) const { return ptx::load_global(index.address(0, row, 0)).bits; }
+template <class T>
+struct GatheredRows : Gathered<T> {
+  static GW_DEVICE bool has(u32) { return true; }
 };
 
 template <int Groups>
@@ -41,7 +41,8 @@ GW_DEVICE void realign(const Tensor<T>& from, u8* scratch, u32 rows, u32 batches
       const u32 row = Own::by_columns ? chunk % rows : chunk / across;
       const u32 col = (Own::by_columns ? chunk / rows : chunk % across) * count;
       const auto source_row = wanted.source_of(row);
-      const T* const source = from.data + batch * from.batch_stride + source_row * from.row_stride + col * step;
+      const T* const source = from.data + (same<Rows, GatheredRows<T>> ? 0 : batch * from.batch_stride) +
+                              source_row * from.row_stride + col * step;
       Vector<u32, 4> words = {};
 #pragma unroll
       for (u32 e = 0, byte = 0; e < count; e += Own::vector, byte += piece_bytes) {

@@ -33,8 +33,11 @@ def emit(plan: RealignPlan, source: KernelSource) -> None:
         arguments = [source.parameters.original(load), source.parameters.scratch(region_of(load)), rows]
         if groups := group_count(load):
             arguments += [str(groups), f"gw::BusyGroups<{groups}>{{{{}}, {source.parameters.ends(load)}}}"]
+        elif load.lookups:
+            members = f"{arguments[0]}, {source.parameters.tensor(load.lookups[0])}"
+            arguments += [batches, f"gw::GatheredRows<{load.dtype.cuda}>{{{{{members}}}}}"]
         else:
-            arguments += [batches, *(f"gw::GatheredRows{{{{}}, {source.parameters.tensor(i)}}}" for i in load.lookups)]
+            arguments.append(batches)
         source.body.append(f"gw::realign<{constants}>({', '.join(arguments)});")
 
 

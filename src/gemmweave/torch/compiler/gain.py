@@ -41,12 +41,15 @@ def relative_time(program: Program, options: dict[str, Any]) -> float:
     ours += STEP if trains else 0
     ours += sum(kernel(_elements(each.node)) for each in program.inputs if each.kept)  # PyTorch draws the masks
 
-    theirs, plain = 0.0, _plain_gemm(options.get("arch"), options.get("device", "auto"))
+    theirs = 0.0
     for node in run.matmuls:
         x, weight, *bias = run.steps[node].nodes
         (k, n), dtype = (int(sizes_of(each, run.orders[node])[-1]) for each in (x, node)), example(node).dtype
         wanted = tuple(place for place, each in enumerate((x, weight)) if trains and example(each).requires_grad)
-        theirs += _gemm_clocks(plain, (gw.Spec((hint_of(program.row_count), k), dtype), gw.Spec((n, k), dtype)), wanted)
+        groups = [int(example(weight).shape[0])] if run.steps[node].is_grouped else []
+        specs = gw.Spec((hint_of(program.row_count), k), dtype), gw.Spec((*groups, n, k), dtype)
+        plain = _plain_gemm(options.get("arch"), options.get("device", "auto"))
+        theirs += _gemm_clocks(plain, (*specs, *(gw.Spec((each,), "int32") for each in groups)), wanted)
         theirs += sum(kernel(_bytes([node])) for each in bias if trains and example(each).requires_grad)
     if trains:  # a gradient for each matmul on one input, which are then added
         lefts = Counter(run.steps[node].nodes[0] for node in run.matmuls)
@@ -63,7 +66,10 @@ def _clocks(function: gw.Fused, specs: tuple[Any, ...]) -> float:
 
 @lru_cache
 def _plain_gemm(arch: str | None, device: str) -> gw.Fused:
-    return gw.fuse(lambda x, w: x @ w.T, arch=arch, device=device, recompute="all")
+    def product(x: Any, w: Any, *ends: Any) -> Any:
+        return x @ (w[gw.groups(*ends)] if ends else w).T
+
+    return gw.fuse(product, arch=arch, device=device, recompute="all")
 
 
 def _gemm_clocks(plain: gw.Fused, specs: tuple[gw.Spec, ...], wanted: tuple[int, ...]) -> float:

@@ -155,7 +155,8 @@ class Program:
             return self._input(Input(operand, dtype, _channels(operand, order), rows, order))
         if step.kind is Kind.REDUCTION:  # labels
             return self._input(Input(operand, dtype, (), Rows.ALL, order=(0,)))
-        return self._input(Input(operand, dtype, tuple(map(int, tensor.shape[:2]))))  # a convolution's has more axes
+        sizes = tensor.shape if step.is_grouped else tensor.shape[:2]  # a convolution's has more axes
+        return self._input(Input(operand, dtype, tuple(map(int, sizes))))
 
     def _input(self, given: Input) -> Value:
         return self._inputs.get(given) or self._inputs.setdefault(given, self._line(None))

@@ -15,6 +15,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 import gemmweave as gw
+from gemmweave.frontend.routing import grouped_product
 from gemmweave.frontend.spelling import CONDITIONS, ELEMENTWISE, PYTORCH, RMS_NORM_EPS
 from gemmweave.torch.compiler.effects import example, has_effects, storages, symbol, writes
 from gemmweave.torch.compiler.steps import Kept, Kind, Step, name_of, nodes_between, same
@@ -91,6 +92,13 @@ def product(x: Any, w: Any, bias: Any, stored_by_rows: bool) -> Any:
 def _matmul(x: Node, w: Node, bias: Node | None = None, *, stored_by_rows: bool = False) -> Step | None:
     axis = _axis(x, -1)
     return None if axis is None else Step(Kind.MATMUL, product, (x, w, bias, stored_by_rows), axis, has_parameters=True)
+
+
+def _grouped_mm(input: Node, mat2: Node, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Step | None:
+    ranks = [getattr(example(each), "ndim", None) for each in (input, mat2, offs)]
+    if ranks != [2, 3, 1] or bias is not None or out_dtype not in (None, example(input).dtype):
+        return None
+    return Step(Kind.MATMUL, grouped_product, (input, mat2, offs), axis=1, has_parameters=True)
 
 
 def _convolution(
@@ -317,6 +325,7 @@ _READERS: dict[str, Callable[..., Step | None]] = {
     **dict.fromkeys(("matmul", "mm", "bmm"), lambda input, other: _matmul(input, other)),
     "addmm": lambda input, mat1, mat2: _matmul(mat1, mat2, bias=input),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
+    "_grouped_mm": _grouped_mm,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "batch_norm": _batch_norm,

@@ -185,7 +185,7 @@ def _array(graph: Any, given: Input, node: Node, leading: Sequence[Any], device:
     if tensor.dtype != given.dtype:
         node = graph.call_method("to", (node, given.dtype))
     if order is None:
-        return graph.call_method("flatten", (node, 1)) if tensor.ndim > 2 else node
+        return graph.call_method("flatten", (node, 1)) if tensor.ndim > max(len(given.shape), 2) else node
     if leading and order != tuple(sorted(order)):
         padded = graph.call_function(operator.getitem, (node, (*[None] * (len(order) - tensor.ndim), ...)))
         node = graph.call_method("permute", (padded, order))

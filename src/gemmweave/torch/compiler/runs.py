@@ -258,12 +258,13 @@ def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
     if any(type(each).__name__ != "FakeTensor" or each.layout is not torch.strided for each in (result, *operands)):
         return "it has a sparse tensor, or one of a subclass"
     allowed = MATMUL_TYPES if step.kind is Kind.MATMUL else TYPES if step.axis is None else (*TYPES, torch.int64)
-    numbers = operands[:1] if step.kind is Kind.REDUCTION else operands  # and not labels
+    numbers = operands[:1] if step.kind is Kind.REDUCTION or step.is_grouped else operands  # and no labels or ends
     if result.dtype not in allowed or any(each.dtype not in TYPES for each in numbers):
         return f"it is computed in {result.dtype}; use float16 or bfloat16, or autocast"
     if step.kind is Kind.MATMUL:
         _, weight, *bias = operands
-        if (weight.ndim != 2 and not name_of(node).startswith("conv")) or any(each.ndim > 1 for each in bias):
+        is_one = weight.ndim == 2 or step.is_grouped or name_of(node).startswith("conv")
+        if not is_one or any(each.ndim > 1 for each in bias):
             return "its right operand is not one matrix, or its bias not one vector"
         if has_free_symbols(weight.shape) or 0 in weight.shape:
             return "its right operand's shape is dynamic, or empty; for a weight, use torch._dynamo.mark_static"
@@ -275,7 +276,11 @@ def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
 def _trains_a_bias(node: Node, matmul: Step) -> bool:
     """Its gradient comes with the weight's, where PyTorch would take a pass of its own."""
     _, *parameters = matmul.nodes
-    return len(parameters) == 2 and all(example(each).requires_grad for each in (node, *parameters))
+    return (
+        len(parameters) == 2
+        and not matmul.is_grouped
+        and all(example(each).requires_grad for each in (node, *parameters))
+    )
 
 
 def _row_by_row_source(node: Node, step: Step) -> Node | None:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from gemmweave.frontend.routing import grouped_product
 from gemmweave.torch.compiler.effects import example, symbol
 
 
 class Kind(Enum):
-    MATMUL = auto()  # on x, a weight, a bias or None, and whether the weight is (N, K)
+    MATMUL = auto()  # on x, a weight, a bias or None, and whether the weight is (N, K). Or else grouped
     NORM = auto()  # on x, a weight and a bias or None, and eps
     ELEMENTWISE = auto()
     ROWWISE = auto()  # each row of its result comes from a whole row, as in a softmax, a slice or a concatenation
@@ -56,6 +57,11 @@ class Step(NamedTuple):
     def numbers(self) -> list[Node]:
         """The operands that are sizes or floats, and are known only at run time."""
         return [each for each in self.operands if symbol(each) is not None]
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it multiplies x by a matrix for each group. Its last operand is then the groups' ends."""
+        return self.function is grouped_product
 
     @property
     def moves_data_only(self) -> bool:
