@@ -43,6 +43,28 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = {
+    "no proxy fence after a gather": Mutant(
+        "experts", "gemm/specialized.cuh", "Choose<gathers, Gather,", "Choose<false, Gather,", "proxy fence"
+    ),
+    "a gather that is handed over before it lands": Mutant(
+        "experts", "pipeline/gather.cuh", "ptx::copy_async_arrive(barrier);", "ptx::barrier_arrive(barrier);", RACE
+    ),
+    "no arrival for the thread that loads the weights": Mutant(
+        "experts",
+        "gemm/specialized.cuh",
+        "Plan::Producers::size + gathers",
+        "Plan::Producers::size",
+        f"{RACE}|arriv|deadlock",
+    ),
+    "no sync before the groups' tiles are read": Mutant(
+        "experts", "gemm/grouped.cuh", "count); }); } ptx::sync_block();", "count); }); }", RACE
+    ),
+    "no sync before the groups' ends are read": Mutant(
+        "experts", "gemm/grouped.cuh", "ptx::sync_block(); if (warp_index() == 0)", "if (warp_index() == 0)", RACE
+    ),
+    "no sync after the ids are counted": Mutant(
+        "experts", "route/kernel.cuh", "int) {}); ptx::sync_block();", "int) {});", RACE
+    ),
     "no TMA wait": Mutant("tma", "pipeline/copy.cuh", "ptx::barrier_wait(barrier, phase);", "", "not been waited for"),
     "no cp.async wait": Mutant(
         "mma.sync", "pipeline/copy.cuh", "ptx::barrier_wait(barrier, phase);", "", "not been waited for"
@@ -161,6 +183,8 @@ def check(name, path):
     """Runs enough tiles and batches to wrap every ring. The name makes it a kernel that is not loaded yet."""
     if path in GEMM_PATHS:
         check_gemm(name, path)
+    elif path == "experts":
+        check_experts(name)
     elif path == "backward":
         check_backward(name)
     else:
@@ -205,6 +229,17 @@ def check_backward(name):
     Bench("emulator").check(gw.vjp(layers, ("x", "weights")), *arrays, keywords=keywords, plan=plan)
 
 
+def check_experts(name):
+    def program(x, w, ids):
+        by = gw.route(ids, len(w))
+        return by.dispatch(x) @ w[by].T
+
+    program.__name__, data = name, Data()
+    arrays = data.integers(600, 192), data.integers(70, 32, 192), data.random.integers(-1, 3, (600, 1))
+    gemm = ONE_WARPGROUP | {"tile_m": 64, "stages": 2, "staging": 0, "realign": "none"}
+    Bench("emulator").check(program, *arrays, exact=True, plan={"phases": [{"blocks": 2, "warps": 2}, gemm]})
+
+
 def mutate(monkeypatch, header, old, new):
     headers = dict(library_headers())
     headers[header], count = re.subn(r"\s*".join(map(re.escape, old.split())), new, headers[header])
@@ -212,7 +247,7 @@ def mutate(monkeypatch, header, old, new):
     monkeypatch.setattr(compiler, "library_headers", lambda: headers)
 
 
-@pytest.mark.parametrize("path", [*PATHS, *GEMM_PATHS, "backward"])
+@pytest.mark.parametrize("path", [*PATHS, *GEMM_PATHS, "backward", "experts"])
 def test_the_library_itself_passes(path):
     check("unchanged", path)
 

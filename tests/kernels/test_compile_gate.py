@@ -10,6 +10,7 @@ import pytest
 import gemmweave as gw
 from gemmweave.runtime.nvrtc import INCLUDE, compile_kernel
 from gemmweave.target.architectures import GPUS
+from tests.support.experts import moe
 from tests.support.harness import packaged
 from tests.support.programs import block, chain_specs, gated, linear, relu_chain
 from tests.support.projects import needs_nvcc, run
@@ -48,7 +49,13 @@ def head(h, w, labels):
     return gw.logsumexp(h @ w.T), (h @ w.T).argmax(-1), ((h @ w.T) * (labels[:, None] > 0)).sum(-1)
 
 
+def experts(tokens, dtype="bf16"):
+    by_choice = gw.Spec((tokens, 8), "int64"), gw.Spec((tokens, 8), "fp32")
+    return moe, [*specs(dtype, (tokens, 2048), (128, 768, 2048), (128, 768, 2048), (128, 2048, 768)), *by_choice]
+
+
 ANYWHERE = {
+    "experts": experts(8192, "fp16"),
     "narrow chain": (relu_chain, chain_specs(1 << 22, [32, 64, 64, 16])),
     "ragged chain": (relu_chain, chain_specs(5000, [13, 100, 37, 3])),
     "linear": (linear, specs("fp16", (4096, 1024), (4096, 1024), (4096,))),
@@ -56,6 +63,7 @@ ANYWHERE = {
     "ragged gemm": (linear, specs("fp16", (1000, 999), (777, 999), (777,))),
 }
 ON_HOPPER = {
+    "experts, decoding": experts(4),
     "three wide layers": (leaky_chain, chain_specs(1 << 20, [32, 256, 128, 64])),
     "three wide layers, few rows": (leaky_chain, chain_specs(1024, [32, 256, 128, 64])),
     "five layers": (relu_chain, chain_specs(1 << 20, [128] * 6, "bf16")),

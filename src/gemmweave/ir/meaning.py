@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gemmweave.errors import ArgumentError
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import UINT8, Numbers
 from gemmweave.ir.graph import Graph, Output
@@ -128,6 +129,8 @@ def _picked(table: Numbers, indices: Numbers) -> Numbers:
 
 
 def _rows_of_groups(ends: Numbers) -> list[slice]:
+    if (np.diff(ends) < 0).any():
+        raise ArgumentError(f"the groups' ends are {ends}; they must never fall, so give the counts' cumulative sum")
     return [slice(*pair) for pair in pairwise([0, *np.maximum(ends, 0)])]
 
 

@@ -182,3 +182,6 @@ class PhasedPlan(Plan):
     @property
     def choices(self) -> dict[str, Any]:
         return {"phases": [each.choices for each in self.phases]}
+
+    def generate(self) -> tuple[Kernel, ...]:
+        return tuple(kernel for each in self.phases for kernel in each.generate())

@@ -31,6 +31,7 @@ from gemmweave.ir.nodes import (
     ancestors,
     transposed,
 )
+from gemmweave.ir.routing import GroupOuterSum
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.views import columns, viewed
@@ -43,6 +44,9 @@ MOST_NODES = 12  # in a part that is joined with others
 def without_concat(node: Node) -> Node | None:
     """A rule for the rewriter."""
     match node:
+        case Concat(operands=(GroupOuterSum() as first, *others)) if all(_shares_left(first, y) for y in others):
+            # All experts' gradients are larger than the rows, so those are what is joined.
+            return replace(first, right=Concat(tuple(each.inputs[1] for each in node.operands)))
         case Concat():
             return _joined(node.operands)
         case Merge(counts=(*leading, 2)) if set(leading) <= {1} and not node.is_squeeze and _is_cheap(node.value):
@@ -54,12 +58,17 @@ def without_concat(node: Node) -> Node | None:
             weight = transposed(node.factors[1])
             terms: list[Node] = [Contract(part, columns(weight, place)) for part, place in concat.places]
             return reduce(lambda total, term: Apply(ops.add, (total, term)), terms)
+        case GroupOuterSum():
+            return None
         case OuterSum(right=Concat() as concat):
-            parts = (replace(node, right=each) for each in concat.operands)
-            return Concat(tuple(without_concat(each) or each for each in parts))
+            return Concat(tuple(without_concat(part := OuterSum(node.left, each)) or part for each in concat.operands))
         case OuterSum(left=Concat()):
             return transposed(without_concat(swapped := transposed(node)) or swapped)
     return None
+
+
+def _shares_left(first: GroupOuterSum, other: Node) -> bool:
+    return isinstance(other, GroupOuterSum) and replace(other, right=first.right) is first
 
 
 def _part_by_part(node: Node, concat: Concat) -> Node:
