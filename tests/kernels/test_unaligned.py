@@ -71,3 +71,9 @@ def test_a_chain_stores_along_unaligned_rows(bench, arch, warp_rows):
 def test_large_unaligned_gemms_take_them_unasked(k, n, word):
     text = gw.fuse(lambda x, w: x @ w.T).compile(gw.Spec((1173, k), "bf16"), gw.Spec((n, k), "bf16")).explain()
     assert word in text and "copy sync" not in text and "copy cp_async" not in text
+
+
+def test_two_kernels_that_realign_one_input_each_have_their_own_copy(bench, data):
+    x, narrow, wide_one = data.integers(50, 13), data.integers(8, 13), data.integers(200, 13)
+    plan = {"cuts": [1], "realign": "all"}
+    bench.check(lambda x, a, b: (x @ a.T, x @ b.T), x, narrow, wide_one, exact=True, plan=plan)

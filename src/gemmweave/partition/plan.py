@@ -77,8 +77,11 @@ class Plan:
         own = (each._replace(restarts=at == 0) for main in self.main_kernels for at, each in enumerate(main.scratch))
         return *(self._totals.values() if self.round_rows else ()), *own
 
-    def scratch_index(self, region: Scratch) -> int:
-        return [each.owner for each in self.scratch].index(region.owner)
+    def scratch_index(self, graph: Graph, region: Scratch) -> int:
+        """Two segments may each have a region for one owner, such as an input that both realign."""
+        owners = [(main.problem.graph, each.owner) for main in self.main_kernels for each in main.scratch]
+        totals = [(graph, each.owner) for each in self._totals.values()] if self.round_rows else []
+        return [*totals, *owners].index((graph, region.owner))
 
     @cached_property
     def round_rows(self) -> int:

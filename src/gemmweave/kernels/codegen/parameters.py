@@ -29,7 +29,7 @@ class Placement(Protocol):
     @property
     def round_rows(self) -> int: ...
     def locate(self, graph: Graph, port: Port) -> Location: ...
-    def scratch_index(self, region: Scratch) -> int: ...
+    def scratch_index(self, graph: Graph, region: Scratch) -> int: ...
 
 
 def _rows(port: Port) -> int:
@@ -84,7 +84,8 @@ class Parameters:
         return f"gw::Ends<{group_count(load)}>{{{self.tensor(load.lookups[0])}, p.size.rows}}"
 
     def scratch(self, region: Scratch) -> str:
-        return self._add(Field(FieldKind.SCRATCH, port=self._placement.scratch_index(region)), "gw::u8*", "scratch")
+        index = self._placement.scratch_index(self._problem.graph, region)
+        return self._add(Field(FieldKind.SCRATCH, port=index), "gw::u8*", "scratch")
 
     def parts(self, sums: PartialSums, swapped: bool = False) -> str:
         """The copies of a sum, as the batches of a tensor."""
@@ -102,7 +103,7 @@ class Parameters:
 
     def _add_port(self, port: Port, field: Field, c_type: str) -> str:
         if isinstance(port, Load) and port in self._problem.realigned:
-            region = self._placement.scratch_index(region_of(port))
+            region = self._placement.scratch_index(self._problem.graph, region_of(port))
             field = field._replace(rows=_rows(port), port=region, pitch=pitch_bytes(port), in_scratch=True)
             return self._add(field._replace(groups=group_count(port)), c_type, self._names[port])
         return self._add(self._located(port, field), c_type, self._names[port])
