@@ -44,6 +44,8 @@ class Step:
     flops: int
     needs_dx: bool = True
     differentiate: Callable[..., tuple[torch.Tensor, ...]] = first_derivatives
+    unfused: Callable[..., Any] | None = None  # what PyTorch runs, where it cannot run the function itself
+    exact: Callable[..., Any] | None = None  # the same, for fp32
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # beside eager and torch.compile
     recorded: Mapping[str, float] = field(default_factory=dict)  # as in forms.py
 

@@ -14,16 +14,16 @@ import torch
 import gemmweave as gw
 from benchmarks.measure import ROUNDS, CapturedCalls, require_gpu, workers
 from benchmarks.report import table_header, table_row
-from benchmarks.steps import STEPS, Step, first_derivatives, random_steps
+from benchmarks.steps import STEPS, Step, eikonal, random_steps
 from gemmweave.runtime.timing import REPLAYS, copies_for_cold_cache
 
 MOST_ERROR = 1.5  # times eager's, for each gradient
 
 
 def contenders(step: Step, compiles: bool) -> dict[str, Callable[..., Any]]:
-    found = {"gemmweave": gw.fuse(step.function), "eager": step.function, **step.peers}
-    if compiles and step.differentiate is first_derivatives:  # it has no second derivative
-        found["torch.compile"] = torch.compile(step.function, dynamic=False)
+    found = {"gemmweave": gw.fuse(step.function), "eager": step.unfused or step.function, **step.peers}
+    if compiles and step.differentiate is not eikonal:  # it has no second derivative
+        found["torch.compile"] = torch.compile(found["eager"], dynamic=False)
     return found
 
 
@@ -46,7 +46,11 @@ def measure(step: Step, compiles: bool) -> dict[str, Any]:
     arguments = step.arguments()
     inputs = [*arguments, *step.given()]
     runs = {name: partial(step.run, each, len(arguments)) for name, each in contenders(step, compiles).items()}
-    exact = runs["eager"](*(each.float() if each.is_floating_point() else each for each in inputs))
+    exact = step.run(
+        step.exact or step.function,
+        len(arguments),
+        *(each.float() if each.is_floating_point() else each for each in inputs),
+    )
     peaks = {name: megabytes(partial(run, *inputs)) for name, run in runs.items()}
     count = copies_for_cold_cache(sum(each.nbytes for each in inputs))
     copies = [inputs, *([each.clone() for each in inputs] for _ in range(count - 1))]
@@ -90,17 +94,22 @@ def _compile(name: str, options: argparse.Namespace) -> None:
 
 
 def _steps(options: argparse.Namespace) -> list[Step]:
-    steps = STEPS if options.seed is None else random_steps(options.count, options.seed)
+    steps: list[Step] = options.draw(options.count, options.seed)
     if unknown := set(options.steps) - {each.name for each in steps}:
         raise SystemExit(f"unknown step {unknown.pop()!r}; use any of {', '.join(each.name for each in steps)}")
     return [each for each in steps if each.name in options.steps or not options.steps]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
+def _training_steps(count: int, seed: int | None) -> list[Step]:
+    return STEPS if seed is None else random_steps(count, seed)
+
+
+def main(name: str, description: str, draw: Callable[[int, int | None], list[Step]]) -> int:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}", description=description)
+    parser.set_defaults(draw=draw)
     parser.add_argument("steps", nargs="*", help="by default, all")
-    parser.add_argument("--seed", type=int, help="take random chains of this seed instead")
-    parser.add_argument("--count", type=int, default=16, help="how many random chains")
+    parser.add_argument("--seed", type=int, help="take random ones of this seed instead")
+    parser.add_argument("--count", type=int, default=16, help="how many random ones")
     parser.add_argument("--no-compile", dest="compile", action="store_false", help="leave torch.compile out")
     parser.add_argument("--output", type=Path, default=Path("benchmarks/results"), help="the folder for the results")
     options = parser.parse_args()
@@ -114,10 +123,10 @@ def main() -> int:
         torch.compiler.reset()
         torch.cuda.empty_cache()
         run["rows"].append(measure(step, options.compile))
-        (options.output / "training.json").write_text(json.dumps(run, indent=1) + "\n")
+        (options.output / f"{name}.json").write_text(json.dumps(run, indent=1) + "\n")
     print(f"{run['card']}. Microseconds, and in brackets the peak of memory in MB.\n\n{markdown(run['rows'])}")
     return int(not all(row["is_right"] for row in run["rows"]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main("training", __doc__, _training_steps))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import gemmweave as gw
 from benchmarks import collect, fit, sweep
 from gemmweave.partition.cost import plan_clocks
 from gemmweave.target.costs import costs_for
@@ -70,3 +71,14 @@ def test_a_models_reference_in_parts_is_that_of_the_whole_batch(torch):
     for run in (models.infer, models.train):
         assert 0 <= models.error(run(model, x), models.in_fp32(run, model, x)) < 1e-5
     assert models.error(models.train(model, x[:4]), models.in_fp32(models.train, model, x)) > 0.1
+
+
+def test_the_three_spellings_of_an_expert_layer_agree(torch):
+    from benchmarks import experts
+
+    x, gate_up, down = ((torch.randn(*shape) / 4).bfloat16() for shape in ((9, 32), (4, 32, 32), (4, 32, 16)))
+    weights, ids = torch.rand(9, 4).bfloat16().topk(2)
+    wanted = experts.expert_by_expert(x.float(), gate_up.float(), down.float(), ids, weights.float())
+    for function in (gw.fuse(experts.fused), experts.by_grouped_mm):
+        assert (function(x, gate_up, down, ids, weights) - wanted).norm() < 0.02 * wanted.norm()
+    assert [each.description for each in experts.steps(8, 1)] != [each.description for each in experts.steps(8, 2)]

@@ -75,8 +75,8 @@ def test_a_compiled_program_of_phases(data, tmp_path):
     for twin in (compiled, copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
         assert_same(twin(x, w), 2 * wide(x) @ wide(w).T)
     assert [each.m for each in compiled.tune(m=33, budget=0.5, quiet=True).tunings] == [33]
-    with pytest.raises(gw.UnsupportedError, match=r"runs in 2 phases, since `\(w \* scale\).*pass its result"):
-        compiled.export(tmp_path / "project")
+    with pytest.raises(gw.UnsupportedError, match="has 2 phases, which an export for oneDNN cannot hold"):
+        compiled.export(tmp_path / "project", "onednn")
 
 
 def test_max_m_leaves_out_a_phase_that_makes_a_weight(plans_only):

@@ -6,13 +6,10 @@ import pytest
 from tests.support.experts import RandomLayer
 from tests.support.gradients import unrounded
 from tests.support.harness import ARCHS
+from tests.support.random_programs import seeds
 
 
-def seeds(quick, long):
-    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(quick, long))]
-
-
-@pytest.mark.parametrize("seed", seeds(8, 400))
+@pytest.mark.parametrize("seed", seeds(5, 400))
 def test_a_layer_and_its_derivatives_mean_what_a_loop_does(seed):
     layer = RandomLayer(seed)
     arguments = layer.floats, layer.index
@@ -27,7 +24,7 @@ def test_a_layer_and_its_derivatives_mean_what_a_loop_does(seed):
             np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5 * max(np.abs(wanted).max(), 1))
 
 
-@pytest.mark.parametrize("seed", seeds(3, 200))
+@pytest.mark.parametrize("seed", seeds(2, 200))
 def test_the_kernels_of_a_layer_and_its_gradients_are_right(bench, seed):
     layer, arch = RandomLayer(seed), [*ARCHS, "sm_90", "sm_120"][seed % 5]
     bench.check(layer.forward, layer.floats, layer.index, arch=arch)

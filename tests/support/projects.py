@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave.emulator import compiler
 from gemmweave.runtime import cuda
 from gemmweave.runtime.buffers import Allocation, Buffer
 from tests.support.harness import POISON, Bench
@@ -39,6 +40,26 @@ def build(source, *options, env=None):
     run(CMAKE, "..", f"-DCMAKE_PREFIX_PATH={ONEDNN}", f"-DCMAKE_CXX_FLAGS={WARNINGS}", *options, cwd=folder, env=env)
     run("make", "-j", cwd=folder, env=env)
     return folder
+
+
+def emulated_sample(source, version):
+    """Builds a CUDA export's sample for one architecture, with the emulator in the place of the card."""
+    shutil.copytree(compiler.HERE / "include", source / "support" / "device", dirs_exist_ok=True)
+    for name in ("cuda_runtime.h", "cuda_runtime_api.h"):
+        shutil.copy(Path(__file__).with_name("emulated_runtime.h"), source / name)
+    for path in source.glob("**/sm_*/*.cuh"):  # the emulator passes a kernel the address of its parameters
+        path.write_text(path.read_text().replace("__grid_constant__ Params", "Params&"))
+    (source / "libmachine.so").write_bytes(compiler.build_machine())
+    card = [
+        f"-D__CUDA_ARCH__={version}0",
+        *["-D__CUDA_ARCH_FEAT_SM90_ALL"] * (version == 90),
+        "-I.",
+        "-Isupport/device",
+    ]
+    units = *source.glob("*_api.cu"), "sample/unfused.cu", "sample/sample.cpp"
+    flags = "-std=c++17", "-w", "-fno-strict-aliasing", *card, "-pthread", f"-Wl,-rpath,{source}"
+    run("c++", "-x", "c++", *units, *flags, "-L.", "-lmachine", "-o", "emulated", cwd=source)
+    return source / "emulated"
 
 
 def build_parent(folder, projects, *lines, options=()):

@@ -11,9 +11,9 @@ from typing import Any, Self
 from gemmweave.api.arguments import Value, described, read_sizes
 from gemmweave.api.dispatcher import Dispatcher, untraced
 from gemmweave.api.explain import explain, explain_step
-from gemmweave.api.traces import caller_of, several_phases
+from gemmweave.api.traces import caller_of
 from gemmweave.api.tuning import tune_each, tuners_for
-from gemmweave.errors import ArgumentError, UnsupportedError
+from gemmweave.errors import ArgumentError
 from gemmweave.frontend.recorder import Caller
 from gemmweave.ir.dtypes import BF16, FP16, FP32
 from gemmweave.ir.graph import Graph
@@ -126,17 +126,23 @@ class Compiled(Dispatcher):
         `name` prefixes its functions. For CUDA, `arch` limits the architectures, and `m` gives further numbers of
         rows to plan kernels for.
         """
-        from gemmweave.export import Request, Subject, export
+        from gemmweave.export import export
 
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise ArgumentError(f"the folder is {folder!r}; give a path")
-        function, executable = self._function, self._executable
+        function = self._function
         archs = [] if arch is None else [arch] if isinstance(arch, str) or not isinstance(arch, Iterable) else [*arch]
         for each in archs:
             function._options.changed(arch=each or "")  # raises for an unknown one, and for None
-        subject = Subject(executable.graph, self._values, self._outs, getattr(function._function, "config", None))
-        request = Request(function._options, executable.target, self._kernels.tuned, archs, rows=read_sizes(m))
+        subject, request = self._to_export(archs, read_sizes(m))
         export(subject, Path(folder), target, name, request)
+
+    def _to_export(self, archs: Sequence[str], rows: Sequence[int]) -> tuple[Any, Any]:
+        from gemmweave.export import Request, Subject
+
+        function, executable = self._function, self._executable
+        subject = Subject(executable.graph, self._values, self._outs, getattr(function._function, "config", None))
+        return subject, Request(function._options, executable.target, self._kernels.tuned, archs, rows)
 
 
 class CompiledPhases(Compiled):
@@ -203,5 +209,15 @@ class CompiledPhases(Compiled):
                 self._kernels.adopt(entry)
         return self
 
-    def export(self, *args: Any, **kwargs: Any) -> None:
-        raise UnsupportedError(several_phases(self._trace))
+    def _to_export(self, archs: Sequence[str], rows: Sequence[int]) -> tuple[Any, Any]:
+        from gemmweave.export import Phase, Subject
+
+        phases, slots = [], dict[int, Any]()
+        for (part, rows_per_m), phase in zip(self._parts, self._trace.phases, strict=True):
+            subject, request = part._to_export(archs, [rows_per_m * each for each in rows if rows_per_m])
+            phases.append(Phase(subject, phase.targets, request))
+            slots |= {slot: each for slot, each in enumerate(subject.values) if each is not None}
+            slots.update(zip(phase.targets, subject.outs, strict=True))
+        count, graph = len(self._arguments), self._trace.graph
+        outs = [slots[count + index] for index in range(len(graph.outputs))]
+        return Subject(graph, list(map(slots.get, range(count))), outs, phases=phases), phases[-1].request

@@ -2,6 +2,6 @@
 
 from gemmweave.export.catalog import Request
 from gemmweave.export.project import TARGETS, export
-from gemmweave.export.subject import Subject
+from gemmweave.export.subject import Phase, Subject
 
-__all__ = ["TARGETS", "Request", "Subject", "export"]
+__all__ = ["TARGETS", "Phase", "Request", "Subject", "export"]

@@ -158,7 +158,8 @@ class Catalog:
             return planned(self._pins(self._every_cut()))
 
     def _every_cut(self) -> list[int]:
-        return list(range(1, len(steps_of(self._subject.graph))))
+        graph = self._subject.graph
+        return list(range(1, len(steps_of(graph)))) if graph.factors else []
 
     def _pins(self, cuts: list[int]) -> dict[str, Any]:
         """The pins for these cuts, with K from the call in the kernels that multiply a config's x."""

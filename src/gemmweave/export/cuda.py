@@ -56,15 +56,19 @@ def architectures(subject: Subject, request: Request) -> list[Architecture]:
         return [each for each in pool.map(planned, wanted) if each]
 
 
-def cuda_files(found: Sequence[Architecture], context: Mapping[str, Any]) -> dict[str, str]:
+def cuda_files(phases: Sequence[Sequence[Architecture]], context: Mapping[str, Any]) -> dict[str, str]:
+    """Each phase has the same architectures. Where there are several phases, each has a folder and a namespace."""
     files = {f"support/{name}": (NATIVE / name).read_text() for name in ("driver.h", "launcher.h", "launcher.c")}
-    cases = (case for each in found for case in (*each.fused, *each.unfused))
+    cases = (case for found in phases for each in found for case in (*each.fused, *each.unfused))
     shapes = [shape for case in cases for kernel in case.kernels for shape in kernel.text.shapes]
     for name, text in {**library_headers(), **({HEADER: wgmma_header(shapes)} if shapes else {})}.items():
         files[f"support/device/{name}"] = _with_relative_includes(name, text)
-    fused, unfused = {each.gpu: each.fused for each in found}, {each.gpu: each.unfused for each in found}
-    files |= _kernel_files("kernels", fused, {**context, "prefix": context["name"]})
-    return files | _kernel_files("sample/kernels", unfused, {**context, "prefix": "unfused"})
+    for found, phase, suffix in zip(phases, context["interface"].phases, context["suffixes"], strict=True):
+        fused, unfused = {each.gpu: each.fused for each in found}, {each.gpu: each.unfused for each in found}
+        own = {**context, "phase": phase}
+        files |= _kernel_files(f"kernels{suffix}", fused, own | {"prefix": context["name"] + suffix})
+        files |= _kernel_files(f"sample/kernels{suffix}", unfused, own | {"prefix": f"unfused{suffix}"})
+    return files
 
 
 def _kernel_files(folder: str, cases_by_gpu: Mapping[Gpu, Sequence[Case]], context: dict[str, Any]) -> dict[str, str]:

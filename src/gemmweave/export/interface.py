@@ -6,8 +6,9 @@ as "m", and a stride is an expression, such as `a.x.strides[0]`. So the offset o
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 from typing import Any, NamedTuple, cast
 
@@ -15,13 +16,14 @@ from gemmweave.errors import UnsupportedError
 from gemmweave.export.program import reduction_name
 from gemmweave.export.subject import Subject
 from gemmweave.ir.dtypes import DType
-from gemmweave.ir.graph import Output, Port
+from gemmweave.ir.graph import Graph, Output, Port, group_count
 from gemmweave.ir.nodes import Argument, Load, Over, Reduce, Scalar, Weight
+from gemmweave.ir.routing import Routed
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.views import Strided, View
 from gemmweave.kernels.codegen.names import Names, comment, identifier
 from gemmweave.partition.steps import may_overwrite
-from gemmweave.runtime.geometry import has_own_rows, output_shapes, port_view, stride_along
+from gemmweave.runtime.geometry import has_own_rows, output_shapes, port_view, shared_axes, stride_along
 from gemmweave.tune.data import Blank
 
 MAX_RANK = 8  # Extents in arrays.hpp
@@ -39,10 +41,17 @@ class Array(NamedTuple):
     output: bool = False
     depth: str = ""  # the K of a weight
     may_lie_on: Sequence[int] = ()  # the inputs that it may overwrite in place, counted from 1
+    experts: int = 0  # that its ids choose among
+    are_ends: bool = False
 
     @property
     def extents(self) -> list[str]:
         return list(map(_member, self.shape))
+
+    @property
+    def bytes(self) -> str:
+        """The size of a packed array."""
+        return " * ".join([f"size_t({self.dtype.size})", *self.extents])
 
     @property
     def row_axis(self) -> int:
@@ -60,6 +69,11 @@ class PortText(NamedTuple):
     code: str
 
 
+class PhaseText(NamedTuple):
+    leading: Sequence[str]
+    ports: Sequence[PortText]
+
+
 class Interface:
     def __init__(self, subject: Subject, prefix: str) -> None:
         self._subject, self._graph, self._names = subject, subject.graph, Names()
@@ -68,12 +82,20 @@ class Interface:
         if self.rank > MAX_RANK:
             raise UnsupportedError(f"{graph.name} has an array of {self.rank} axes, and an export takes {MAX_RANK}")
         self._arguments = sorted({load.argument for load in graph.loads}, key=lambda each: each.index)
-        self._leading = self._leading_sizes(self._views(dict(enumerate(subject.values)), subject.outs))
         self._run_time = self._run_time_axes()
 
         used = {name: self._arguments_size(place) for place, name in self._run_time.items()}
         self.sizes = {name: used[name] for name in ("m", "k", *map(_size_name, range(1, MAX_RANK))) if name in used}
-        for name in ("m", "k", "batch", *self.sizes, "int64_t", f"{prefix}_input", f"{prefix}_output"):
+        for name in (
+            "m",
+            "k",
+            "batch",
+            *self.sizes,
+            "int64_t",
+            "temporary_bytes",
+            f"{prefix}_input",
+            f"{prefix}_output",
+        ):
             self._names.give(name, name)
 
         scalars = sorted(graph.scalars, key=lambda each: each.index)
@@ -84,12 +106,16 @@ class Interface:
                 self.origins[member] = f"Argument {index + 1}, {comment(name).removeprefix('// ')}"
         self.scalars = {self._names[each.index]: subject.values[each.index] for each in scalars}
         self._inputs = {each.index: self._input(each) for each in self._arguments}
+        self.phases, self.temporaries = list[PhaseText](), list[Array]()
         outputs = list(self._outputs())
         self.arrays = [*self._inputs.values(), *outputs]
+        self.phases = self.phases or [self._phase(graph, self._inputs, outputs)]
 
-        views = self._views({at: each.symbolic for at, each in self._inputs.items()}, [y.symbolic for y in outputs])
-        self.leading = list(map(_member, self._leading_sizes(views)))
-        self.ports = list(map(self._port, graph.ports, views))
+    @cached_property
+    def _leading(self) -> tuple[Any, ...]:
+        return _leading_sizes(
+            self._graph, _views(self._graph, dict(enumerate(self._subject.values)), self._subject.outs)
+        )
 
     @property
     def usual(self) -> dict[str, int]:
@@ -109,7 +135,7 @@ class Interface:
         """
         places, fixed = defaultdict[tuple[Argument, int], set[int]](set), set[int]()
         for load in self._graph.loads:
-            for back, (source, _) in enumerate(reversed(load.view.axes[:-1])):
+            for back, (source, _) in enumerate(reversed(() if load.lookups else load.view.axes[:-1])):
                 if source is None or (isinstance(load, Weight) and back == 0):
                     continue
                 size = load.shape[-2 - back]
@@ -127,13 +153,18 @@ class Interface:
     def _input(self, argument: Argument) -> Array:
         blank = self._subject.values[argument.index]
         shape = tuple(self._run_time.get((argument, axis), size) for axis, size in enumerate(blank.shape))
-        weights = (each for each in self._graph.loads if isinstance(each, Weight) and each.argument == argument)
+        graphs = [each.subject.graph for each in self._subject.phases] or [self._graph]
+        loads = [each for graph in graphs for each in graph.loads if each.argument.index == argument.index]
+        weights = (each for each in loads if isinstance(each, Weight))
         depth = next(("a.k" if each in self._subject.deep_loads else str(each.width or 1) for each in weights), "")
-        return Array(self._names[argument.index], argument.dtype, shape, _default_strides(blank, shape), depth=depth)
+        array = Array(self._names[argument.index], argument.dtype, shape, default_strides(blank, shape), depth=depth)
+        routes = (node for graph in graphs for node in graph.nodes if isinstance(node, Routed) and node.ids in loads)
+        are_ends = any(each in graph.ends for graph in graphs for each in loads)
+        return array._replace(experts=next((each.experts for each in routes), 0), are_ends=are_ends)
 
     def _outputs(self) -> Iterator[Array]:
         graph = self._graph
-        shapes = output_shapes(graph, {at: each.symbolic.shape for at, each in self._inputs.items()}, _broadcast)
+        shapes = output_shapes(graph, {at: each.symbolic.shape for at, each in self._inputs.items()}, broadcast)
         for output, blank, shape in zip(graph.outputs, self._subject.outs, shapes, strict=True):
             under = [
                 place
@@ -141,7 +172,7 @@ class Interface:
                 if (self._inputs[argument.index].shape, argument.dtype.size) == (shape, output.dtype.size)
                 and all(self._may_overwrite(output, load) for load in graph.loads if load.argument == argument)
             ]
-            name, strides = self._names.give(output, graph.name_of(output)), _default_strides(blank, shape)
+            name, strides = self._names.give(output, graph.name_of(output)), default_strides(blank, shape)
             yield Array(name, output.dtype, shape, strides, output=True, may_lie_on=under[:MAX_RANK])
 
     def _may_overwrite(self, output: Output, load: Load) -> bool:
@@ -149,32 +180,51 @@ class Interface:
         alike = load.view == (whole.transposed() if output.transposed else whole)
         return alike and may_overwrite(self._graph, output, load)
 
-    def _views(self, arguments: Any, outs: Sequence[Any]) -> list[Strided]:
-        return [port_view(self._graph, port, arguments, outs) for port in self._graph.ports]
+    def _phase(self, graph: Graph, arguments: Mapping[int, Array], outputs: Sequence[Array]) -> PhaseText:
+        views = _views(graph, {at: each.symbolic for at, each in arguments.items()}, [y.symbolic for y in outputs])
+        leading, names = (
+            _leading_sizes(graph, views),
+            {y: each.name for y, each in zip(graph.outputs, outputs, strict=True)},
+        )
+        ports = [self._port(port, view, len(leading), names) for port, view in zip(graph.ports, views, strict=True)]
+        return PhaseText(list(map(_member, leading)), ports)
 
-    def _leading_sizes(self, views: Sequence[Strided]) -> tuple[Any, ...]:
-        """The program's (..., M), innermost first. A weight's own rows are no part of it."""
-        pairs = zip(self._graph.ports, views, strict=True)
-        shapes = ((*view.shape[:-2], 1) if has_own_rows(port) else view.shape[:-1] for port, view in pairs)
-        return _broadcast(*shapes)[::-1]
-
-    def _port(self, port: Port, view: Strided) -> PortText:
+    def _port(self, port: Port, view: Strided, axes: int, names: Mapping[Output, str]) -> PortText:
         if isinstance(port, Scalar):
             return PortText(self._names[port.index], f"Port::of(a.{self._names[port.index]})")
         if isinstance(port, Output):
-            name = label = self._names[port]
-            kind = "total" if port.over is Over.LEADING else "output"
+            name = label = names[port]
+            kind = "total" if port.over is Over.LEADING else "route" if isinstance(port.value, Routed) else "output"
             if isinstance(port.value, Reduce) and port.over is not Over.LEADING:
                 kind = reduction_name(port.value)
         else:
             name, label = self._names[port.argument.index], comment(port.label).removeprefix("// ")
-            kind = "weight" if isinstance(port, Weight) else "operand"
-        leading = [stride_along(view, -2 - back) for back in range(len(self.leading))]
+            kind = (
+                "by_group"
+                if group_count(port)
+                else "table"
+                if port.lookups
+                else "weight"
+                if isinstance(port, Weight)
+                else "operand"
+            )
+        leading = [stride_along(view, -2 - back) for back in range(axes)]
         matrix = [view.shape[-1], stride_along(view, -1)]
-        if kind in ("weight", "total"):  # its rows are its own, and not the program's
+        if has_own_rows(port) or kind == "total":
             matrix, leading[0] = [*matrix, view.shape[-2], leading[0]], 0
+        if kind in ("by_group", "table"):
+            matrix, leading = [*matrix, stride_along(view, -3) if kind == "by_group" else view.shape[0]], [0]
         where = f"a.{name}.data, {view.offset}, {{{_listed(leading)}}}, {_listed(matrix)}"
         return PortText(label, f"Port::of(Port::{kind}, Type::{port.dtype}, {where})")
+
+
+def _views(graph: Graph, arguments: Any, outs: Sequence[Any]) -> list[Strided]:
+    return [port_view(graph, port, arguments, outs) for port in graph.ports]
+
+
+def _leading_sizes(graph: Graph, views: Sequence[Strided]) -> tuple[Any, ...]:
+    """The program's (..., M), innermost first."""
+    return broadcast(*(shared_axes(port, view.shape) for port, view in zip(graph.ports, views, strict=True)))[::-1]
 
 
 @dataclass(frozen=True)
@@ -195,7 +245,7 @@ class _Expression:
     __radd__ = __add__
 
 
-def _broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
+def broadcast(*shapes: Sequence[Any]) -> tuple[Any, ...]:
     """NumPy's rule, for shapes that are known to agree and whose sizes may be names."""
     columns = zip_longest(*map(reversed, shapes), fillvalue=1)
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
@@ -214,7 +264,7 @@ def _listed(sizes: Sequence[Size]) -> str:
     return ", ".join(map(_member, sizes))
 
 
-def _default_strides(blank: Blank, shape: Sequence[Size]) -> list[str]:
+def default_strides(blank: Blank, shape: Sequence[Size]) -> list[str]:
     """Expressions for strides in the order that the compiled array has, and with its padding.
 
     The axes are visited from the innermost out. An array of (m, 32) in column order, with 8 elements of padding after

@@ -11,9 +11,9 @@ import numpy as np
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.accuracy import Accuracy
 from gemmweave.ir.composites import Composite
-from gemmweave.ir.dtypes import FP32, UINT8
+from gemmweave.ir.dtypes import FP32, INTEGERS, UINT8
 from gemmweave.ir.formula import bare
-from gemmweave.ir.graph import Graph
+from gemmweave.ir.graph import Graph, group_count
 from gemmweave.ir.nodes import (
     ABSMAX,
     SUM,
@@ -32,35 +32,43 @@ from gemmweave.ir.nodes import (
     Weight,
 )
 from gemmweave.ir.ops import Op
+from gemmweave.ir.routing import Gathered, GroupOuterSum, GroupWeight, Routed
+from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.codegen.names import Names
 
 LONGEST_INLINE = 80
 _TAKEN = """
 program ports kept matmul rounded layer_norm rms_norm infinity not_a_number
-row_sums column_sums weight_sums outer_sum absmax packbits unpackbits
+row_sums column_sums weight_sums outer_sum absmax packbits unpackbits route gathered of_group
 """
 
 
-def check_exportable(graph: Graph) -> None:
+def check_exportable(name: str, phases: Sequence[Graph], for_cuda: bool) -> None:
     """Raises for what an export's C interface or its reference lacks."""
 
     def refuse(what: str, advice: str) -> NoReturn:
-        raise UnsupportedError(f"{graph.name} has {what}, which an export cannot hold; {advice}")
+        raise UnsupportedError(f"{name} has {what}, which an export cannot hold; {advice}")
 
     in_python = "export the rest, or call the function from Python"
-    if not graph.factors:
+    is_routed = any(graph.is_routed for graph in phases)
+    if not any(graph.factors for graph in phases):
         refuse("no matmul", "call it from Python")
-    for dtype in (*(each.dtype for each in graph.loads), *(each.dtype for each in graph.outputs)):
-        if not dtype.is_float and dtype is not UINT8:
+    if not for_cuda and (is_routed or len(phases) > 1):
+        what = "groups of rows" if is_routed else f"{len(phases)} phases"
+        raise UnsupportedError(f"{name} has {what}, which an export for oneDNN cannot hold; export it for CUDA")
+    for dtype in (each.dtype for graph in phases for each in graph.ports if not isinstance(each, Scalar)):
+        if not (dtype.is_float or dtype is UINT8 or (is_routed and dtype in INTEGERS)):
             refuse(f"an array of {dtype}", "use a float type, or a mask of bits")
-    for node in graph.nodes:
+    for node in (each for graph in phases for each in graph.nodes):
+        if isinstance(node, Concat | GroupOuterSum):
+            refuse("a copy that joins arrays" if isinstance(node, Concat) else "the gradient of experts", in_python)
         if isinstance(node, Composite) and (node.op.is_monoid or node.op.reduces):
             refuse(node.op.name, in_python)
         if isinstance(node, Reduce) and node.monoid not in (SUM, ABSMAX):
             refuse(node.monoid.name, in_python)
         if isinstance(node, Cast) and not node.dtype.is_float:
             refuse(f"a cast to {node.dtype}", in_python)
-    if any(output.merged is not None for output in graph.outputs):
+    if any(output.merged is not None for graph in phases for output in graph.outputs):
         refuse("a result that is reshaped", "return it with the axes that it was computed with")
 
 
@@ -93,9 +101,20 @@ class Statements:
         self.lines: list[str] = []
         uses = Counter([*(child for node in graph.nodes for child in node.inputs), *(y.value for y in graph.outputs)])
         for node in graph.nodes:
+            if isinstance(node, GroupWeight):  # all groups' would take too much memory, so the matmul loads each
+                texts[node] = f"{graph.ports.index(node)}, {graph.ports.index(node.lookups[0])}, {group_count(node)}"
+                continue
             if isinstance(node, Load | Scalar):
                 name = names.give(node, node.name if isinstance(node, Scalar) else node.argument.name)
                 text = f"ports.load({graph.ports.index(node)})"
+                if isinstance(node, Load) and node.lookups:
+                    places = f"{graph.ports.index(node)}, {graph.ports.index(node.lookups[0])}"
+                    is_gathered = isinstance(node, Gathered)
+                    text = (
+                        f"gathered(ports, {places})"
+                        if is_gathered
+                        else f"of_group(ports, {places}, {group_count(node)})"
+                    )
                 if isinstance(node, Load) and node.bits is not None:
                     text = f"unpackbits({text}, {node.bits})"
             else:
@@ -130,10 +149,12 @@ class Statements:
             case Reduce():
                 rows = f"ports.all_rows({arguments})" if self._recorded and node.over is Over.ROWS else arguments
                 return f"{reduction_name(node)}({rows})"
-            case Contract() if self._fp8_accumulation and node.weight.dtype.is_fp8:
-                return f"matmul({arguments}, Accumulation::{self._fp8_accumulation})"
+            case Routed():
+                return f"route({arguments}, {node.experts}, Part::{node.part.value})"
             case Contract():
-                return f"matmul({arguments})"
+                is_fp8 = self._fp8_accumulation and node.weight.dtype.is_fp8
+                arguments += f", Accumulation::{self._fp8_accumulation}" if is_fp8 else ""
+                return f"matmul(ports, {arguments})" if node.weight.lookups else f"matmul({arguments})"
         assert isinstance(node, Apply)
         if node.op.name.isidentifier():
             return f"{node.op.name}({arguments})"
@@ -155,6 +176,6 @@ def float_literal(value: float) -> str:
 
 
 def _operation(op: Op) -> Operation:
-    parameters = list(inspect.signature(op.numpy).parameters)
+    parameters = tuple(inspect.signature(op.numpy).parameters)
     function = op.name if op.name.isidentifier() else f"operator{op.name}"
     return Operation(function, parameters, op.cpp.format(*parameters), op.accuracy, op.onednn)

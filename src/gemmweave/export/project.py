@@ -10,6 +10,7 @@ from gemmweave.export.cuda import architectures, cuda_files
 from gemmweave.export.example44 import example44_context
 from gemmweave.export.folder import write_folder
 from gemmweave.export.interface import Interface
+from gemmweave.export.phases import PhasedInterface
 from gemmweave.export.program import Statements, check_exportable
 from gemmweave.export.rendering import render_folder
 from gemmweave.export.subject import Subject
@@ -25,10 +26,12 @@ _TAKEN_NAMES = ("default", "gw", "one", "unfused")  # their files, functions or 
 def export(subject: Subject, folder: Path, target: str, name: str | None, request: Request) -> None:
     if target not in TARGETS:
         raise ArgumentError(f"target is {target!r}; {suggest(target, TARGETS)}")
-    check_exportable(subject.graph)
     for_cuda, general = target == "cuda", subject.packed(batch=2) if subject.config else subject
+    graphs = [each.subject.graph for each in subject.phases] or [general.graph]
+    check_exportable(subject.graph.name, graphs, for_cuda)
     name = _checked_name(name, subject.graph.name)
-    graph, interface = general.graph, Interface(general, name)
+    interface = (PhasedInterface if subject.phases else Interface)(general, name)
+    formulas = (line for graph in graphs for line in Outline(graph).formulas())
     fp8_accumulation = "" if not for_cuda else "fast_fp8" if request.options.fast_accum else "fp8"
     context: dict[str, Any] = {
         "name": name,
@@ -36,24 +39,31 @@ def export(subject: Subject, folder: Path, target: str, name: str | None, reques
         "target": target,
         "cuda": for_cuda,
         "config": bool(subject.config),
-        "formulas": [comment(line)[3:].replace("*/", "* /").replace("/*", "/ *") for line in Outline(graph).formulas()],
+        "formulas": [comment(line)[3:].replace("*/", "* /").replace("/*", "/ *") for line in formulas],
         "interface": interface,
         "size_parameters": ", ".join(f"int64_t {size}" for size in interface.sizes) or "void",
         "stream_type": "struct CUstream_st*" if for_cuda else "void*",
         "stream": "stream" if for_cuda else "queue",
-        "program": Statements(graph, fp8_accumulation=fp8_accumulation),
+        "suffixes": [f"_phase{index}" for index in range(len(graphs))] if subject.phases else [""],
+        "programs": [Statements(graph, fp8_accumulation=fp8_accumulation) for graph in graphs],
+        "repeats": "m" in interface.sizes and not (subject.phases or graphs[0].is_routed),  # the sample's rows
     }
     files = {"support/numbers.hpp": NUMBERS.read_text()}
     if for_cuda:
         own, archs = request.target.gpu(request.options.arch).arch, request.archs
-        found = architectures(subject, request)
-        versions = [each.gpu.version for each in found]
+        found = [architectures(each.subject, each.request) for each in subject.phases] or [
+            architectures(subject, request)
+        ]
+        versions = [
+            each.gpu.version for each in found[0] if all(each.gpu in (own.gpu for own in other) for other in found)
+        ]
+        found = [[each for each in own if each.gpu.version in versions] for own in found]
         context |= {"versions": versions, "usual_version": GPUS[own if own in archs or not archs else archs[0]].version}
         files |= cuda_files(found, context)
         if subject.config:
             files |= render_folder("example44", context | example44_context(general, interface))
     else:
-        context["recorded"] = Statements(graph, recorded=True)
+        context["recorded"] = Statements(general.graph, recorded=True)
     write_folder(folder, files | render_folder("common", context) | render_folder(target, context))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from gemmweave.frontend.config import Chain
 from gemmweave.frontend.signature import Signature
@@ -17,12 +17,19 @@ from gemmweave.transforms.lower import lower
 from gemmweave.tune.data import Blank, at_m
 
 
+class Phase(NamedTuple):
+    subject: "Subject"  # whose values are numbered by their slots
+    targets: tuple[int, ...]
+    request: Any  # its own pins, tunings and sizes
+
+
 @dataclass(frozen=True)
 class Subject:
-    graph: Graph
+    graph: Graph  # lowered, unless it has phases
     values: Sequence[Any]  # a Blank for each array
     outs: Sequence[Blank]
     config: Chain | None = None
+    phases: Sequence[Phase] = ()
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -38,9 +45,9 @@ class Subject:
     @cached_property
     def deep_loads(self) -> frozenset[Load]:
         """The loads whose width is a config's first K, which example 44 takes at run time."""
-        first = self.graph.factors[0]
+        first = self.graph.factors[0] if self.config else None
         weights = [matmul.weight for matmul in self.graph.matmuls if matmul.left is first]
-        return frozenset([first, *weights]) if self.config and isinstance(first, Load) else frozenset()
+        return frozenset([first, *weights]) if isinstance(first, Load) else frozenset()
 
     def packed(self, batch: int | None) -> Self:
         """The config with packed arrays, as example 44 has them. Each batch has its own weights and biases."""

@@ -9,7 +9,7 @@
 
 namespace {
 
-enum class Type { fp16, bf16, e4m3, e5m2, fp32, uint8 };
+enum class Type { fp16, bf16, e4m3, e5m2, fp32, uint8, int32, int64 };
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
@@ -28,6 +28,8 @@ constexpr Format formats[] = {
     {1, 2, 15, 57344.0f},           // e5m2
     {4, 23, 127, 0x1.FFFFFEp127f},  // fp32
     {1, 0, 0, 255.0f},              // uint8, of which only the size counts
+    {4, 31, 1, 0x1p31f},            // int32
+    {8, 63, 1, 0x1p63f},            // int64
 };
 
 constexpr Format format_of(Type type) { return formats[int(type)]; }
@@ -97,6 +99,10 @@ inline float load(Type type, const char* data, int64_t index) {
       return decode<Type::e5m2>(uint8_t(data[index]));
     case Type::uint8:
       return uint8_t(data[index]);
+    case Type::int32:
+      return float(reinterpret_cast<const int32_t*>(data)[index]);
+    case Type::int64:
+      return float(reinterpret_cast<const int64_t*>(data)[index]);
     default:
       return reinterpret_cast<const float*>(data)[index];
   }
@@ -118,6 +124,12 @@ inline void store(Type type, char* data, int64_t index, float value) {
       break;
     case Type::uint8:
       data[index] = char(int(value));
+      break;
+    case Type::int32:
+      reinterpret_cast<int32_t*>(data)[index] = int32_t(value);
+      break;
+    case Type::int64:
+      reinterpret_cast<int64_t*>(data)[index] = int64_t(value);
       break;
     default:
       reinterpret_cast<float*>(data)[index] = value;

@@ -47,7 +47,7 @@ class RoutePlan(KernelPlan):
 
     @property
     def grid(self) -> Grid:
-        return Grid(ALL_ROWS, tiles_across=self.blocks, max_blocks=self.blocks, is_exact=True)
+        return Grid(ALL_ROWS, tiles_across=self.blocks, max_blocks=self.blocks, is_exact=1)
 
     @property
     def shared_bytes(self) -> int:

@@ -12,6 +12,8 @@ constexpr int poison = 0xFF;  // NaN in every type
 struct Filling {
   int row_axis;  // the array's axis that is M, or -1
   double scale;
+  int experts = 0;   // if it holds ids, which then also choose none now and then
+  int64_t rows = 0;  // if it holds the ends of groups, which then leave a few rows over
 };
 
 inline size_t bytes_of(const Array& array) { return array.empty() ? 0 : array.span().second - array.span().first; }
@@ -34,8 +36,10 @@ inline std::vector<char> filled(const Array& array, Filling filling, uint64_t se
       key = key * 0x100000001B3u + (axis == filling.row_axis ? index[axis] % reference::period : index[axis]);
       place += index[axis] * array.strides[axis];
     }
-    store(array.type, memory.data(), place,
-          float(random_number(key) * (array.type == Type::uint8 ? 999 : filling.scale)));
+    double value = random_number(key) * (array.type == Type::uint8 ? 999 : filling.scale);
+    if (filling.experts) value = int(std::fabs(value) * 9999) % (filling.experts + 1);
+    if (filling.rows) value = filling.rows * (index[0] + 0.8 + std::tanh(value) / 5) / array.shape[0];
+    store(array.type, memory.data(), place, float(value));
     int axis = array.rank - 1;
     while (axis >= 0 && ++index[axis] == array.shape[axis]) index[axis--] = 0;
     if (axis < 0) break;
@@ -45,6 +49,8 @@ inline std::vector<char> filled(const Array& array, Filling filling, uint64_t se
 
 struct Verdict {
   int64_t elements = 0, mismatches = 0;
+
+  void operator+=(const Verdict& other) { elements += other.elements, mismatches += other.mismatches; }
 
   // Rounding keeps order, so a right result lies between the rounded ends of the interval. NaN never does.
   void judge(const reference::Ports& ports, const Port& port, const reference::Value& expected) {

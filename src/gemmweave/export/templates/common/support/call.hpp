@@ -7,8 +7,23 @@ namespace {
 
 // Strides count elements, and are 0 along an axis that broadcasts.
 struct Port {
-  // A total is a sum over the rows of all batches, such as the gradient of a weight or a bias.
-  enum Kind { operand, weight, output, row_sums, column_sums, weight_sums, absmax, total, scalar };
+  // A total is a sum over the rows of all batches, such as the gradient of a weight or a bias. A route is a part of
+  // the ids' sort. A table's rows are gathered, and their number is its batch stride. The batches of by_group are
+  // groups.
+  enum Kind {
+    operand,
+    weight,
+    output,
+    row_sums,
+    column_sums,
+    weight_sums,
+    absmax,
+    total,
+    scalar,
+    route,
+    table,
+    by_group
+  };
 
   Kind kind;
   Type type;
@@ -18,12 +33,15 @@ struct Port {
   float number;
 
   // Every other array gets the call's rows, in `ports_at`.
-  bool has_own_rows() const { return kind == weight || kind == total || kind == scalar; }
+  bool has_own_rows() const {
+    return kind == weight || kind == total || kind == scalar || kind == route || has_own_batches();
+  }
+  bool has_own_batches() const { return kind == table || kind == by_group; }
 
   static Port of(Kind kind, Type type, const void* data, int64_t offset, Extents leading, int64_t cols,
-                 int64_t col_stride, int64_t rows = 0, int64_t row_stride = 0) {
+                 int64_t col_stride, int64_t rows = 0, int64_t row_stride = 0, int64_t batch_stride = 0) {
     char* const first = data ? static_cast<char*>(const_cast<void*>(data)) + offset * size_of(type) : nullptr;
-    return {kind, type, first, leading, rows, row_stride, cols, col_stride, 0, 0};
+    return {kind, type, first, leading, rows, row_stride, cols, col_stride, batch_stride, 0};
   }
 
   static Port of(float number) { return {scalar, Type::fp32, nullptr, {}, 1, 0, 1, 0, 0, number}; }
@@ -78,7 +96,7 @@ struct Call {
     std::array<Port, N> moved = ports;
     for (Port& port : moved) {
       if (!port.has_own_rows()) port.rows = rows(), port.row_stride = port.leading[0];
-      port.batch_stride = batches() > 1 ? port.leading[1] : 0;
+      if (!port.has_own_batches()) port.batch_stride = batches() > 1 ? port.leading[1] : 0;
       for (int64_t axis = 2, rest = index; axis < axes && rest > 0; rest /= sizes[axis++]) {
         if (port.data) port.data += rest % sizes[axis] * port.leading[axis] * size_of(port.type);
       }
@@ -100,7 +118,8 @@ struct Call {
     for (size_t i = 0; i < N; ++i) {
       const Port& port = ports[i];
       if (port.kind == Port::absmax) zero(port.type, port.data, 1, 0);
-      for (int64_t row = 0; port.kind == Port::total && port.cols && row < port.rows; ++row) {
+      for (int64_t row = 0; (port.kind == Port::total || port.kind == Port::route) && port.cols && row < port.rows;
+           ++row) {
         zero(port.type, port.data + size_of(port.type) * row * port.row_stride, port.cols, port.col_stride);
       }
       if (port.kind == Port::weight_sums && port.data) fail(Status::invalid_argument, "summing a weight needs rows");

@@ -26,7 +26,8 @@ struct Layout {
     const auto usable = [&](int64_t stride) {  // TMA takes strides under 2^40 bytes
       return stride >= 0 && stride * size < int64_t(1) << 40 && stride * size % alignment == 0;
     };
-    return port.rows > 0 && port.cols > 0 && (step == 1 || run == 1) && usable(pitch) && usable(port.batch_stride) &&
+    return port.rows > 0 && port.cols > 0 && (step == 1 || run == 1) && usable(pitch) &&
+           (port.kind == Port::table || usable(port.batch_stride)) &&
            reinterpret_cast<uintptr_t>(port.data) % alignment == 0 &&
            ((port.kind != Port::output && port.kind != Port::total) || usable(run));
   }
@@ -98,7 +99,7 @@ inline int launch_by_runtime(const gw_launch_config* given, void* kernel, void**
 // What is asked once of each device.
 struct Card {
   int ordinal, sms, shared_bytes;
-  const Architecture* architecture;
+  int place;  // among the architectures, which all of a library's phases have alike
   gw_driver driver;
 
   static const Card& current(const Builds& builds) {
@@ -108,12 +109,12 @@ struct Card {
     require(cudaGetDevice(&ordinal), "finding the current device");
     if (size_t(ordinal) >= std::size(cards)) fail(Status::unsupported_device, "only the first 64 devices can be used");
     const std::lock_guard<std::mutex> lock(mutex);
-    if (!cards[ordinal].architecture) cards[ordinal] = query(ordinal, builds);
+    if (!cards[ordinal].sms) cards[ordinal] = query(ordinal, builds);
     return cards[ordinal];
   }
 
   static Card query(int ordinal, const Builds& builds) {
-    Card card = {ordinal, 0, 0, nullptr, {}};
+    Card card = {ordinal, 0, 0, 0, {}};
     card.driver.launch_kernel = launch_by_runtime;
     require(cudaDriverGetVersion(&card.driver.version), "asking for the driver's version");
     require(cudaDeviceGetAttribute(&card.sms, cudaDevAttrMultiProcessorCount, ordinal), "counting SMs");
@@ -122,9 +123,8 @@ struct Card {
     find_in_driver(card.driver.get_context, "cuCtxGetCurrent");
     cudaFuncAttributes probe = {};
     require(cudaFuncGetAttributes(&probe, builds.probe), "the library was not built for this GPU");
-    const int place = probe.maxThreadsPerBlock / 32 - 2;
-    if (place < 0) fail(Status::unsupported_device, "the program has kernels only for %s", builds.names);
-    card.architecture = &builds.architectures[place];
+    card.place = probe.maxThreadsPerBlock / 32 - 2;
+    if (card.place < 0) fail(Status::unsupported_device, "the program has kernels only for %s", builds.names);
     return card;
   }
 };
@@ -133,7 +133,8 @@ struct Card {
 template <size_t N>
 class Launch {
  public:
-  Launch(const Call<N>& call, const Builds& builds) : call_(call), card_(Card::current(builds)), recipe_(choose()) {
+  Launch(const Call<N>& call, const Builds& builds)
+      : call_(call), card_(Card::current(builds)), recipe_(choose(builds)) {
     call.check_launches();
   }
 
@@ -164,8 +165,8 @@ class Launch {
   }
 
  private:
-  const gw_recipe& choose() const {
-    const auto [cases, count] = *card_.architecture;
+  const gw_recipe& choose(const Builds& builds) const {
+    const auto [cases, count] = builds.architectures[card_.place];
     for (const Case* each = cases; each != cases + count; ++each) {
       bool suits =
           each->shared_bytes <= card_.shared_bytes && (each->depth == GW_RUN_TIME || each->depth == call_.depth);

@@ -1,0 +1,56 @@
+"""The C API of a program of several phases. Their temporaries lie at the start of the workspace."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gemmweave.export.interface import Array, Interface, broadcast, default_strides
+from gemmweave.ir.nodes import Argument
+from gemmweave.ir.routing import Dispatch, Routed
+from gemmweave.ir.shapes import Dim
+from gemmweave.runtime.geometry import output_shapes
+from gemmweave.transforms.sizes import EqualSizes
+
+
+class _Rows(str):
+    """The name of a run-time size, of which a route makes multiples."""
+
+    def __mul__(self, factor: Any) -> str:
+        return self if factor == 1 else f"{self} * {factor}"
+
+
+class PhasedInterface(Interface):
+    """Its one run-time size, m, is the tokens of its first route, or else the rows of its first matmul."""
+
+    def _run_time_axes(self) -> dict[tuple[Argument, int], str]:
+        graph, equal = self._graph, EqualSizes(self._graph.nodes)
+        for node in (each for each in graph.nodes if isinstance(each, Dispatch)):
+            equal.tie(node.table.shape[:1], node.places.shape[:1])
+        lead = next((node.ids for node in graph.nodes if isinstance(node, Routed)), graph.factors[0])
+        axes = [(each, axis) for each in self._arguments for axis in range(len(each.shape))]
+        alike = [(each, axis) for each, axis in axes if equal.holds(each.shape[axis:][:1], lead.shape[-2:-1])]
+        # A phase may have fixed it, as it does a size of 1.
+        lowered = (each for phase in self._subject.phases for each in phase.subject.graph.arguments)
+        sizes = [own.shape[axis] for own in lowered for each, axis in alike if each.index == own.index]
+        return dict.fromkeys(alike, _Rows("m")) if all(isinstance(each, Dim) for each in sizes) else {}
+
+    @property
+    def usual(self) -> dict[str, int]:
+        return {
+            "m": max(self.sizes.get("m", 1), 1),
+            "k": self._subject.values[self._arguments[0].index].shape[-1],
+            "batch": 1,
+        }
+
+    def _outputs(self) -> Iterator[Array]:
+        """Follows the shapes through the phases, and notes each one's ports on the way."""
+        slots, graph = dict(self._inputs), self._graph
+        returned = dict(enumerate(graph.outputs, min(slot for each in self._subject.phases for slot in each.targets)))
+        for subject, targets, _ in self._subject.phases:
+            given: dict[int, Any] = {slot: each.symbolic for slot, each in slots.items()}
+            shapes: Any = output_shapes(subject.graph, {slot: each.shape for slot, each in given.items()}, broadcast)
+            for slot, blank, shape in zip(targets, subject.outs, shapes, strict=True):
+                name = self._names.give(slot, graph.name_of(returned[slot]) if slot in returned else f"temporary{slot}")
+                slots[slot] = Array(name, blank.dtype, shape, default_strides(blank, shape), output=True)
+            self.phases.append(self._phase(subject.graph, slots, [slots[slot] for slot in targets]))
+        self.temporaries = [each for slot, each in slots.items() if each.output and slot not in returned]
+        return (slots[slot] for slot in returned)
