@@ -9,10 +9,10 @@ from typing import Any, Self
 from gemmweave.errors import ProgramError
 from gemmweave.frontend import calls
 from gemmweave.frontend.answers import is_torch_type
+from gemmweave.frontend.grouping import with_groups_checked
 from gemmweave.frontend.guards import Guard
 from gemmweave.frontend.integers import SMALL_INTEGERS, check_integers
 from gemmweave.frontend.recorder import Caller, Recorder
-from gemmweave.frontend.routing import with_groups_checked
 from gemmweave.frontend.signature import Branch, Signature, flattened, leaves, mapped, unflattened
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.frontend.types import has_own_type, returned_type

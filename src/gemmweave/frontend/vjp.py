@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmweave.errors import ArgumentError, ProgramError, suggest
+from gemmweave.frontend.grouping import with_groups_checked
 from gemmweave.frontend.recorder import Recorder
-from gemmweave.frontend.routing import with_groups_checked
 from gemmweave.frontend.signature import leaves, mapped
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.ir.nodes import Cast, Load, Node
