@@ -115,7 +115,7 @@ def test_the_back_end_fuses_grouped_matmuls_and_keeps_what_is_selected_past_the_
         starts = [0, *ends.tolist()]
         return torch.cat([*(x[starts[e] : starts[e + 1]] @ w[e] for e in range(3)), 0 * x[starts[-1] :] @ w[0]])
 
-    (device, options), backend = place, Backend(**place[1])
+    device, backend = place[0], Backend(**place[1])
     arrays = [(torch.randn(*each, device=device) / 4).bfloat16() for each in ((40, 64), (3, 96, 64), (3, 64, 48))]
     arrays.append(torch.tensor([9, 9, 31], dtype=torch.int32, device=device))
     is_past = torch.arange(40, device=device)[:, None] >= 31
