@@ -59,7 +59,8 @@ def test_a_chunked_matmul_counts_once_and_a_cast_has_its_brackets():
 
 def test_experts_count():
     x, w, ends = integers(16, 32).bfloat16(), integers(2, 32, 32).bfloat16(), torch.tensor([8, 16], dtype=torch.int32)
-    report = explain(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends).relu(), x, w, ends)
+    assert count(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends).relu(), x, w, ends) == "1 of 1"
+    report = explain(lambda x, w: torch._grouped_mm(x, w.mT).relu(), x.view(2, 8, 32), w)
     assert report.startswith("0 of 1") and "`_grouped_mm`" in report
 
 
