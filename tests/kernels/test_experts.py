@@ -81,6 +81,28 @@ def test_every_copy_gives_the_groups_gradients(bench, data, options):
         assert_same(db[e], wide(dy[rows]).sum(0))
 
 
+@pytest.mark.parametrize("schedule", ["cooperative", "pingpong", "multistage"])
+def test_the_weights_gradients_gather_either_side_along_k(bench, data, schedule):
+    """The gradient of `first` gathers its right side and that of `last` its left."""
+
+    def layer(x, first, last, ids, weights):
+        by = gw.route(ids, len(first))
+        return by.combine(by.dispatch(x) @ first[by].T @ last[by].T, weights)
+
+    x, dy, ids = data.normal(200, 136), data.normal(200, 200), routed(data, 200, 3, 3, "dropped")
+    arguments = x, data.weight(3, 72, 136), data.weight(3, 200, 72), ids, data.normal(200, 3, dtype="fp32")
+    options = {"arch": "sm_80" if schedule == "multistage" else "sm_90"}
+    for name in ("first", "last"):
+        gradient = gw.vjp(layer, name)
+        plan = gw.vjp(gw.fuse(layer, **options), name).compile(*arguments, grad=dy).plan.choices
+        for kernel in (each for phase in plan["phases"] for each in phase.get("kernels", [phase])):
+            if "schedule" in kernel and "swap" not in kernel:
+                kernel.clear()
+                kernel.update(schedule=schedule, realign="none", stages=2)
+        assert str(plan).count("'stages': 2}") == 1
+        bench.check(gradient, *arguments, keywords={"grad": dy}, plan=plan, **options)
+
+
 @pytest.mark.parametrize("arch", ARCHS)
 def test_a_layer_takes_every_routing(bench, arch):
     for routing in ROUTINGS:

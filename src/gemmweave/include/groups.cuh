@@ -36,10 +36,13 @@ struct Gathered {
   const Tensor<T>& table;
   const Tensor<int32>& index;
 
+  GW_DEVICE int index_at(int row) const { return ptx::load_global(index.address(0, row, 0)).bits; }
+  GW_DEVICE bool has(int source) const { return u32(source) < u32(table.batch_stride); }
+
   // The table's row, or -1 for a row of zeros.
   GW_DEVICE int source_of(int row) const {
-    const int source = ptx::load_global(index.address(0, row, 0)).bits;
-    return u32(source) < u32(table.batch_stride) ? source : -1;
+    const int source = index_at(row);
+    return has(source) ? source : -1;
   }
 };
 

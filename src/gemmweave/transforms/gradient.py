@@ -10,6 +10,7 @@ So all that the backward pass needs of a layer is one 16-bit array for each matm
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
@@ -389,17 +390,27 @@ def _dispatch(node: Dispatch, gradient: Node, _: object) -> _Given:
     yield node.table, Combine(rows, node.tokens, node.places, ONE)
 
 
-def _combination(node: Combine, gradient: Node, _: object) -> _Given:
-    """A weight's gradient is made in its choice's row, and goes to its token in the column of that choice."""
+def _combination(node: Combine, gradient: Node, needed: Collection[Node]) -> _Given:
+    """A weight's gradient is made in its choice's row, and goes to its token in the column of that choice.
+
+    Where the rows are `h @ down[by].T` of a narrower h, the weights count as scaling h. Both of that matmul's gradients
+    then gather the tokens' own, and the wide rows are neither saved nor scaled.
+    """
     assert isinstance(node.tokens, Routed)
     g = Expression(Dispatch(expanded(gradient, node), node.tokens, node.places))
     if node.weights is ONE:
         yield node.table, g.node
         return
     is_own = ops.equal(Expression(Iota(node.places.width)), Expression(node.tokens.sibling(Part.SLOTS)))
-    weights = Expression(Dispatch(node.weights, node.tokens, node.places))
-    yield node.table, (g * _of_rows(ops.where(is_own, weights, 0), SUM)).node
-    by_choice = ops.where(is_own, _of_rows(g * Expression(node.table), SUM), 0)
+    weight = _of_rows(ops.where(is_own, Expression(Dispatch(node.weights, node.tokens, node.places)), 0), SUM)
+    scaled = node.table
+    match node.table:
+        case Cast(value=Contract(left=h, right=GroupMatrix()) as product) if h.width <= node.width:
+            (_, dh), of_table = _matmul(replace(product, left=(Expression(h) * weight).node), g.node, needed)
+            scaled, g = h, Expression(dh)
+            yield of_table
+    yield scaled, (g * weight).node
+    by_choice = ops.where(is_own, _of_rows(g * Expression(scaled), SUM), 0)
     yield node.weights, Combine(by_choice.node, node.tokens, node.places, ONE)
 
 

@@ -5,7 +5,16 @@ from functools import reduce
 
 from gemmweave.ir import ops
 from gemmweave.ir.nodes import Apply, Cast, Constant, Contract, Load, Node, OuterSum, Over, transposed
-from gemmweave.ir.routing import Combine, Dispatch, Gathered, GroupMatrix, GroupOperand, GroupRow, GroupWeight
+from gemmweave.ir.routing import (
+    Combine,
+    Dispatch,
+    Gathered,
+    GroupMatrix,
+    GroupOperand,
+    GroupOuterSum,
+    GroupRow,
+    GroupWeight,
+)
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.views import columns
 
@@ -38,7 +47,9 @@ def as_load(node: Node) -> Node | None:
         case GroupRow(table=Load() as table, ends=Load() as ends):
             view = table.view.then(View((Axis(0), Axis(None), Axis(1))))
             return GroupOperand(table.argument, view, lookups=(ends,))
-        case OuterSum():  # its K runs over the rows, and no copy gathers along K
+        case GroupOuterSum() if not all(isinstance(each, Gathered) for each in (node.left, node.right)):
+            return None  # its kernel can gather one side
+        case OuterSum():
             return node.with_inputs(
                 Cast(each, each.dtype) if isinstance(each, Gathered) else each for each in node.inputs
             )

@@ -1,5 +1,5 @@
 // Hopper's pipeline: one producer thread loads by TMA, ahead of the warpgroups that multiply, and on across tiles.
-// Where the input is gathered, its whole warpgroup loads that, and the one thread still loads the weights.
+// Where one factor is gathered, its whole warpgroup loads that, and the one thread still loads the others.
 //
 // Cooperative warpgroups share each tile. In ping-pong, two take alternate tiles and take turns at the tensor cores,
 // so that one's epilogue is hidden by the other's mainloop.
@@ -17,6 +17,7 @@ class Specialized : Factors... {
   using InputTile = typename Choose<Plan::swap, typename Plan::Right, typename Plan::Left>::Type;
   static constexpr int all_strips = InputTile::rows / 16, strip_bytes = InputTile::bytes / all_strips;
   static constexpr bool gathers = Plan::Producers::size > 1;
+  static constexpr int gathered_bytes = ((Factors::Copy::is_tma ? 0 : Factors::Tile::bytes) + ...);
 
  public:
   static constexpr int teams = Plan::pingpong ? 2 : 1, in_flight = 1;
@@ -38,12 +39,12 @@ class Specialized : Factors... {
       const Unit unit = schedule.unit(number);
       const int strips = strips_to_load(schedule, unit);
       const auto by_tma = [&](u32 stage, u32 barrier, int block) GW_INLINE {
-        ptx::barrier_arrive_expecting(barrier,
-                                      Plan::Left::bytes + Plan::Right::bytes - (all_strips - strips) * strip_bytes);
+        const int left_out = gathered_bytes + (all_strips - strips) * strip_bytes;
+        ptx::barrier_arrive_expecting(barrier, Plan::Left::bytes + Plan::Right::bytes - left_out);
         (load<Factors>(*this, stage, barrier, Factors::window(schedule, unit, block), strips), ...);
       };
       if constexpr (gathers) {
-        gather(*this, schedule, unit, next, by_tma);
+        (gather<Factors>(*this, schedule, unit, next, by_tma), ...);
       } else {
 #pragma unroll 1
         for (int block = 0; block < unit.k_blocks; ++block) {
@@ -82,26 +83,28 @@ class Specialized : Factors... {
   }
 
  private:
-  template <class Own, class ByTma>
-  static GW_DEVICE void gather(const GatheredInput<Own>& input, const Schedule& schedule, const Unit& unit,
+  // All stages of a unit, if this is the factor that is gathered.
+  template <class Factor, class ByTma>
+  static GW_DEVICE void gather(const Factor& factor, const Schedule& schedule, const Unit& unit,
                                typename Stages::Place& next, ByTma by_tma) {
-    Gather::Reader<typename Own::Tile, Warpgroup> reader(input.from, input.window(schedule, unit, 0));
-    const bool is_first_warp = warp_index() == Plan::warps;
+    if constexpr (!Factor::Copy::is_tma) {
+      Gather::Reader<typename Factor::Tile, Warpgroup> reader(factor.from, factor.window(schedule, unit, 0));
+      const bool is_first_warp = warp_index() == Plan::warps;
 #pragma unroll 1
-    for (int block = 0; block < unit.k_blocks; ++block, reader.advance()) {
-      Stages::produce(next, [&](u32 stage, u32 barrier) {
-        Warp::sync();  // the lanes may have left the wait apart
-        if (is_first_warp && Warp::leads()) by_tma(stage, barrier, block);
-        reader.issue(stage + Own::offset, barrier);
-        reader.hand_over(barrier);
-      });
+      for (int block = 0; block < unit.k_blocks; ++block, reader.advance()) {
+        Stages::produce(next, [&](u32 stage, u32 barrier) {
+          Warp::sync();  // the lanes may have left the wait apart
+          if (is_first_warp && Warp::leads()) by_tma(stage, barrier, block);
+          reader.issue(stage + Factor::offset, barrier);
+          reader.hand_over(barrier);
+        });
+      }
     }
   }
 
   // The strips of the input's tile that TMA loads. Where M ends in it, the others are left as they are: they only make
   // rows that nobody reads.
   static GW_DEVICE int strips_to_load(const Schedule& schedule, const Unit& unit) {
-    if constexpr (gathers) return 0;
     const int rows = Plan::swap ? schedule.cols_of(unit) - unit.col : schedule.rows_of(unit) - unit.row;
     const int strips = rows > 0 ? (rows + 15) / 16 : 0;
     return Plan::skips_rows && strips <= 2 * all_strips / 3 ? strips : all_strips;  // each box has its cost too

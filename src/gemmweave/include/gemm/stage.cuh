@@ -23,7 +23,9 @@ struct Factor : Own {
 
   GW_DEVICE explicit Factor(decltype(from) source) : from(source) {}
 
-  GW_DEVICE void prefetch_maps() const { ptx::tma_prefetch_map(from); }
+  GW_DEVICE void prefetch_maps() const {
+    if constexpr (Own::Copy::is_tma) ptx::tma_prefetch_map(from);
+  }
 
   template <class Schedule>
   static GW_DEVICE Window window(const Schedule& schedule, const Unit& unit, int block) {
@@ -42,14 +44,6 @@ struct Input : Factor<Own> {
   GW_DEVICE Input(const TensorMap& whole, const TensorMap& strips) : Factor<Own>(whole), by_strips(strips) {}
 
   GW_DEVICE void prefetch_maps() const { ptx::tma_prefetch_map(this->from), ptx::tma_prefetch_map(by_strips); }
-};
-
-// An input whose rows are gathered, by all threads of the team that loads.
-template <class Own>
-struct GatheredInput : Factor<Own> {
-  using Factor<Own>::Factor;
-
-  GW_DEVICE void prefetch_maps() const {}
 };
 
 // The weights of a gated GEMM lie one under the other, as one taller tile.

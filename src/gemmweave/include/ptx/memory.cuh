@@ -19,6 +19,7 @@ GW_DEVICE void store_global(T* to, T value) {
 }
 
 GW_DEVICE void prefetch_global(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+GW_DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // What another block wrote during this kernel, so never from L1.
 GW_DEVICE Vector<float, 4> load_published(const Vector<float, 4>* from) {

@@ -10,7 +10,6 @@ from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, copy_type, indent, tile_type
 from gemmweave.kernels.codegen.wgmma import MmaShape
 from gemmweave.kernels.gemm.plan import Factor, GemmPlan
-from gemmweave.target.copies import GATHER
 
 
 def emit(plan: GemmPlan, source: KernelSource) -> None:
@@ -115,8 +114,6 @@ def declare_factor(plan: GemmPlan, source: KernelSource, factor: Factor, port: L
     if plan.skips_rows and factor.left != plan.swap:
         strips = source.parameters.tensor_map(port, replace(factor.tile, rows=16, multicast=1), swapped)
         return f"gw::Input<{constants}>({whole}, {strips})"
-    if factor.copy.kind is GATHER:
-        return f"gw::GatheredInput<{constants}>({whole})"
     return f"gw::{'RaggedFactor' if ragged else 'GroupFactor' if group_count(port) else 'Factor'}<{constants}>({whole})"
 
 

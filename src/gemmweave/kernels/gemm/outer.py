@@ -50,6 +50,7 @@ class OuterPlan(KernelPlan):
 
     realign: str
     split_k: int
+    schedule: str
     warpgroups: int
     blocks_per_sm: int
     tile_m: int
@@ -58,12 +59,13 @@ class OuterPlan(KernelPlan):
     cluster_m: int
     cluster_n: int
     stages: int
+    staging: int
 
     def as_gemm(self, depth: int) -> GemmPlan:
         fields = {name: value for name, value in self.choices.items() if name != "realign"} | _ONE_BLOCK
         problem = _transposed(self.problem, depth, self.matrices)
         band = ceil_div(search.RASTER_ROWS, self.tile_m * self.cluster_m)
-        return GemmPlan(problem=problem, band=band, **_pipeline(problem), **fields)
+        return GemmPlan(problem=problem, band=band, **fields)
 
     @cached_property
     def gemm(self) -> GemmPlan:
@@ -143,7 +145,7 @@ def _transposed_graph(graph: Graph, depth: int) -> Graph:
     weight = Weight(Argument(1, right.argument.name, right.dtype, (parts, right.width, depth)), View.whole(3))
     product, summed = Contract(rows, weight), (rows if y.source is left else weight for y in _column_sums(graph))
     sums = (Output(Reduce(each, SUM, Over.COLS), FP32, mainloop=product) for each in summed)
-    return Graph(graph.name, (Output(product, FP32), *sums))
+    return Graph(graph.name, (Output(product, graph.outer_sums[0].dtype if graph.ends else FP32), *sums))
 
 
 @lru_cache(maxsize=1024)
@@ -152,13 +154,16 @@ def _transposed(problem: Problem, depth: int, parts: int) -> Problem:
     graph, given = _transposed_graph(problem.graph, depth), map(problem.layouts.__getitem__, _operands(problem.graph))
     layouts: dict[Port, Layout] = {each: Layout() if each.over else Layout("row", 16) for each in graph.outputs}
     layouts |= {load: each._replace(order=_SWAPPED[each.order]) for load, each in zip(graph.loads, given, strict=True)}
-    return Problem(graph, layouts, problem.gpu, problem.options, max(problem.graph.outer_sums[0].height, 1), parts)
+    gathered = [load for load, each in zip(graph.loads, _operands(problem.graph), strict=True) if problem.gathers(each)]
+    height = max(problem.graph.outer_sums[0].height, 1)
+    return Problem(graph, layouts, problem.gpu, problem.options, height, parts, gathered_along_k=gathered)
 
 
-def _pipeline(gemm: Problem) -> dict[str, Any]:
-    """Ping-pong would hide the stores, but its smaller tiles lose more than that (measured on an H100)."""
-    by_tma = suits_a_producer(gemm)
-    return {"schedule": "cooperative", "staging": STAGING} if by_tma else {"schedule": "multistage", "staging": 0}
+def _pipeline(gemm: Problem, has_groups: bool) -> dict[str, Any]:
+    """Ping-pong hides the stores, but its smaller tiles lose more than that, unless K is as short as a group's rows."""
+    if not suits_a_producer(gemm):
+        return {"schedule": "multistage", "staging": 0}
+    return {} if has_groups else {"schedule": "cooperative", "staging": STAGING}
 
 
 def refusal(graph: Graph) -> str | None:
@@ -175,7 +180,8 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
     own = {name: value for name, value in pins.items() if name not in ("realign", "split_k")}
     for realign, aligned in realignments(problem, pins, _operands(problem.graph)):
         gemm = _transposed(aligned, LONG, 1)
-        for block in search.plans(gemm, Pins(own | _ONE_BLOCK | _pipeline(gemm) | {"realign": "none"})):
+        fixed = _ONE_BLOCK | _pipeline(gemm, has_groups=bool(problem.graph.ends)) | {"realign": "none"}
+        for block in search.plans(gemm, Pins(own | fixed)):
             if not pins and _loads_slowly(block):
                 continue
             fields = {name: getattr(block, name) for name in OuterPlan.field_names()}
@@ -233,10 +239,15 @@ def _sink(plan: OuterPlan, source: KernelSource, parts: str | None) -> str:
     name, dtype = source.names[plan.output], FP32 if parts else plan.output.dtype
     aligned = bool(parts) or plan.problem.is_contiguous(plan.output, 16)
     store, add = f"gw::DirectStore<{dtype.cuda}, /*Aligned=*/{literal(aligned)}>", "gw::DirectAdd"
-    if aligned and plan.gemm.staging:
+    if plan.groups:
+        (own,), offset = plan.gemm.stores, plan.gemm.offsets[2]
+        if aligned and own.tile:
+            constants = source.constants(name, Tile=tile_type(own.tile), stages=own.stages, offset=offset)
+            return f"gw::TmaStore<{constants}> {name}({source.parameters.tensor_map(plan.output, own.tile)});"
+    elif aligned and plan.staging:
         box = Tile(dtype, 16, min(plan.gemm.subtile, STAGING // 16 // dtype.size))
-        own = source.constants(name, Tile=tile_type(box), unit=16 // dtype.size, offset=plan.gemm.offsets[2])
-        store, add = f"gw::RowStore<{own}>", f"gw::RowStore<{own}, /*Adds=*/true>"
+        constants = source.constants(name, Tile=tile_type(box), unit=16 // dtype.size, offset=plan.gemm.offsets[2])
+        store, add = f"gw::RowStore<{constants}>", f"gw::RowStore<{constants}, /*Adds=*/true>"
     to = parts or source.parameters.tensor(plan.output)
     if not parts and (continues := source.parameters.continues()):
         return f"const gw::RunningStore<{store}, {add}> {name} = {{{to}, {continues}}};"
@@ -244,7 +255,7 @@ def _sink(plan: OuterPlan, source: KernelSource, parts: str | None) -> str:
 
 
 def describe(plan: OuterPlan, outline: Outline) -> Description:
-    schedule = f"{plan.gemm.schedule}, {plan.warpgroups} x 128 threads multiply, {plan.stages} stages"
+    schedule = f"{plan.schedule}, {plan.warpgroups} x 128 threads multiply, {plan.stages} stages"
     whose = f"each of {plan.groups} groups'" if plan.groups else "the"
     lines = [
         ("blocks", f"{plan.grid.max_blocks}, persistent"),

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from gemmweave.ir.graph import Graph, Output, group_count
 from gemmweave.ir.nodes import Load
-from gemmweave.ir.routing import Gathered
 from gemmweave.kernels.planning.levels import Level, levels_of
 from gemmweave.kernels.planning.matmul import MatmulPlan
 from gemmweave.kernels.planning.outputs import Reduction, Store, choose_store
@@ -53,8 +52,7 @@ def choose_copies(problem: Problem) -> dict[Load, Copy]:
         loads = [load for load in side if isinstance(load, Load)]
         alike = all(problem.layouts[load].order == "col" for load in loads)
         copies |= {load: choose_copy(problem, load, alike) for load in loads}
-    gathered = (load for load in copies if isinstance(load, Gathered) and load not in problem.realigned)
-    return copies | {load: Copy(GATHER, 16, transposed=False) for load in gathered}
+    return copies | {load: Copy(GATHER, 16, copies[load].transposed) for load in copies if problem.gathers(load)}
 
 
 def suits_a_producer(problem: Problem) -> bool:
@@ -124,8 +122,7 @@ class GemmPlan(MatmulPlan):
 
     @cached_property
     def gathers(self) -> bool:
-        x = self.level.matmuls[0].left
-        return isinstance(x, Gathered) and x not in self.problem.realigned
+        return any(map(self.problem.gathers, self.level.matmuls[0].inputs))
 
     def oriented(self, m: Any, n: Any) -> tuple[Any, Any]:
         """What holds for M and N, as it does for rows and columns."""

@@ -238,8 +238,9 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return f"the {plan.schedule} schedule needs sm_90, and TMA for x and the weights"
     if plan.grid.cluster > (8 if plan.has_producer and gpu.has_clusters else 1):
         return "clusters need the cooperative or pingpong schedule, and have at most 8 blocks"
-    if plan.gathers and plan.cluster_n > 1:
-        return "each block gathers its own rows, so cluster_n must be 1"
+    for load, name in zip(plan.level.matmuls[0].inputs, ("cluster_n", "cluster_m"), strict=True):
+        if problem.gathers(load) and getattr(plan, name) > 1:
+            return f"each block gathers its own rows, so {name} must be 1"
     if any(each.tile.outer % (8 * each.tile.multicast) for each in plan.factors):
         return "each block of a cluster must load whole groups of 8 rows of a shared tile"
     if len(plan.terms.matmuls) > 1 and (plan.run_time_k or not plan.has_producer):

@@ -1,11 +1,12 @@
 """Everything that a plan depends on."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
 from gemmweave.ir.graph import Graph, Port
-from gemmweave.ir.nodes import Contract, Load
+from gemmweave.ir.nodes import Contract, Load, Node
+from gemmweave.ir.routing import Gathered
 from gemmweave.kernels.planning.options import Options
 from gemmweave.target.architectures import Gpu
 from gemmweave.target.instructions import Mma
@@ -32,6 +33,7 @@ class Problem:
     batches: int
     fewest_rows: int = 0  # of the calls that it serves, if that is fewer
     realigned: Mapping[Load, Layout] = field(default_factory=dict)  # the given layouts of those that are copied first
+    gathered_along_k: Collection[Load] = ()  # in the GEMM that stands for a weight's gradient
 
     def at(self, rows: int, batches: int) -> Self:
         """The same problem, for exactly these sizes."""
@@ -40,6 +42,10 @@ class Problem:
     def is_contiguous(self, port: Port, alignment: int) -> bool:
         """Whether the port's rows are contiguous, and start at multiples of this many bytes."""
         return self.layouts[port].order == "row" and self.layouts[port].alignment >= alignment
+
+    def gathers(self, load: Node) -> bool:
+        """Whether the kernel that multiplies the operand also gathers it."""
+        return load in self.gathered_along_k or (isinstance(load, Gathered) and load not in self.realigned)
 
     def splits_sectors(self, load: Load) -> bool:
         """Whether its rows, if they are packed, start amid the sectors of 32 bytes in which L2 is read."""

@@ -44,7 +44,7 @@ def realignments(problem: Problem, pins: Pins, inputs: Iterable[Load]) -> Iterat
 
 def _can_gather(problem: Problem, load: Gathered) -> bool:
     is_allowed = problem.gpu.version >= GATHER.since and problem.options.copy in ("auto", "cp_async")
-    is_alone = len({matmul.left for matmul in problem.graph.matmuls}) == 1
+    is_alone = len({matmul.left for matmul in problem.graph.matmuls}) <= 1
     return is_allowed and is_alone and problem.is_contiguous(load, 16) and load.width * load.dtype.size % 16 == 0
 
 

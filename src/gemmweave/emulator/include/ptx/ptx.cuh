@@ -85,6 +85,7 @@ void store_global(T* to, T value, GW_SITE) {
 }
 
 inline void prefetch_global(const void* address, GW_SITE) { access_global(address, 1, false, site); }
+inline void prefetch_to_l1(const void* address, GW_SITE) { access_global(address, 1, false, site); }
 inline Vector<float, 4> load_published(const Vector<float, 4>* from, GW_SITE) { return load_global(from, site); }
 inline void fence_block() {}
 inline void fence_gpu() {}
