@@ -11,6 +11,7 @@ from gemmweave.errors import ProgramError
 from gemmweave.frontend.trace import Trace, shapes_of
 from gemmweave.ir.graph import Graph, Output, fingerprint
 from gemmweave.ir.nodes import Contract, Load, OuterSum
+from gemmweave.ir.routing import Routed
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.spec import Spec
 from gemmweave.ir.views import View
@@ -129,7 +130,10 @@ class Step:
         """What to save, by the cost model's time for the whole step."""
         if self._options.recompute == "all":
             return Saving.NOTHING
-        saved, layers = self._whole.saved, Saving.LAYERS if self._options.recompute == "auto" else Saving.PRODUCTS
+        # Experts' backward GEMMs make the activations again at no cost that shows, and their rows are many.
+        is_routed = any(isinstance(node, Routed) for node in self.trace.graph.nodes)
+        keeps_activations = self._options.recompute == "auto" and not is_routed
+        saved, layers = self._whole.saved, Saving.LAYERS if keeps_activations else Saving.PRODUCTS
         larger = Saving.GRADIENTS if saved(Saving.GRADIENTS) else layers
         if saved(larger) == saved(Saving.SMALL):
             return Saving.SMALL

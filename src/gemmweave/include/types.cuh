@@ -93,6 +93,13 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+// TMA clips only at a tensor's edge, but a group of rows ends anywhere. This map takes that end in the place of the
+// batch. Its rows' axis has `rows` entries, and is entered at rows - end + row, which is inside only before the end.
+// Two more axes bring the address back: one by `end` rows, and one by 2^64 bytes less `rows` rows.
+struct RaggedMap : TensorMap {
+  static constexpr int rows = 1 << 30;
+};
+
 // The run-time sizes of a call.
 struct Size {
   int rows, batches;

@@ -12,9 +12,12 @@ struct Chunk {
 };
 
 // Splits a TMA box into chunks, checks each, and marks its shared memory as in flight.
-std::vector<Chunk> open_box(Block& block, u32 address, const TensorMap& opaque, i64 inner, i64 outer, i64 batch,
-                            Access access, Site site) {
-  const auto& map = reinterpret_cast<const EncodedMap&>(opaque);
+std::vector<Chunk> open_box(Block& block, u32 address, const Box& box, Access access, Site site) {
+  const auto& map = reinterpret_cast<const EncodedMap&>(box.map);
+  const auto [inner, outer, batch, last] = box.at;
+  if (box.axes != map.axes) fail(site, "a TMA instruction and its map differ in their number of axes");
+  // An H200 faults on a load whose map starts in unmapped memory, wherever the box lies.
+  access_global(map.data, map.element_bytes, false, site);
   const int line = map.box[0] * map.element_bytes;
   if (address % 128 != 0) fail(site, "a TMA box in shared memory is not aligned to 128 bytes");
   if (inner * map.element_bytes % 16 != 0) fail(site, "a TMA box starts at an address that is no multiple of 16");
@@ -22,12 +25,14 @@ std::vector<Chunk> open_box(Block& block, u32 address, const TensorMap& opaque, 
   for (u32 row = 0; row < map.box[1]; ++row) {
     for (int byte = 0; byte < line; byte += 16) {
       const i64 first = inner * map.element_bytes + byte, left = i64(map.sizes[0]) * map.element_bytes - first;
-      const bool inside = first >= 0 && u64(outer + row) < map.sizes[1] && u64(batch) < map.sizes[2];
+      const bool inside =
+          first >= 0 && u64(outer + row) < map.sizes[1] && u64(batch) < map.sizes[2] && u64(last) < map.sizes[3];
       Chunk chunk = {swizzled(address + row * line + byte, map.swizzle)};
       chunk.valid = inside ? std::clamp<i64>(left, 0, 16) : 0;
       chunk.in_shared = access_shared(block, chunk.address, 16, access, site);
       if (chunk.valid) {
-        chunk.in_global = map.data + batch * map.strides[1] + (outer + row) * map.strides[0] + first;
+        chunk.in_global =
+            map.data + (last * map.strides[2] + batch * map.strides[1] + (outer + row) * map.strides[0] + first);
         access_global(chunk.in_global, chunk.valid, access == Access::async_read, site);
       }
       chunks.push_back(chunk);
@@ -65,16 +70,13 @@ void copy_async_arrive(u32 address, Site site) {
 void copy_async_commit() { self().copies.commit(); }
 void copy_async_wait(int pending) { self().copies.wait(pending); }
 
-void tma_load(u32 to, u32 address, const TensorMap& map, int inner, int outer, int batch, Site site) {
-  tma_multicast(to, address, map, inner, outer, batch, 1 << self().block->index % machine.launch.cluster, site);
-}
-
-void tma_multicast(u32 to, u32 address, const TensorMap& map, int inner, int outer, int batch, u16 blocks, Site site) {
+void load_box(u32 to, u32 address, Box box, u16 blocks, Site site) {
+  if (blocks == 0) blocks = 1 << self().block->index % machine.launch.cluster;
   for (int rank = 0; blocks >> rank; ++rank) {
     if (!(blocks >> rank & 1)) continue;
     Block& block = peer(rank, site);
     Barrier& barrier = barrier_at(block, address, site);
-    auto chunks = open_box(block, to, map, inner, outer, batch, Access::async_write, site);
+    auto chunks = open_box(block, to, box, Access::async_write, site);
     for (const Chunk& chunk : chunks) check_reads_retired(block, chunk.address, 16, site);
     schedule(barrier.in_flight, [&block, &barrier, chunks = std::move(chunks), site] {
       for (const Chunk& chunk : chunks) land(block, chunk, 16);
@@ -83,9 +85,9 @@ void tma_multicast(u32 to, u32 address, const TensorMap& map, int inner, int out
   }
 }
 
-void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch, Site site) {
+void store_box(u32 from, Box box, Site site) {
   Block& block = *self().block;
-  auto chunks = open_box(block, from, map, inner, outer, batch, Access::async_read, site);
+  auto chunks = open_box(block, from, box, Access::async_read, site);
   schedule(self().stores.open, [&block, chunks = std::move(chunks)] {
     for (const Chunk& chunk : chunks) {
       if (chunk.valid) std::memcpy(chunk.in_global, chunk.in_shared, chunk.valid);

@@ -34,15 +34,17 @@ int launch_kernel(const gw_launch_config* config, void* function, void** paramet
 int encode_tensor_map(void* map, int type, u32 rank, void* data, const uint64_t* sizes, const uint64_t* strides,
                       const u32* box, const u32*, int, int swizzle, int, int) {
   static_assert(sizeof(EncodedMap) <= sizeof(TensorMap));
-  const EncodedMap encoded = {
-      static_cast<u8*>(data), {sizes[0], sizes[1], sizes[2]}, {strides[0], strides[1]}, {box[0], box[1]}, 1 << type,
-      16 << swizzle};
-  if (rank != 3 || box[2] != 1) return refuse("the emulator's tensor maps have three axes, and boxes of one batch");
+  if (rank < 3 || rank > 4 || box[2] != 1 || box[rank - 1] != 1)
+    return refuse("the emulator's tensor maps have three or four axes, and boxes of two");
+  EncodedMap encoded = {static_cast<u8*>(data), {1, 1, 1, 1}, {}, rank, {box[0], box[1]}, 1 << type, 16 << swizzle};
+  std::copy_n(sizes, rank, encoded.sizes);
+  std::copy_n(strides, rank - 1, encoded.strides);
   if (reinterpret_cast<u64>(map) % 64 || reinterpret_cast<u64>(data) % 16) return refuse("a misaligned tensor map");
-  for (int axis = 0; axis < 3; ++axis) {
+  for (u32 axis = 0; axis < rank; ++axis) {
     if (sizes[axis] == 0 || sizes[axis] > 1ull << 32) return refuse("a tensor map's size is out of range");
     if (box[axis] == 0 || box[axis] > 256) return refuse("a tensor map's box is out of range");
-    if (axis < 2 && (strides[axis] % 16 || strides[axis] >> 40)) return refuse("a tensor map's stride is illegal");
+    if (axis + 1 < rank && (strides[axis] % 16 || strides[axis] >> 40))
+      return refuse("a tensor map's stride is illegal");
   }
   if (box[0] * encoded.element_bytes != encoded.swizzle)
     return refuse("a tensor map's box is not as wide as its swizzle");

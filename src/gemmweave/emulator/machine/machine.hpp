@@ -171,8 +171,8 @@ void update(Barrier&, int arrivals, int bytes, Site);
 // copies.cpp
 struct EncodedMap {
   u8* data;
-  u64 sizes[3], strides[2];
-  u32 box[2];
+  u64 sizes[4], strides[3];
+  u32 axes, box[2];
   int element_bytes, swizzle;
 };
 

@@ -88,14 +88,14 @@ GW_DEVICE void stage(u32 box, const Values<Tile::rows, Tile::cols>& values) {
 }
 
 // Through shared memory, a box at a time. Each warp stages its own rows, so no two warps ever meet.
-template <class Plan>
+template <class Plan, class Map = TensorMap>
 class TmaStore {
   using Tile = typename Plan::Tile;
   using T = typename Tile::Element;
   static_assert(Tile::inner == Tile::panel && Plan::offset % Tile::alignment == 0);
 
  public:
-  GW_DEVICE explicit TmaStore(const TensorMap& to)
+  GW_DEVICE explicit TmaStore(const Map& to)
       : to_(to), staging_(ptx::shared_base() + Plan::offset + warp_index() * Plan::stages * Tile::bytes) {
     if (warp_index() == 0 && Warp::leads()) ptx::tma_prefetch_map(to);
   }
@@ -126,7 +126,7 @@ class TmaStore {
   }
 
  private:
-  const TensorMap& to_;
+  const Map& to_;
   const u32 staging_;
   int stage_ = 0;
 };

@@ -2,6 +2,7 @@
 // its last tile is cut off at its end. So nothing is padded in memory, and an idle group has no tile.
 #pragma once
 
+#include <epilogue/store.cuh>
 #include <gemm/stage.cuh>
 #include <groups.cuh>
 
@@ -13,6 +14,8 @@ class Grouped : public Raster<Plan> {
   static constexpr int groups = Plan::groups + 1;  // with the rows past the last end
 
  public:
+  static constexpr bool cuts_many_tiles = true;
+
   GW_DEVICE Grouped(Size size, int depth, const Tensor<int32>& ends)
       : Raster<Plan>(size, depth), ends_{ends, size.rows} {}
 
@@ -88,24 +91,15 @@ struct GroupFactor : Factor<Own> {
   }
 };
 
-// TMA clips only at a tensor's edge, and a group ends anywhere. So a ragged map has a further axis, whose index is the
-// group's end, and both axes step by one row. Of M rows, [end][M - end + row] is then that row, and is inside the
-// tensor only before the end. runtime/native/launcher.c encodes such maps.
-GW_DEVICE int ragged(int row, int end, int all_rows) { return all_rows - end + row; }
-
-template <class Store, bool Swapped>
-struct RaggedStore {
-  Store store;
-  int all_rows;
-
-  GW_DEVICE RaggedStore(const TensorMap& to, Size size) : store(to), all_rows(size.rows) {}
+// TMA stores that stop at the group's end.
+template <class Own, bool Swapped>
+struct RaggedStore : TmaStore<Own, RaggedMap> {
+  using TmaStore<Own, RaggedMap>::TmaStore;
 
   template <int Cols>
   GW_DEVICE void write(Patch<16, Cols> patch, const Values<16, Cols>& values) {
-    int& row = Swapped ? patch.col : patch.row;
     patch.batch = Swapped ? patch.cols : patch.rows;
-    row = ragged(row, patch.batch, all_rows);
-    store.write(patch, values);
+    TmaStore<Own, RaggedMap>::write(patch, values);
   }
 };
 
@@ -145,8 +139,7 @@ struct RaggedFactor : Factor<Own> {
   template <class Schedule>
   static GW_DEVICE Window window(const Schedule& schedule, const Unit& unit, int block) {
     const Window at = Factor<Own>::window(schedule, unit, block);
-    if constexpr (Own::Copy::is_tma) return {unit.end, at.row, ragged(unit.start + at.col, unit.end, schedule.k)};
-    return {0, at.row, unit.start + at.col, at.rows, unit.end};
+    return {Own::Copy::is_tma ? unit.end : 0, at.row, unit.start + at.col, at.rows, unit.end};
   }
 };
 

@@ -29,6 +29,8 @@ class Raster {
   static constexpr u32 height = Plan::cluster_rows * Plan::tile_rows, width = Plan::cluster_cols * Plan::tile_cols;
 
  public:
+  static constexpr bool cuts_many_tiles = false;  // whether M ends in more than the last row of tiles
+
   const int rows, cols, k;
 
   GW_DEVICE Raster(Size size, int depth)

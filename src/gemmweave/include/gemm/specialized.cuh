@@ -78,6 +78,12 @@ class Specialized : Factors... {
     oldest_.advance();
   }
 
+  // In the place of a mainloop, for a cooperative warpgroup that has no use for the unit.
+  GW_DEVICE void sit_out(const Unit& unit) {
+#pragma unroll 1
+    for (int block = 0; block < unit.k_blocks; ++block) acquire(), Warp::sync(), release();
+  }
+
   GW_DEVICE void end() {
     if constexpr (Plan::pingpong) Stages::pass_turn_to(other_team_);
   }

@@ -4,6 +4,7 @@
 #include <gemm/input_sums.cuh>
 #include <gemm/mainloop.cuh>
 #include <gemm/operands.cuh>
+#include <pipeline/roles.cuh>
 
 namespace gw {
 
@@ -55,6 +56,10 @@ class Tiles {
   // Calls epilogue(patch, each weight's accumulators...) on every subtile of it. The others are what input_sums gives.
   template <class Epilogue, class... Others>
   GW_DEVICE void multiply(Epilogue epilogue, Others... others) {
+    // A warpgroup without rows would finish no sooner than the others, but the power that it saves speeds them up.
+    if constexpr (Schedule::cuts_many_tiles && has_producers<Plan> && !Plan::swap && warps > 4) {
+      if (unit_.row + first_row() >= schedule_.rows_of(unit_)) return pipeline_.sit_out(unit_);
+    }
     Accumulators acc = {};
     const auto multiply_unit = [&]() GW_INLINE {
       pipeline_.begin(schedule_, number_, unit_);

@@ -58,21 +58,21 @@ struct CopyDefaults {
 };
 
 // One thread starts the copy engine, which counts the bytes into a barrier. A box has Box outer rows.
-template <int Box>
+template <int Box, class Map = TensorMap>
 struct Tma : CopyDefaults {
   // It writes through the async proxy, and so can overtake an ldmatrix that was issued before a barrier. Whoever read
   // the memory that way must run ptx::fence_async_proxy before giving it up.
   static constexpr bool is_tma = true;
 
   template <class T>
-  using Source = TensorMap;
+  using Source = Map;
 
   template <class Tile, class Team>
   struct Reader {
-    const TensorMap* from;
+    const Map* from;
     Window at;
 
-    GW_DEVICE Reader(const TensorMap& map, Window window) : from(&map), at(window) {}
+    GW_DEVICE Reader(const Map& map, Window window) : from(&map), at(window) {}
     GW_DEVICE void advance() { at.col += Tile::cols; }
 
     GW_DEVICE void issue(u32 to, u32 barrier) const {
@@ -81,7 +81,7 @@ struct Tma : CopyDefaults {
       load_share<Tile, 1>(to, barrier, *from, at, 0, 0);
     }
 
-    static GW_DEVICE void prepare(u32 barrier, const TensorMap& map) {
+    static GW_DEVICE void prepare(u32 barrier, const Map& map) {
       ptx::barrier_init(barrier, 1);
       ptx::tma_prefetch_map(map);
     }
@@ -94,7 +94,7 @@ struct Tma : CopyDefaults {
 
   // Where Shares blocks need the same tile, each loads its share into all of them: those of `blocks`.
   template <class Tile, int Shares>
-  static GW_DEVICE void load_share(u32 to, u32 barrier, const TensorMap& from, Window at, int share, u16 blocks) {
+  static GW_DEVICE void load_share(u32 to, u32 barrier, const Map& from, Window at, int share, u16 blocks) {
     constexpr int lines = Tile::outer / Shares;
     static_assert(Box <= 256 && Box % 8 == 0 && lines % Box == 0);
     const int inner = Tile::transposed ? at.row : at.col, outer = Tile::transposed ? at.col : at.row;

@@ -1,4 +1,4 @@
-// The tensor memory accelerator (sm_90 on). Every map has three axes: inner, outer and batch.
+// The tensor memory accelerator (sm_90 on). A map has three axes, inner, outer and batch, unless it is ragged.
 #pragma once
 
 namespace gw::ptx {
@@ -23,6 +23,13 @@ GW_DEVICE void tma_load(u32 to, u32 barrier, const TensorMap& map, int inner, in
                : "memory");
 }
 
+GW_DEVICE void tma_load(u32 to, u32 barrier, const RaggedMap& map, int col, int row, int end) {
+  asm volatile("cp.async.bulk.tensor.4d." GW_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%2, {%3, %4, %5, %6}], [%1];" ::"r"(to),
+               "r"(barrier), "l"(&map), "r"(col), "r"(map.rows - end + row), "r"(end), "r"(map.rows)
+               : "memory");
+}
+
 #undef GW_OWN_SHARED
 
 // The same, into every block of the cluster whose bit is set, each with its own barrier at this place.
@@ -34,10 +41,24 @@ GW_DEVICE void tma_multicast(u32 to, u32 barrier, const TensorMap& map, int inne
       : "memory");
 }
 
+GW_DEVICE void tma_multicast(u32 to, u32 barrier, const RaggedMap& map, int col, int row, int end, u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%2, {%3, %4, %5, %6}], [%1], %7;" ::"r"(to),
+      "r"(barrier), "l"(&map), "r"(col), "r"(map.rows - end + row), "r"(end), "r"(map.rows), "h"(blocks)
+      : "memory");
+}
+
 // Starts storing a box, clipped to the tensor.
 GW_DEVICE void tma_store(u32 from, const TensorMap& map, int inner, int outer, int batch) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];" ::"r"(from), "l"(&map),
                "r"(inner), "r"(outer), "r"(batch)
+               : "memory");
+}
+
+GW_DEVICE void tma_store(u32 from, const RaggedMap& map, int col, int row, int end) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(from),
+               "l"(&map), "r"(col), "r"(map.rows - end + row), "r"(end), "r"(map.rows)
                : "memory");
 }
 

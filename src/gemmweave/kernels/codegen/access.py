@@ -15,10 +15,8 @@ def declare_store(source: KernelSource, store: Store, offset: int) -> str:
     if store.tile:
         constants = source.constants(name, Tile=tile_type(store.tile), stages=store.stages, offset=offset)
         ragged = bool(source.problem.graph.ends)
-        kind, to = f"gw::TmaStore<{constants}>", parameters.tensor_map(output, store.tile, store.swapped, ragged)
-        if ragged:
-            return f"gw::RaggedStore<{kind}, /*Swapped=*/{literal(store.swapped)}> {name}({to}, p.size);"
-        return f"{kind} {name}({to});"
+        kind = f"RaggedStore<{constants}, /*Swapped=*/{literal(store.swapped)}>" if ragged else f"TmaStore<{constants}>"
+        return f"gw::{kind} {name}({parameters.tensor_map(output, store.tile, store.swapped, ragged)});"
     kind = f"gw::DirectStore<{output.dtype.cuda}, /*Aligned=*/{literal(store.aligned)}>"
     return f"const {kind} {name}({parameters.tensor(output, store.swapped)});"
 

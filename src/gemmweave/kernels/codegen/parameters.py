@@ -68,7 +68,7 @@ class Parameters:
             box_outer=tile.box,
             ragged=ragged,
         )
-        return self._add_port(port, field, "gw::TensorMap")
+        return self._add_port(port, field, "gw::RaggedMap" if ragged else "gw::TensorMap")
 
     def copied(self, load: Load, tile: Tile, copy: Copy, swapped: bool = False, ragged: bool = False) -> str:
         """What a copy of this kind reads from."""

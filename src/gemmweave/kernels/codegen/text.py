@@ -52,5 +52,6 @@ def tile_type(tile: Tile) -> str:
     return f"gw::Tile<{tile.dtype.cuda}, {tile.rows}, {tile.cols}, {tile.swizzle}{transposed}>"
 
 
-def copy_type(copy: Copy, tile: Tile) -> str:
-    return copy.kind.cuda.format(box=tile.box, bytes=copy.bytes, aligned=literal(copy.bytes == 16))
+def copy_type(copy: Copy, tile: Tile, ragged: bool = False) -> str:
+    box = f"{tile.box}, gw::RaggedMap" if ragged else tile.box
+    return copy.kind.cuda.format(box=box, bytes=copy.bytes, aligned=literal(copy.bytes == 16))

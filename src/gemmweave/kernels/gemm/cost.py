@@ -20,6 +20,7 @@ from gemmweave.kernels.planning.cost import (
 from gemmweave.target.costs import Clocks, Costs
 
 NEIGHBOURS = 16  # the SMs that reach L2 together
+DRIFT = 1 / 3  # of the weights, measured on an H200
 LONG_TILE = 6  # times L2's size: stream-K's workers share nothing of such operands, as of a vocabulary's
 
 
@@ -54,6 +55,8 @@ def clocks(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
     streaming = work * waves.streamed / waves.tiles  # the whole tiles' work hides none of this part's reads
     work = work - streaming + smooth_max(streaming, out_of_step / gpu.bytes_per_clock, order=cost.streamed_order)
     cuts_per_row = (plan.level.width - 1) // plan.tile_n * (len(plan.stores) + plan.matrix_bytes / 2)
+    if plan.groups:
+        read_again = read_again + _bytes_for_second_tiles(plan, rows)
     wasted = read_again + cost.cut_row_bytes * cuts_per_row * rows * plan.problem.batches
     memory = memory_clocks(plan.problem, rows, cost) + wasted / gpu.bytes_per_clock
 
@@ -166,6 +169,13 @@ def _bytes_read_again(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) 
     per_tile = right * (1 - 1 / group) * misses(one_wave) + left * (1 - 1 / across) * misses(group * left)
     apart = np.maximum(cost.streamed_misses, misses((left + right) / LONG_TILE))
     return count * (for_groups + for_waves * misses(one_wave)), apart * waves.streamed * per_tile
+
+
+def _bytes_for_second_tiles(plan: GemmPlan, rows: Numbers) -> Clocks:
+    """Where a group has a second tile, the two drift apart, and one reads part of the weights from device memory."""
+    busy = busy_groups(plan.groups, np.maximum(rows, 1))
+    weights = sum(each.weight.nbytes for each in plan.level.matmuls)
+    return DRIFT * weights * np.clip(tiles_down(plan, rows) - busy, 0, busy)
 
 
 def _epilogue(plan: GemmPlan, cost: Costs) -> Clocks:

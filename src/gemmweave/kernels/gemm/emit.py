@@ -102,7 +102,7 @@ def declare_factor(plan: GemmPlan, source: KernelSource, factor: Factor, port: L
     constants = source.constants(
         source.names.give((factor, "factor"), f"{source.names[port]}_factor"),
         Tile=tile_type(factor.tile),
-        Copy=copy_type(factor.copy, factor.tile),
+        Copy=copy_type(factor.copy, factor.tile, ragged),
         index=plan.factors.index(factor),
         offset=factor.offset,
         first_k_block=factor.k_blocks.start,

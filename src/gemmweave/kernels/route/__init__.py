@@ -17,8 +17,8 @@ from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.target.costs import Clocks, Costs
 
-LATENCY = 600  # the clocks of a round of loads
-STEP = 100  # those in which a warp ranks 32 ids
+LATENCY = 1200  # the clocks of a round of loads
+STEP = 400  # those in which a warp ranks 32 ids
 
 # Each part's row, column and value.
 _OF_EXPERT = {Part.ENDS: "0, expert, end", Part.COUNTS: "0, expert, count"}

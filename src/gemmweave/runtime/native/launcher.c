@@ -87,23 +87,23 @@ static void mend_map(const gw_driver* driver, uint64_t tensor_bytes, void* map) 
 
 static int encode_map(const gw_driver* driver, const gw_field* field, const gw_call* call, gw_tensor tensor,
                       void* map) {
-  enum { UINT8 = 0, UINT16 = 1, UINT32 = 2, PROMOTE_256_BYTES = 3 };
+  enum { UINT8 = 0, UINT16 = 1, UINT32 = 2, PROMOTE_256_BYTES = 3, RAGGED_ROWS = 1 << 30 };
   const int bytes = field->element_bytes, line = field->box_inner * bytes;
   const uint64_t rows = field->rows == GW_RUN_TIME ? call->rows : field->rows, cols = find_cols(field, call);
   const int64_t pitch = field->transposed ? tensor.col_stride : tensor.row_stride;
-  uint64_t batches = field->groups ? field->groups : call->batches;
-  if (field->ragged) {
-    tensor.data = (void*)((uintptr_t)tensor.data - rows * pitch * bytes);
-    tensor.batch_stride = pitch;
-    batches = rows + 1;
+  const uint64_t batches = field->groups ? field->groups : call->batches;
+  uint64_t sizes[4] = {field->transposed ? rows : cols, field->transposed ? cols : rows, batches};
+  uint64_t strides[3] = {(uint64_t)pitch * bytes, (uint64_t)tensor.batch_stride * bytes};
+  if (field->ragged) { /* see RaggedMap in types.cuh */
+    if (rows > RAGGED_ROWS) return GW_TOO_LARGE;
+    sizes[1] = RAGGED_ROWS, sizes[2] = rows + 1, sizes[3] = RAGGED_ROWS + 1;
+    strides[1] = strides[0], strides[2] = (UINT64_C(1) << 34) - strides[0];
   }
-  const uint64_t sizes[3] = {field->transposed ? rows : cols, field->transposed ? cols : rows, batches};
-  const uint64_t strides[2] = {(uint64_t)pitch * bytes, (uint64_t)tensor.batch_stride * bytes};
-  const uint32_t box[3] = {(uint32_t)field->box_inner, (uint32_t)field->box_outer, 1}, steps[3] = {1, 1, 1};
+  const uint32_t box[4] = {(uint32_t)field->box_inner, (uint32_t)field->box_outer, 1, 1}, steps[4] = {1, 1, 1, 1};
   const int type = bytes == 1 ? UINT8 : bytes == 2 ? UINT16 : UINT32;
   const int swizzle = line == 32 ? 1 : line == 64 ? 2 : 3;
-  const int status = driver->encode_tensor_map(map, type, 3, tensor.data, sizes, strides, box, steps, 0, swizzle,
-                                               PROMOTE_256_BYTES, 0);
+  const int status = driver->encode_tensor_map(map, type, field->ragged ? 4 : 3, tensor.data, sizes, strides, box,
+                                               steps, 0, swizzle, PROMOTE_256_BYTES, 0);
   mend_map(driver, sizes[0] * bytes + (sizes[1] - 1) * strides[0] + (sizes[2] - 1) * strides[1], map);
   return status;
 }

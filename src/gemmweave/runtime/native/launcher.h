@@ -42,7 +42,7 @@ typedef struct {
   int32_t rows;                       /* a weight's or its gradient's, or else GW_RUN_TIME */
   int32_t cols, box_inner, box_outer; /* for a tensor map; a depth is in cols too. That may be GW_RUN_TIME */
   int32_t groups;                     /* if not 0, it has so many matrices of its own in place of the call's batches */
-  int32_t ragged;                     /* a tensor map that clips at any row. See gemm/grouped.cuh */
+  int32_t ragged;                     /* a tensor map that clips at any row. See RaggedMap in types.cuh */
 } gw_field;
 
 typedef struct {

@@ -160,9 +160,36 @@ void copy_async_wait() {
 // tma.cuh
 
 inline void tma_prefetch_map(const TensorMap&) {}
-void tma_load(u32 to, u32 barrier, const TensorMap&, int inner, int outer, int batch, GW_SITE);
-void tma_multicast(u32 to, u32 barrier, const TensorMap&, int inner, int outer, int batch, u16 blocks, GW_SITE);
-void tma_store(u32 from, const TensorMap&, int inner, int outer, int batch, GW_SITE);
+
+// A box of a map, with its index along each axis.
+struct Box {
+  const TensorMap& map;
+  u32 axes;
+  i64 at[4];
+
+  Box(const TensorMap& map, int inner, int outer, int batch) : map(map), axes(3), at{inner, outer, batch, 0} {}
+  Box(const RaggedMap& map, int col, int row, int end)
+      : map(map), axes(4), at{col, map.rows - end + row, end, map.rows} {}
+};
+
+void load_box(u32 to, u32 barrier, Box, u16 blocks, Site);  // into this block alone if `blocks` is 0
+void store_box(u32 from, Box, Site);
+
+template <class Map>
+void tma_load(u32 to, u32 barrier, const Map& map, int inner, int outer, int batch, GW_SITE) {
+  load_box(to, barrier, {map, inner, outer, batch}, 0, site);
+}
+
+template <class Map>
+void tma_multicast(u32 to, u32 barrier, const Map& map, int inner, int outer, int batch, u16 blocks, GW_SITE) {
+  load_box(to, barrier, {map, inner, outer, batch}, blocks, site);
+}
+
+template <class Map>
+void tma_store(u32 from, const Map& map, int inner, int outer, int batch, GW_SITE) {
+  store_box(from, {map, inner, outer, batch}, site);
+}
+
 void tma_store_commit();
 void tma_store_wait(int pending);
 
