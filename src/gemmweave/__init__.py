@@ -12,6 +12,7 @@ from gemmweave.errors import (
     UnsupportedError,
 )
 from gemmweave.frontend.functions import gelu, layer_norm, packbits, rms_norm, unpackbits
+from gemmweave.frontend.quantization import dequantize, quantize
 from gemmweave.frontend.rearrange import concat
 from gemmweave.frontend.reductions import absmax, cross_entropy, log_softmax, logsumexp, softmax, topk
 from gemmweave.frontend.routing import groups, route
@@ -63,6 +64,7 @@ __all__ = [
     "concat",
     "cos",
     "cross_entropy",
+    "dequantize",
     "elu",
     "erf",
     "exp",
@@ -81,6 +83,7 @@ __all__ = [
     "minimum",
     "mish",
     "packbits",
+    "quantize",
     "relu",
     "rms_norm",
     "route",

@@ -150,7 +150,7 @@ class Bench:
             program = lambda *args: tuple(filter(_is_given, leaves(function(*args[:-1], **args[-1]))))  # noqa: E731
             program.__name__ = function.__name__
         fused = self.fuse(program, **options)
-        meaning = gw.fuse(fused._function)
+        meaning = gw.fuse(fused._function, tf32=fused._options.tf32)
         if meaning._traces.find(meaning._read(args, {})).phases:
             return self._check_phases(fused, meaning, args, exact)
         return self._check(fused, meaning, args, exact, out, out_layout)
@@ -183,7 +183,7 @@ class Bench:
             for each, content in zip(outs, before, strict=True):
                 _bytes(each)[:] = content
             self.run(fused, args, outs, completion)
-            verdict = judge(meaning._graph(*args), originals, outs, fused._options.fast_accum)
+            verdict = judge(meaning._graph(*args), originals, outs, fused._options.precision)
             assert verdict.mismatches == 0, f"{verdict} with {completion} completion"
             for got, wanted in zip(outs, expected, strict=True) if exact else ():
                 np.testing.assert_array_equal(got.astype(np.float32), wanted.astype(np.float32))

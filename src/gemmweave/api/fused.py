@@ -106,7 +106,7 @@ class Fused(Dispatcher):
 
         if runs_in_numpy:
             numbers = [value.as_numpy() if isinstance(value, Array) else value for value in values]
-            for array, result in zip(outs, evaluate(graph, numbers), strict=True):
+            for array, result in zip(outs, evaluate(graph, numbers, self._options.tf32), strict=True):
                 array.as_numpy()[...] = result
             return trace.returned(results)
 
@@ -240,7 +240,7 @@ def fuse(**options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Turns a function of matrix algebra into fused kernels. Use it as `@fuse` or `@fuse(options)`.
 
-    The options are `arch`, `copy`, `fast_accum`, `recompute`, `device` and `plan`.
+    The options are `arch`, `copy`, `fast_accum`, `tf32`, `recompute`, `device` and `plan`.
     """
     chosen = Options().changed(**options)
     return functools.partial(Fused, options=chosen) if function is None else Fused(function, chosen)

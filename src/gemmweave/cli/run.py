@@ -115,15 +115,15 @@ def _on_gpu(job: Job) -> tuple[Results, float]:
 
 def _judge(job: Job, results: Results) -> Verdict:
     """Checks against float64. Where every output goes by row, it does so a few thousand rows at a time."""
-    outputs, fast_accum = job.graph.outputs, job.function._options.fast_accum
+    outputs, precision = job.graph.outputs, job.function._options.precision
     if job.m <= CHECKED_AT_ONCE or any(not each.is_plain or len(each.value.shape) < 2 for each in outputs):
-        return judge(job.graph, list(job.arguments.values()), results, fast_accum)
+        return judge(job.graph, list(job.arguments.values()), results, precision)
 
     def some_rows(start: int) -> Verdict:
         rows = slice(start, start + CHECKED_AT_ONCE)
         pairs = zip(outputs, results, strict=True)
         parts = [result[..., rows] if output.transposed else result[..., rows, :] for output, result in pairs]
-        return judge(job.graph, list(job.rows(rows.start, rows.stop).arguments.values()), parts, fast_accum)
+        return judge(job.graph, list(job.rows(rows.start, rows.stop).arguments.values()), parts, precision)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         return sum(pool.map(some_rows, range(0, job.m, CHECKED_AT_ONCE)), Verdict())

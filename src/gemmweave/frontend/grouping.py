@@ -24,6 +24,7 @@ from gemmweave.ir.routing import (
     Part,
     Routed,
 )
+from gemmweave.ir.scaling import BlockCodes, Quantized, Rescaled
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.rewrite import rewrite_nodes
@@ -62,7 +63,7 @@ def _tidied(node: Node) -> Node | None:
 def _by_row(node: Node) -> Sequence[Node]:
     """The inputs whose first axis the node keeps."""
     match node:
-        case Apply() | Cast() | Composite() | Concat() | Reduce(over=Over.COLS):
+        case Apply() | Cast() | Composite() | Concat() | Reduce(over=Over.COLS) | Quantized() | Rescaled(block_rows=1):
             return node.inputs
         case Contract(over=Over.COLS):
             return [node.left]
@@ -116,8 +117,8 @@ def _zeroed(value: Node, ends: Mapping[Node, Node]) -> Node:
         return value.with_inputs(_zeroed(each, ends) for each in value.inputs)
     if value not in ends or len(value.shape) != 2 or _past_the_end(value) == 0:
         return value
-    if isinstance(value, Cast):
-        return Cast(_zeroed(value.value, ends), value.dtype)
+    if isinstance(value, Cast | BlockCodes):
+        return value.with_inputs([_zeroed(value.value, ends)])
     own_end = GroupRow(viewed(ends[value], View((Axis(0), Axis(None)))), ends[value])  # which is not 0 in any group
     return Apply(ops.where, (own_end, value, Constant(0.0)))
 

@@ -17,6 +17,7 @@ from gemmweave.ir import ops
 from gemmweave.ir.check import check_shapes
 from gemmweave.ir.dtypes import DType
 from gemmweave.ir.nodes import Constant, Contract, Load, Node
+from gemmweave.ir.scaling import Rescaled
 from gemmweave.ir.shapes import ArgumentAxis, Dim, Shapes, Size, concrete
 from gemmweave.ir.spec import Shape
 from gemmweave.transforms.arguments import specializing
@@ -65,7 +66,7 @@ class Recorder:
             self.first_matmul = self.first_matmul or node
             left, right = node.factors
             self._read_beside_a_constant([left.shape[-1], right.shape[-2]])
-        else:
+        elif not isinstance(node, Rescaled):
             for sizes in zip_longest(*(reversed(each.shape) for each in node.inputs), fillvalue=1):
                 self._read_beside_a_constant(sizes)
         return node

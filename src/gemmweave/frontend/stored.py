@@ -42,6 +42,7 @@ from gemmweave.ir.routing import (
     Part,
     Routed,
 )
+from gemmweave.ir.scaling import BLOCK, BlockCodes, BlockScales, Dequantized, Divided, Rescaled
 from gemmweave.ir.shapes import Dim, SymbolicShape
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
@@ -109,6 +110,12 @@ def _written(node: Node) -> list[Any]:
             return ["merge", node.counts]
         case Routed():
             return ["route", node.experts, node.part.value]
+        case BlockScales():
+            return ["scales", node.power_of_two, node.largest]
+        case BlockCodes():
+            return ["codes", node.power_of_two, node.dtype.name]
+        case Rescaled():
+            return ["dequantize" if isinstance(node, Dequantized) else "divide", node.block_rows]
     return [_KINDS[type(node)]]
 
 
@@ -176,8 +183,8 @@ def _node(row: Any, inputs: Sequence[Node], arguments: Mapping[int, Argument]) -
             return OuterSum(left, right)
         case ["concat"], [_, *_] if all(isinstance(each.shape[-1], int) for each in inputs):
             return Concat(tuple(inputs))
-        case _ if routing := _routing(row, inputs):
-            return routing
+        case _ if other := _routing(row, inputs) or _scaling(row, inputs):
+            return other
     raise ValueError(f"{row!r} on {len(inputs)} values is no operation of gemmweave's")
 
 
@@ -207,6 +214,23 @@ def _routing(row: Any, inputs: Sequence[Node]) -> Node | None:
             return {2: GroupRow, 3: GroupMatrix}[len(table.shape)](table, ends)
         case ["outer_sum"], [left, right, ends] if are_ends(ends):
             return GroupOuterSum(left, right, ends) if len(left.shape) == len(right.shape) == 2 else None
+    return None
+
+
+def _scaling(row: Any, inputs: Sequence[Node]) -> Node | None:
+    """Each call checks the scales' shape against that of their values."""
+    if not all(each.shape and isinstance(each.shape[-1], int) for each in inputs):
+        return None
+    match row, inputs:
+        case ["scales", bool(power_of_two), int(largest)], [value] if 0 < largest < 1 << 24:
+            return BlockScales(value, power_of_two, largest)
+        case ["codes", bool(power_of_two), "e4m3" | "e5m2" as dtype], [value]:
+            return BlockCodes(value, power_of_two, as_dtype(dtype))
+        case ["dequantize" | "divide" as kind, int(rows)], [values, scales] if rows in (1, BLOCK):
+            has_rows = all(len(each.shape) > 1 and isinstance(each.shape[-2], int) for each in inputs)
+            return (
+                (Divided if kind == "divide" else Dequantized)(values, scales, rows) if rows == 1 or has_rows else None
+            )
     return None
 
 

@@ -12,11 +12,12 @@ import numpy as np
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.answers import OwnDevice, TypeName, WatchedShape, is_array_class
+from gemmweave.frontend.codes import is_dequantized, product_of_codes
 from gemmweave.frontend.recorder import Recorder
 from gemmweave.frontend.types import eager_type, has_own_type
 from gemmweave.ir import nodes, ops
 from gemmweave.ir.check import check_factors
-from gemmweave.ir.dtypes import FP32, UINT8, DType, as_dtype
+from gemmweave.ir.dtypes import BF16, E8M0, FP32, UINT8, DType, as_dtype
 from gemmweave.ir.formula import formula
 from gemmweave.ir.nodes import Apply, Cast, Load, Node, Scalar, transposed
 from gemmweave.ir.shaping import Viewed
@@ -197,6 +198,8 @@ class Tensor(ops.Symbolic):
         wanted, value = as_dtype(dtype, f"`{self}`.to"), self.untransposed.node
         if wanted is UINT8:
             raise ProgramError(f"`{self}`.to: {wanted} is not supported here; use gw.packbits for a mask")
+        if wanted is E8M0 and value.dtype is not E8M0:
+            raise ProgramError(f"`{self}`.to: e8m0 can only be read; gw.quantize(power_of_two=True) gives such scales")
         if has_own_type(value):
             if value.dtype is wanted:
                 return self.alias(keeps_type=True)
@@ -206,6 +209,8 @@ class Tensor(ops.Symbolic):
 
     def __matmul__(self, other: Any) -> "Tensor":
         check_factors(self.node, self.recorder.node_of(other, "@"), self.recorder.shapes)
+        if is_dequantized(other.node) or (is_dequantized(self.node) and eager_type(other.node).is_fp8):
+            return self._times_codes(other)
         # A computed value is fp32 already, so to say so, as `.to(h.dtype)` does, settles nothing.
         value = self.untransposed.node
         is_typed = has_own_type(value) and not (isinstance(value, Cast) and value.dtype is FP32)
@@ -216,12 +221,17 @@ class Tensor(ops.Symbolic):
             raise ProgramError(
                 f"`{self}` is {left} and `{weight}` is {right}; convert the left one with .to({right.name!r})"
             )
-        if right is FP32 and not isinstance(other.node, Load):
-            raise ProgramError(
-                f"the weight `{weight}` is fp32; convert it to fp16, bf16, e4m3 or e5m2, or use autocast"
-            )
         product = nodes.matmul(self.to(left or right).node, other.to(right).node)
         return Tensor(self.recorder, self.recorder.checked(product))
+
+    def _times_codes(self, other: "Tensor") -> "Tensor":
+        """The product where an operand is dequantised. Unless both are FP8, the weight takes the left one's type."""
+        if is_dequantized(self.node) or (has_own_type(self.node) and self.node.dtype.is_fp8):
+            right = other.node if is_dequantized(other.node) else other.to(eager_type(other.node)).node
+            return Tensor(self.recorder, product_of_codes(self.node, right, self.recorder))
+        dtype = eager_type(self.node)
+        dtype = BF16 if dtype.is_fp8 else self.recorder.autocast() or FP32 if dtype is FP32 else dtype
+        return Tensor(self.recorder, self.recorder.checked(nodes.matmul(self.to(dtype).node, other.to(dtype).node)))
 
     def __rmatmul__(self, other: object) -> NoReturn:
         raise ProgramError(f"the left operand of @ is a {type(other).__name__}; pass an array as an argument")

@@ -7,6 +7,7 @@ from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import BF16, BOOL, FP32, INTEGERS, DType
 from gemmweave.ir.nodes import Apply, Cast, Constant, Contract, Load, Node, Reduce, Transpose, ancestors
 from gemmweave.ir.routing import Dispatch, Grouped
+from gemmweave.ir.scaling import Quantized, dequantized_in, multiplied_type
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 
 COMPARISONS = (ops.less, ops.less_equal, ops.greater, ops.greater_equal, ops.equal, ops.not_equal)
@@ -27,22 +28,24 @@ def _origins(value: Node) -> list[Node]:
 
 def has_own_type(value: Node) -> bool:
     """Whether the value's type is settled. Other values are fp32 only until a matmul or an output rounds them."""
-    return all(isinstance(node, Load | Cast) and node.dtype is value.dtype for node in _origins(value))
+    return all(isinstance(node, Load | Cast | Quantized) and node.dtype is value.dtype for node in _origins(value))
 
 
 def eager_type(value: Node) -> DType:
     """The type that PyTorch would give the value. A computed one is fp32 here."""
     if has_own_type(value):
         return value.dtype
-    behind = ancestors([value], stop=lambda node: isinstance(node, Load | Cast | Contract))
-    typed = [
-        node.right if isinstance(node, Contract) else node
-        for node in behind
-        if isinstance(node, Load | Cast | Contract)
-    ]
+    settled = Load | Cast | Contract | Quantized
+    behind = (node for node in ancestors([value], lambda node: isinstance(node, settled)) if isinstance(node, settled))
+    typed = [_typed_like(node) if isinstance(node, Contract) else node for node in behind]
     floats = [node for node in typed if node.dtype.is_float]
     types = {node.dtype for node in floats if node.shape} or {node.dtype for node in floats}
     return types.pop() if len(types) == 1 else FP32
+
+
+def _typed_like(matmul: Contract) -> Node:
+    """A value of the type that the product counts as."""
+    return Cast(matmul, BF16) if dequantized_in(matmul.right) else matmul.right
 
 
 def returned_type(value: Node, first_matmul: Contract | None) -> DType:
@@ -57,7 +60,7 @@ def returned_type(value: Node, first_matmul: Contract | None) -> DType:
     is_exact = any(reduces(node) or node.dtype in INTEGERS for node in behind)
     if is_exact and not any(isinstance(node, Load) and node.dtype.is_float for node in behind):
         return FP32
-    dtype = first_matmul.left.dtype if first_matmul else eager_type(value)
+    dtype = multiplied_type(first_matmul.left) if first_matmul else eager_type(value)
     return BF16 if dtype.is_fp8 else dtype
 
 

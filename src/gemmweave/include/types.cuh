@@ -28,6 +28,13 @@ struct e4m3 {
 struct e5m2 {
   u8 bits;
 };
+struct tf32 {  // an fp32 operand that is rounded to its leading 11 bits on its way to the tensor cores
+  static constexpr u32 kept = 0xFFFFE000;
+  u32 bits;
+};
+struct e8m0 {  // a power of two
+  u8 bits;
+};
 struct mask {  // eight elements of 0 or 1, the first in the lowest bit
   u8 bits;
 };
@@ -50,10 +57,12 @@ template <class T>
 constexpr bool is_16_bit = same<T, f16> || same<T, bf16>;
 template <class T>
 constexpr bool is_fp8 = same<T, e4m3> || same<T, e5m2>;
+template <class T>
+constexpr bool is_32_bit = same<T, float> || same<T, tf32>;
 
 // The pairs of types that tensor cores multiply, as target/instructions.py lists them.
 template <class A, class B>
-constexpr bool has_mma = (is_16_bit<A> && same<A, B>) || (is_fp8<A> && is_fp8<B>);
+constexpr bool has_mma = ((is_16_bit<A> || same<A, tf32>) && same<A, B>) || (is_fp8<A> && is_fp8<B>);
 
 template <bool First, class A, class B>
 struct Choose {

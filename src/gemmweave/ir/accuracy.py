@@ -20,6 +20,14 @@ class Estimate(NamedTuple):
     slack: Numbers
 
 
+class Precision(NamedTuple):
+    """The options that trade accuracy for speed."""
+
+    fast_accum: bool = False
+    tf32: bool = False
+
+
+FULL_PRECISION = Precision()
 HALF_ULP = 2.0**-24  # one rounding to fp32
 ARITHMETIC = Accuracy("arithmetic", 2.0**-22)
 # What is built on the GPU's approximate exp2 and reciprocal. It may flush or clamp what fp16 could not hold.

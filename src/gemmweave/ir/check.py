@@ -6,6 +6,7 @@ from gemmweave.errors import ProgramError
 from gemmweave.ir.formula import formula
 from gemmweave.ir.nodes import Apply, Contract, Load, Node
 from gemmweave.ir.routing import Grouped
+from gemmweave.ir.scaling import BLOCK, Rescaled, blocks_in
 from gemmweave.ir.shapes import Shapes, can_broadcast, concrete
 from gemmweave.ir.shaping import Concat
 
@@ -24,6 +25,15 @@ def check_shapes(node: Node, shapes: Shapes) -> None:
                 raise ProgramError(f"concat: {listed} differ in more than the axis that is joined")
         case Contract():
             check_factors(*node.factors, shapes)
+        case Rescaled():
+            values, scales = (concrete(each.shape, shapes) for each in node.inputs)
+            own = (BLOCK,) if node.block_rows == 1 else (node.block_rows, BLOCK)
+            wanted = (*values[: -len(own)], *map(blocks_in, values[-len(own) :], own))
+            if scales != wanted:
+                raise ProgramError(
+                    f"`{formula(node.values)}` has shape {values}, so with blocks of ({node.block_rows}, {BLOCK}) its "
+                    f"scales must have {wanted}; `{formula(node.scales)}` has {scales}"
+                )
         case Grouped():
             (entries, *_), (groups,) = (concrete(each.shape, shapes) for each in node.inputs)
             if entries != groups:

@@ -47,7 +47,9 @@ class DType:
         return -(-values // 8) if self is UINT8 else values
 
     def random(self, generator: "np.random.Generator", shape: tuple[int, ...], scale: float) -> Numbers:
-        """Normal numbers times `scale`, the bits of a mask, or else zeros and ones."""
+        """Normal numbers times `scale`, the bits of a mask, a few powers of two, or else zeros and ones."""
+        if self is E8M0:
+            return self.round(np.asarray(2.0 ** generator.integers(-2, 2, shape)))
         if not self.is_float:
             return np.asarray(generator.integers(0, 256 if self is UINT8 else 2, shape, self.numpy))
         return self.round(np.asarray(generator.standard_normal(shape, np.float32) * np.float32(scale)))
@@ -61,6 +63,11 @@ class DType:
             values, bound = np.nan_to_num(np.asarray(values, np.float64)), -float(self.limits.min)
             inside = np.clip(values, -bound, np.nextafter(bound, 0)).astype(self.numpy)
             return np.where(values < bound, inside, self.limits.max).astype(self.numpy)
+        if self is TF32:
+            single = FP32.round(values)
+            bits = single.view(np.uint32)
+            rounded = np.asarray((bits + 0xFFF + (bits >> 13 & 1)) & np.uint32(0xFFFFE000)).view(np.float32)
+            return np.where(np.isnan(single), single, rounded)
         if self.is_fp8:
             values = np.clip(values, -float(self.limits.max), float(self.limits.max))
         with np.errstate(over="ignore", invalid="ignore"):
@@ -85,7 +92,9 @@ BOOL = DType("bool", "bool", 1, "gw::boolean")
 INT32 = DType("int32", "int32", 4, "gw::int32")
 INT64 = DType("int64", "int64", 8, "gw::int64")
 INTEGERS = (INT32, INT64)
-_OTHERS = {each.name: each for each in (UINT8, BOOL, *INTEGERS)}  # which no config can name
+E8M0 = DType("e8m0", "float8_e8m0fnu", 1, "gw::e8m0")  # a power of two, as a scale. It is only ever read
+TF32 = DType("tf32", "float32", 4, "gw::tf32")  # no array has it: an fp32 operand that is rounded as it is loaded
+_OTHERS = {each.name: each for each in (UINT8, BOOL, *INTEGERS, E8M0)}  # which no config can name
 
 _ALIASES = {"half": FP16, "f16": FP16, "float": FP32, "f32": FP32, "float8_e4m3": E4M3}
 DTYPE_NAMES = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.long_name)} | _ALIASES

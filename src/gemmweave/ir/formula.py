@@ -21,6 +21,7 @@ from gemmweave.ir.nodes import (
     ancestors,
 )
 from gemmweave.ir.routing import Combine, Dispatch, Gathered, Grouped, GroupLoad, GroupOuterSum, Routed
+from gemmweave.ir.scaling import BlockScales, Dequantized, Quantized, Rescaled, ScaledContract
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 
 LONGEST = 200  # a value used twice is printed twice, so without a cap the text could double at each step
@@ -89,6 +90,14 @@ def _text(node: Node, inputs: list[str]) -> str:
             return f"{atoms[0]}[group]"
         case GroupOuterSum():
             return f"{atoms[0]}[group].T @ {atoms[1]}[group]"
+        case Quantized():
+            return f"quantize({bare(inputs[0])})[{int(isinstance(node, BlockScales))}]"
+        case Rescaled():
+            name = "dequantize" if isinstance(node, Dequantized) else "divide_by_block"
+            return f"{name}({', '.join(map(bare, inputs))})"
+        case ScaledContract():
+            sides = zip(inputs[:2], inputs[2:], node.block_rows, strict=True)
+            return "{} @ {}.T".format(*(f"dequantize({codes}, {by})" if rows else codes for codes, by, rows in sides))
         case Contract(over=Over.COLS):
             return f"{inputs[0]} @ {atoms[1]}.T".removesuffix(".T.T")
         case Contract() | OuterSum():

@@ -14,6 +14,7 @@ from gemmweave.ir.dtypes import UINT8, DType
 from gemmweave.ir.nodes import Argument, Contract, Load, Monoid, Node, OuterSum, Over, Reduce, Scalar, Weight, ancestors
 from gemmweave.ir.ops import Op
 from gemmweave.ir.routing import Gathered, GroupLoad, GroupOuterSum, Routed
+from gemmweave.ir.scaling import BLOCK, BlockScales, Quantized, Rescaled, ScaledContract
 from gemmweave.ir.shapes import ArgumentAxis, Dim, Shapes, SymbolicShape, broadcast
 from gemmweave.ir.shaping import Counts
 
@@ -43,8 +44,8 @@ class Output:
 
     @property
     def source(self) -> Node:
-        """The value before it is reduced."""
-        return self.value.value if isinstance(self.value, Reduce) else self.value
+        """The value before it is reduced or quantised."""
+        return self.value.value if isinstance(self.value, Reduce | Quantized) else self.value
 
     @property
     def anchor(self) -> Node:
@@ -73,8 +74,13 @@ class Output:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the output holds a number for each element: it is neither reduced, nor packed into a mask."""
-        return self.over is None and self.dtype is not UINT8
+        """Whether the output holds a number for each element: it is not reduced, a mask or the blocks' scales."""
+        return self.over is None and self.dtype is not UINT8 and not isinstance(self.value, BlockScales)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it holds codes or scales, which a kernel makes from whole blocks of the source."""
+        return isinstance(self.value, Quantized)
 
     @property
     def has_rows(self) -> bool:
@@ -89,6 +95,8 @@ class Output:
     @property
     def cols(self) -> int:
         """The elements of the array that one row takes."""
+        if isinstance(self.value, BlockScales):
+            return self.value.width
         return self.dtype.elements_for(self.anchor.width) if self.has_columns else 1
 
 
@@ -132,6 +140,12 @@ class Graph:
     def is_routed(self) -> bool:
         """Whether a lowered graph sorts, gathers or groups rows. A row's place among all rows then matters."""
         return bool(self.ends) or any(isinstance(node, Gathered | Routed) for node in self.nodes)
+
+    @cached_property
+    def has_tall_blocks(self) -> bool:
+        """Whether each 128 of a lowered graph's rows share their scales. A row's place in its matrix then matters."""
+        heights = [node.block_rows for node in self.nodes if isinstance(node, Rescaled)]
+        return BLOCK in (*heights, *(node.block_rows[0] for node in self.nodes if isinstance(node, ScaledContract)))
 
     @cached_property
     def scalars(self) -> tuple[Scalar, ...]:

@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.composites import Composite
-from gemmweave.ir.dtypes import UINT8, Numbers
+from gemmweave.ir.dtypes import FP32, TF32, UINT8, Numbers
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import (
     Apply,
@@ -28,23 +28,31 @@ from gemmweave.ir.nodes import (
     ancestors,
 )
 from gemmweave.ir.routing import Gathered, GroupOperand, GroupOuterSum, GroupWeight, Part, Routed
+from gemmweave.ir.scaling import BlockCodes, BlockScales, Rescaled, ScaledContract, block_absmax, scales_for, spread
 from gemmweave.ir.shaping import Concat, merged_shape
 
 Real = type[np.float32] | type[np.float64]
 
 
 @np.errstate(all="ignore")
-def evaluate(graph: Graph, arguments: Sequence[Any]) -> list[Numbers]:
+def evaluate(graph: Graph, arguments: Sequence[Any], tf32: bool = False) -> list[Numbers]:
     """The outputs in their own types, from fp32 arithmetic."""
     values: dict[Node, Numbers] = {}
     last_reader = {child: node for node in graph.nodes for child in node.inputs}
     returned, rows = {output.value for output in graph.outputs}, row_count(graph, arguments)
     for node in graph.nodes:
-        values[node] = compute(node, [values[child] for child in node.inputs], arguments, np.float32, rows)
+        inputs = [values[child] for child in node.inputs]
+        if tf32 and multiplies_fp32(node):
+            inputs[:2] = map(TF32.round, inputs[:2])
+        values[node] = compute(node, inputs, arguments, np.float32, rows)
         for child in set(node.inputs) - returned:
             if last_reader[child] is node:
                 del values[child]
     return [output.dtype.round(as_stored(output, values[output.value])) for output in graph.outputs]
+
+
+def multiplies_fp32(node: Node) -> bool:
+    return isinstance(node, Contract | OuterSum) and node.right.dtype is FP32
 
 
 def row_count(graph: Graph, arguments: Sequence[Any]) -> int:
@@ -83,16 +91,31 @@ def compute(node: Node, inputs: Sequence[Numbers], arguments: Sequence[Any], rea
         case Concat():
             leading = np.broadcast_shapes(*(each.shape[:-1] for each in inputs))
             value = np.concatenate([np.broadcast_to(each, (*leading, each.shape[-1])) for each in inputs], -1)
-        case Contract(right=GroupWeight()):
-            value = product(node, np.broadcast_to(inputs[0], (rows, inputs[0].shape[1])), inputs[1], arguments)
         case Contract() | OuterSum():
-            value = product(node, inputs[0], inputs[1], arguments)
+            left, right = operands_of(node, inputs)
+            if isinstance(node.right, GroupWeight):
+                left = np.broadcast_to(left, (rows, left.shape[1]))
+            value = product(node, left, right, arguments)
+        case BlockScales():
+            value = scales_for(block_absmax(inputs[0]), node)
+        case BlockCodes():  # which its output rounds
+            value = inputs[0] / spread(scales_for(block_absmax(inputs[0]), node.scales), 1, inputs[0].shape)
+        case Rescaled():
+            value = node.op.numpy(inputs[0], spread(inputs[1], node.block_rows, inputs[0].shape))
         case Reduce():
             axis = node.over.axes(inputs[0].ndim) if node.over is Over.LEADING else node.over.value
             value = node.monoid.numpy(inputs[0], axis=axis, keepdims=node.keeps_axis)
         case Composite():
             value = _expanded(node, inputs)
     return np.asarray(value).astype(real, copy=False)
+
+
+def operands_of(node: Contract | OuterSum, inputs: Sequence[Numbers]) -> list[Numbers]:
+    """What a product's two operands stand for, from the values of its inputs."""
+    if not isinstance(node, ScaledContract):
+        return list(inputs[:2])
+    sides = zip(inputs[:2], inputs[2:], node.block_rows, strict=True)
+    return [codes * spread(scales, rows, codes.shape) if rows else codes for codes, scales, rows in sides]
 
 
 def product(node: Contract | OuterSum, left: Numbers, right: Numbers, arguments: Sequence[Any]) -> Any:

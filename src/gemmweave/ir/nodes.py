@@ -285,7 +285,7 @@ class Contract(Node):
     over: Over = Over.COLS
 
     def _typed(self) -> tuple[DType, SymbolicShape]:
-        left, right = (each.shape if self.over is Over.COLS else swap_last(each.shape) for each in self.inputs)
+        left, right = (each.shape if self.over is Over.COLS else swap_last(each.shape) for each in self.inputs[:2])
         return FP32, (*broadcast(left[:-2], right[:-2]), *left[-2:-1], right[-2])
 
     @property

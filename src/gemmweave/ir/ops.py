@@ -119,6 +119,12 @@ def _where(condition: Numbers, a: Numbers, b: Numbers) -> Any:
     return np.where(condition != 0, a, b)
 
 
+def _next_power_of_two(x: Numbers) -> Any:
+    """For a positive number, the least power of two that is no smaller. Any other stays."""
+    fraction, exponent = np.frexp(x)
+    return np.where((fraction > 0.5) & np.isfinite(x), np.ldexp(np.ones_like(x), exponent), x)
+
+
 def _comparison(symbol: str, numpy: Callable[..., Any]) -> Op:
     return Op(symbol, numpy, f"{{0}} {symbol} {{1}}", cuda=f"float({{0}} {symbol} {{1}})")
 
@@ -163,6 +169,11 @@ _GELU_TANH = "larger({0}, -1e30f) / (1 + std::exp({0} * -1.59576912f * (1 + 0.04
 silu = _approximate("silu", lambda x: _gated(x, _sigmoid(x)), _SILU, cost=8, special=2, onednn="eltwise_swish, 1")
 gelu_erf = _approximate("gelu", lambda x: _gated(x, _normal_cdf(x)), _GELU, cost=12, onednn="eltwise_gelu_erf")
 gelu_tanh = _approximate("gelu_tanh", _gelu_tanh, _GELU_TANH, cost=9, special=2, onednn="eltwise_gelu_tanh")
+
+# For quantising, whose codes must be those of a division that is rounded to nearest.
+quotient = Op("quotient", lambda a, b: a / b, "{0} / {1}", cost=10, special=1)
+_NEXT_POWER = "{0} > 0 && std::isfinite({0}) ? std::exp2(std::ceil(std::log2(double({0})))) : {0}"
+next_power_of_two = Op("next_power_of_two", _next_power_of_two, _NEXT_POWER, cost=5)
 
 # The factors of x in the two GELUs, which their slopes need. Beside the GELU itself they cost next to nothing.
 _GELU_TANH_GATE = "1 / (1 + std::exp({0} * -1.59576912f * (1 + 0.044715f * {0} * {0})))"

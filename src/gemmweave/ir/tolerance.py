@@ -13,14 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from gemmweave.ir.accuracy import ARITHMETIC, Estimate
+from gemmweave.ir.accuracy import ARITHMETIC, FULL_PRECISION, Estimate, Precision
 from gemmweave.ir.composites import ROW_REDUCTIONS, Composite
-from gemmweave.ir.dtypes import BOOL, UINT8, DType, Numbers
+from gemmweave.ir.dtypes import BOOL, TF32, UINT8, DType, Numbers
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.meaning import as_stored, compute, product, row_count
+from gemmweave.ir.meaning import as_stored, compute, multiplies_fp32, operands_of, product, row_count
 from gemmweave.ir.nodes import ABSMAX, SUM, Apply, Cast, Contract, Node, OuterSum, Reduce
+from gemmweave.ir.scaling import BlockCodes, BlockScales, Rescaled, ScaledContract, block_absmax, scales_for, spread
 
-SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once every 16 terms
+SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once in each step of K
+TF32_STEP = 2.0**-10
 FP8_BLOCK = 2.0**-9  # FP8 ones cut each term to 14 bits of the largest; this is for 128 terms
 
 
@@ -36,20 +38,29 @@ class Verdict:
         return Verdict(elements, mismatches, max(self.max_error, other.max_error), max(self.max_value, other.max_value))
 
 
-def judge(graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers], fast_accum: bool = False) -> Verdict:
-    triples = zip(results, estimates(graph, arguments, fast_accum), graph.outputs, strict=True)
+def judge(
+    graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers], precision: Precision = FULL_PRECISION
+) -> Verdict:
+    triples = zip(results, estimates(graph, arguments, precision), graph.outputs, strict=True)
     return sum((compare(result, expected, output.dtype) for result, expected, output in triples), Verdict())
 
 
 @np.errstate(all="ignore")
-def estimates(graph: Graph, arguments: Sequence[Any], fast_accum: bool) -> list[Estimate]:
+def estimates(graph: Graph, arguments: Sequence[Any], precision: Precision) -> list[Estimate]:
     """An estimate of each output of a lowered graph."""
     known, rows = dict[Node, Estimate](), row_count(graph, arguments)
     for node in graph.nodes:
         inputs = [known[child] for child in node.inputs]
+        if precision.tf32 and multiplies_fp32(node):
+            inputs[:2] = map(_as_tf32, inputs[:2])
         value = compute(node, [each.value for each in inputs], arguments, np.float64, rows)
-        known[node] = Estimate(value, _slack(node, value, inputs, arguments, fast_accum))
+        known[node] = Estimate(value, _slack(node, value, inputs, arguments, precision.fast_accum))
     return [_as_stored(output, known[output.value]) for output in graph.outputs]
+
+
+def _as_tf32(operand: Estimate) -> Estimate:
+    value = TF32.round(operand.value).astype(np.float64)
+    return Estimate(value, np.where(operand.slack > 0, operand.slack + TF32_STEP * np.abs(value), 0))
 
 
 def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequence[Any], fast_accum: bool) -> Any:
@@ -64,11 +75,12 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequen
                 return _may_flip(before).astype(np.float64)
             return np.where(before.slack > 0, before.slack + _spacing(value, node.dtype), 0)
         case Contract():
-            left, weight, times = inputs[0], inputs[1].value, partial(product, node, arguments=arguments)
+            scaled, weight = operands_of(node, [each.value for each in inputs])
+            left, times = inputs[0]._replace(value=scaled), partial(product, node, arguments=arguments)
             depth = weight.shape[-1]
-            own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * times(np.abs(left.value), np.abs(weight)))
+            own = _sum_error(node, value, times(np.abs(left.value), np.abs(weight)), depth)
             if node.weight.dtype.is_fp8:
-                blocks = max(depth / 128, 1) if fast_accum else 1
+                blocks = max(depth / 128, 1) if fast_accum and not isinstance(node, ScaledContract) else 1
                 own = own + FP8_BLOCK * (np.sqrt(blocks * times(left.value**2, weight**2)) + blocks * np.abs(value))
             # The terms' errors are independent. Adding them outright would grow tenfold with each layer.
             return own + np.sqrt(times(left.slack**2, weight**2)) if left.slack.any() else own
@@ -78,7 +90,7 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequen
             )
             depth = math.prod(np.broadcast_shapes(a.shape[:-1], b.shape[:-1]))
             outer_sum = partial(product, node, arguments=arguments)
-            own = SUM_STEP * (depth / 16 * np.abs(value) + 8 * outer_sum(np.abs(a), np.abs(b)))
+            own = _sum_error(node, value, outer_sum(np.abs(a), np.abs(b)), depth)
             return own + np.sqrt(outer_sum(a_slack**2, b**2)) + np.sqrt(outer_sum(a**2, b_slack**2))
         case Reduce(monoid=monoid) if monoid not in (SUM, ABSMAX):
             return ROW_REDUCTIONS[monoid].allowance(value[..., None], inputs[0])[..., 0]
@@ -87,7 +99,27 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequen
             return compute(node, [slack], (), np.float64)
         case Composite():
             return node.op.allowance(value, *inputs)
+        case BlockScales():
+            low, high = _scale_bounds(node, inputs[0])
+            return np.maximum(high - value, value - low) + ARITHMETIC.relative * value
+        case BlockCodes():
+            low, high = (spread(each, 1, value.shape) for each in _scale_bounds(node.scales, inputs[0]))
+            size, slack, own = np.abs(inputs[0].value), inputs[0].slack, np.abs(value)
+            return np.maximum((size + slack) / low - own, own - (size - slack) / high) + ARITHMETIC.relative * own
+        case Rescaled():
+            return ARITHMETIC.relative * np.abs(value)
     return np.zeros(())
+
+
+def _sum_error(node: Contract | OuterSum, value: Numbers, magnitude: Numbers, depth: int) -> Any:
+    """What the tensor cores' truncation adds to a sum of so many terms, whose total magnitude is given."""
+    step = 8 if multiplies_fp32(node) else 16
+    return SUM_STEP * (depth / step * np.abs(value) + 8 * magnitude)
+
+
+def _scale_bounds(node: BlockScales, value: Estimate) -> list[Numbers]:
+    sizes = (np.maximum(np.abs(value.value) + sign * value.slack, 0) for sign in (-1, 1))
+    return [scales_for(block_absmax(each), node) for each in sizes]
 
 
 def _sensitivity(node: Apply, value: Numbers, inputs: list[Estimate], moved: int) -> Any:

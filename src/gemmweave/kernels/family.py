@@ -53,6 +53,11 @@ def describe_copy(load: Load, copy: Copy, use: str) -> tuple[str, str]:
     return load.argument.name, f"copy {copy.kind.name}{unit}{order}, {use}{reason}"
 
 
+def describe_fp32(problem: Problem) -> tuple[str, str]:
+    how = "rounded to TF32" if problem.options.tf32 else "split into three TF32 products"
+    return "fp32", f"{how}, by {problem.gpu.instruction.name}"
+
+
 def describe_store(store: Store, outline: Outline) -> tuple[str, str]:
     how = "from registers" if store.aligned else "from registers, an element at a time"
     if store.tile:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemmweave.ir.composites import Composite
-from gemmweave.ir.dtypes import UINT8
+from gemmweave.ir.dtypes import TF32, UINT8
 from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import (
     SUM,
@@ -24,6 +24,7 @@ from gemmweave.ir.nodes import (
     Weight,
 )
 from gemmweave.ir.routing import GroupOuterSum, Routed
+from gemmweave.ir.scaling import Rescaled, ScaledContract
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.problem import Layout, Problem
 
@@ -59,7 +60,7 @@ class _Listing:
 
     def __init__(self, problem: Problem) -> None:
         self.lines: list[str] = []
-        self._layouts, self._names = problem.layouts, dict[Node, str]()
+        self._problem, self._layouts, self._names = problem, problem.layouts, dict[Node, str]()
 
     def name_of(self, root: Node) -> str:
         finished: list[str] = []  # the names of the inputs so far, of the nodes on the stack
@@ -87,12 +88,16 @@ class _Listing:
                 return f"{node.dtype}[{batch}{rows}, {node.width}], {_layout(self._layouts[node])}"
             case Routed():
                 return f"{node.part.value} of {inputs[0]} among {node.experts}"
-            case GroupOuterSum():
-                return f"{inputs[0]}.T @ {inputs[1]} by {inputs[2]}"
-            case Contract():
-                return f"{inputs[0]} @ {inputs[1]}.T"
-            case OuterSum():
-                return f"{inputs[0]}.T @ {inputs[1]}"
+            case ScaledContract():
+                return f"{inputs[0]} @ {inputs[1]}.T by {inputs[2]}, {inputs[3]} in blocks of {node.block_rows} rows"
+            case Contract() | OuterSum():
+                product = (
+                    f"{inputs[0]} @ {inputs[1]}.T" if isinstance(node, Contract) else f"{inputs[0]}.T @ {inputs[1]}"
+                )
+                product += f" by {inputs[2]}" if isinstance(node, GroupOuterSum) else ""
+                return f"{product} in tf32" if self._problem.operand_type(node.right) is TF32 else product
+            case Rescaled():
+                return f"{node.op.name}({', '.join(inputs)}) in blocks of {node.block_rows} rows"
             case Cast():
                 return f"{inputs[0]} as {node.dtype}"
             case Apply(op=op, operands=(_, _)) if not op.name.isidentifier():
@@ -108,6 +113,8 @@ class _Listing:
 
 
 def _ending(output: Output) -> str:
+    if output.is_quantized:
+        return "codes" if output.is_plain else "scales"
     if output.mainloop:
         return "left_sums" if output.has_rows else "right_sums"
     if output.over is Over.COLS and output.monoid and output.monoid is not SUM:

@@ -90,7 +90,7 @@ class Plan:
         Each tile of a wide row leaves a partial result, which for a vocabulary is kilobytes a row. And
         gradients pass on whole hidden layers, or all logits. Either would make the workspace grow with M.
         """
-        if self.problem.graph.is_routed or not self._can_take_rounds():
+        if self.problem.graph.is_routed or self.problem.graph.has_tall_blocks or not self._can_take_rounds():
             return 0
         regions = (each for main in self.main_kernels for each in main.scratch)
         partial = sum(each.unit_bytes for each in regions if isinstance(each.owner, Output) and each.owner.has_rows)

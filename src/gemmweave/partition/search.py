@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmweave.errors import ArgumentError, UnsupportedError
-from gemmweave.ir.dtypes import Numbers
-from gemmweave.ir.graph import Graph
+from gemmweave.ir.dtypes import FP32, Numbers
+from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import Apply, Cast, Contract
 from gemmweave.kernels.families import clocks_of, plans_for
 from gemmweave.kernels.planning.levels import once_per_graph
@@ -33,6 +33,7 @@ from gemmweave.target.instructions import WIDEST_MMA, first_architecture_with
 # In one kernel. More would save little traffic, take long to compile, and outgrow the instruction cache:
 # twelve GELU layers of 128 take 220 us as one kernel on an H100, and 170 us as two.
 MAX_STEPS, MAX_COLUMNS = 24, 2048
+LAST_RESORT = 1e9  # clocks, for a cut that is made only where nothing else fits
 DOUBT_PER_STEP = 0.01  # after each complete path, guesses count this much more, so that the search ends soon
 
 
@@ -107,7 +108,8 @@ def _check_types(problem: Problem) -> None:
     typed = [(load.label, load.dtype) for load in graph.loads]
     typed += [("a .to", node.dtype) for node in graph.nodes if isinstance(node, Cast)]
     typed += [("an output", output.dtype) for output in graph.outputs]
-    for name, dtype in typed:
+    typed = [(name, dtype) for name, dtype in typed if dtype is not FP32]  # which only tensor cores may lack
+    for name, dtype in (*typed, *(("an operand of a matmul", each.dtype) for each in graph.factors)):
         if gpu.version < (needed := first_architecture_with(dtype)):
             raise UnsupportedError(f"{name} is {dtype}, which needs sm_{needed} or later, and arch is {gpu.arch}")
 
@@ -185,6 +187,7 @@ class Search:
         for steps, guess in self._guesses.items():  # in the order of their ends
             clocks, path = best[steps.start]
             clocks += self.planned[steps].clocks[:, size].min() if steps in self.planned else guess[size] * doubt
+            clocks += LAST_RESORT if _starts_by_quantizing(self._problem.graph, steps) else 0
             if steps.stop not in best or clocks < best[steps.stop][0]:
                 best[steps.stop] = clocks, [*path, steps]
         return best[self._count][1]
@@ -211,6 +214,12 @@ def _step_columns(graph: Graph) -> list[float]:
         else 0
         for step, anchor in enumerate(whole.anchors)
     ]
+
+
+def _starts_by_quantizing(graph: Graph, steps: range) -> bool:
+    """Whether these steps would quantise a value in a pass of their own, though the kernel before has made it."""
+    first = steps_of(graph).anchors[steps.start]
+    return steps.start > 0 and isinstance(first, Output) and first.is_quantized
 
 
 def _covers(outer: range, inner: range) -> bool:

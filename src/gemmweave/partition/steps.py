@@ -79,7 +79,9 @@ def steps_of(graph: Graph) -> Steps:
             home = homes.get(output.anchor)
             # A sum over rows leaves a part for each strip of 16, and a group's strips start anywhere.
             is_ragged = bool(graph.ends and output.over and output.over.takes_rows)
-            if home is not None and (output.is_plain or (isinstance(anchors[home], Contract) and not is_ragged)):
+            if output.is_quantized:  # a GEMM may have no registers for whole blocks
+                start_step(output)
+            elif home is not None and (output.is_plain or (isinstance(anchors[home], Contract) and not is_ragged)):
                 homes[output] = home
             else:
                 start_step(output)
@@ -127,7 +129,7 @@ def may_overwrite(graph: Graph, output: Output, operand: Load) -> bool:
     others = (user for user, home in homes.items() if user not in before and home != homes[output])
     is_read_elsewhere = any(operand in ancestors(_inputs(user), stop=homes.__contains__) for user in others)
     is_reduced = any(isinstance(node, Composite) and node.op.reduces for node in graph.nodes)  # and so read again
-    if is_reduced or output.merged is not None or isinstance(output.value, Concat):
+    if is_reduced or output.is_quantized or output.merged is not None or isinstance(output.value, Concat):
         return False
     return output.is_plain and not (isinstance(operand, Weight) or is_multiplied or is_read_later or is_read_elsewhere)
 

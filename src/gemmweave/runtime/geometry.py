@@ -215,12 +215,12 @@ def leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
 def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
     """Joins neighbouring axes wherever one stride walks both, in every port."""
     groups = axes[:1]
-    summed = any(output.over is Over.ROWS for output in graph.outputs)  # over the rows as they are
+    keeps_rows = graph.has_tall_blocks or any(output.over is Over.ROWS for output in graph.outputs)
     for axis in (axis for axis in axes[1:] if axis.size != 1):
         inner = groups[-1]
         # A single row's strides say nothing. But what a kernel holds for a whole batch cannot go by row.
         varying = (port for port, stride in zip(graph.ports, axis.strides, strict=True) if stride)
-        if summed and len(groups) == 1:
+        if keeps_rows and len(groups) == 1:
             groups.append(axis)
         elif inner.size == 1 and all(map(_has_rows, varying)):
             groups[-1] = axis

@@ -1,6 +1,6 @@
 """What the planner knows about each architecture. A new one is a row here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmweave.target.instructions import MMA_SYNC, WGMMA, Instruction
 
@@ -33,6 +33,11 @@ class Gpu:
     @property
     def has_wgmma(self) -> bool:
         return self.instruction is WGMMA
+
+    def without_wgmma(self) -> "Gpu":
+        """The same card for a kernel on mma.sync, which on Hopper reaches about five eighths of wgmma's rate."""
+        rate = self.flops_per_clock * 5 // 8 if self.has_wgmma else self.flops_per_clock
+        return replace(self, instruction=MMA_SYNC, flops_per_clock=rate, has_clusters=False)
 
     def shared_limit(self, blocks_per_sm: int = 1) -> int:
         reserved = self.shared_per_sm - self.shared_per_block  # the driver keeps this much for each block

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
-from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, DType
+from gemmweave.ir.dtypes import BF16, E4M3, E5M2, FP16, FP32, TF32, DType
 
 
 class Mma(NamedTuple):
@@ -13,7 +13,8 @@ class Mma(NamedTuple):
     since: int  # the first architecture that has it
     k: int  # the depth of one instruction
     transposes: bool = True  # it can read an operand that is not contiguous along K
-    needs_promotion: bool = False  # it keeps about 14 bits of a running sum, so long sums go on in fp32 outside it
+    needs_promotion: bool = False  # it keeps too few bits of a running sum, so long sums go on in fp32 outside it
+    products: int = 1  # the instructions that one step takes. See include/mma/tf32.cuh
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +28,12 @@ class Instruction:
 
 
 def _rows(fp16: int, bf16: int, fp8: int) -> tuple[Mma, ...]:
-    """An instruction's rows, given the architecture that each type came with."""
+    """An instruction's rows, given the architecture that each type came with. TF32 came with bf16."""
     pairs = product((E4M3, E5M2), repeat=2)
     narrow = (Mma(left, right, since=fp8, k=32, transposes=False, needs_promotion=True) for left, right in pairs)
-    return Mma(FP16, FP16, since=fp16, k=16), Mma(BF16, BF16, since=bf16, k=16), *narrow
+    rounded = Mma(TF32, TF32, since=bf16, k=8, transposes=False)
+    split = rounded._replace(left=FP32, right=FP32, needs_promotion=True, products=3)
+    return Mma(FP16, FP16, since=fp16, k=16), Mma(BF16, BF16, since=bf16, k=16), *narrow, rounded, split
 
 
 MMA_SYNC = Instruction("mma.sync", "gw::MmaSync", _rows(fp16=75, bf16=80, fp8=89))

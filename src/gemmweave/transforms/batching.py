@@ -9,6 +9,7 @@ from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Apply, Argument, Cast, Contract, Load, Node, Over, Reduce, Transpose
 from gemmweave.ir.routing import Grouped
+from gemmweave.ir.scaling import Quantized, Rescaled
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
@@ -45,7 +46,9 @@ def _batched(node: Node, inputs: list[Node]) -> Node:
             return aligned()
         case Composite() if inputs[1:] == list(node.inputs[1:]):
             return aligned()
-        case Reduce(over=Over.COLS | Over.ROWS):
+        case Rescaled() if set(inputs).isdisjoint(node.inputs):
+            return node.with_inputs(inputs)
+        case Reduce(over=Over.COLS | Over.ROWS) | Quantized():
             return node.with_inputs(inputs)
         case Contract() if len(node.left.shape) > 1:
             return aligned()

@@ -32,6 +32,7 @@ from gemmweave.ir.nodes import (
     transposed,
 )
 from gemmweave.ir.routing import GroupOuterSum
+from gemmweave.ir.scaling import dequantized_in
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.views import columns, viewed
@@ -54,7 +55,7 @@ def without_concat(node: Node) -> Node | None:
         case Apply() | Cast() if node.dtype is not UINT8:
             whole = [each for each in node.inputs if isinstance(each, Concat) and each.width == node.shape[-1]]
             return _part_by_part(node, whole[0]) if whole else None
-        case Contract() if isinstance(concat := node.factors[0], Concat):
+        case Contract() if isinstance(concat := node.factors[0], Concat) and not dequantized_in(node.right):
             weight = transposed(node.factors[1])
             terms: list[Node] = [Contract(part, columns(weight, place)) for part, place in concat.places]
             return reduce(lambda total, term: Apply(ops.add, (total, term)), terms)

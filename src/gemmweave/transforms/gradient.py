@@ -41,6 +41,7 @@ from gemmweave.ir.nodes import (
     transposed,
 )
 from gemmweave.ir.routing import Combine, Dispatch, GroupMatrix, GroupOuterSum, GroupRow, Part, Routed
+from gemmweave.ir.scaling import BlockCodes, BlockScales, Dequantized, Divided, Rescaled, multiplied_type
 from gemmweave.ir.shapes import ANY_ROWS, ArgumentAxis, Dim, Shapes, Size
 from gemmweave.ir.shaping import Concat, Merge, Viewed, splitting
 from gemmweave.ir.views import Axis, View
@@ -164,6 +165,8 @@ def _passes_gradients(node: Node) -> bool:
             return node.monoid is not ARGMAX
         case Composite():
             return not node.op.name.endswith("_ids")
+        case BlockScales():
+            return False
     return node.dtype.is_float
 
 
@@ -285,7 +288,7 @@ _Given = Iterator[tuple[Node, Node]]
 
 
 def operand_type(matmul: Contract | OuterSum) -> DType:
-    return BF16 if matmul.right.dtype.is_fp8 else matmul.right.dtype
+    return BF16 if multiplied_type(matmul.right).is_fp8 else matmul.right.dtype
 
 
 def _rounded(value: Node, dtype: DType) -> Node:
@@ -414,8 +417,27 @@ def _combination(node: Combine, gradient: Node, needed: Collection[Node]) -> _Gi
     yield node.weights, Combine(by_choice.node, node.tokens, node.places, ONE)
 
 
+def _rescaling(node: Rescaled, gradient: Node, needed: Collection[Node]) -> _Given:
+    """Quantising passes gradients through. So where codes meet their own scales again, nothing is scaled."""
+    if node.scales in needed:
+        raise ProgramError(f"the block scales `{formula(node.scales)}` have no gradient; detach them")
+    match node.values:
+        case BlockCodes() as codes if codes.scales is node.scales:
+            yield codes.value, gradient
+        case Cast(value=Divided() as divided) if divided.scales is node.scales:
+            yield divided.values, gradient
+        case _:
+            yield node.values, replace(node, values=expanded(gradient, node))
+
+
+def _codes(node: BlockCodes, gradient: Node, _: object) -> _Given:
+    yield node.value, Divided(expanded(gradient, node), node.scales, 1)
+
+
 _RULES: Mapping[type, Any] = {
     **dict.fromkeys((Contract, OuterSum, GroupOuterSum), _matmul),
+    **dict.fromkeys((Dequantized, Divided), _rescaling),
+    BlockCodes: _codes,
     Dispatch: _dispatch,
     Combine: _combination,
     **dict.fromkeys((Transpose, Merge), _rearrangement),

@@ -1,8 +1,10 @@
 """From a phase (see phases.py) to the form that kernels take, for arrays of given shapes.
 
 In a lowered graph:
-- every contraction runs over columns, and its right operand is a Weight;
-- a transpose, a merge, a mask, an outer sum or a Reduce is only ever an output, and a Concat only copies arguments;
+- every contraction runs over columns, and its right operand is a Weight. So are scales with rows of their own;
+- a computed operand of a product is a Cast;
+- a transpose, a merge, a mask, an outer sum, a Reduce or a node of ir/scaling.py is only ever an output;
+- a Concat only copies arguments;
 - gathered rows, and each group's entries, are kinds of Load. A part of a route is only ever an output;
 - any other reduction along a row is a composite;
 - every width, and every weight's height, is a constant. Rows and batches stay run-time sizes, unless they broadcast.
@@ -21,6 +23,7 @@ from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import (
     SUM,
     Cast,
+    Constant,
     Contract,
     Load,
     Node,
@@ -33,6 +36,7 @@ from gemmweave.ir.nodes import (
     transposed,
 )
 from gemmweave.ir.routing import GroupMatrix
+from gemmweave.ir.scaling import Rescaled, ScaledContract, codes_and_scales, dequantized_in
 from gemmweave.ir.shapes import ArgumentAxis, Shapes, can_broadcast, concrete
 from gemmweave.ir.shaping import Merge
 from gemmweave.target.instructions import MMAS, WIDEST_MMA
@@ -54,7 +58,8 @@ def lower(graph: Graph, shapes: Shapes) -> Graph:
     )
     for matmul in graph.matmuls:
         _check_types(matmul)
-    graph = replace(graph, outputs=tuple(_summed_in_a_mainloop(graph, output, shapes) for output in graph.outputs))
+    outputs = tuple(_with_tall_scales(_summed_in_a_mainloop(graph, each, shapes)) for each in graph.outputs)
+    graph = replace(graph, outputs=outputs)
     _check_one_m(graph, shapes)
     return specialize(graph, _fixed_axes(graph, shapes), shapes)
 
@@ -99,13 +104,45 @@ def _by_partial_results(graph: Graph, output: Output) -> Output:
 
 def _over_columns(node: Node) -> Node | None:
     """`a.T @ b` runs over the columns of `a.T` and `b.T`, which are only views."""
+    if isinstance(node, OuterSum):
+        summed = replace(node, left=_operand(node.left), right=_operand(node.right))
+        return as_load(summed) or summed
     if not isinstance(node, Contract):
         return None
-    left, right = node.factors
-    if isinstance(matrix := transposed(right), GroupMatrix):
-        return Contract(left, group_weight(matrix))
-    assert isinstance(right, Load)
-    return Contract(left, Weight(right.argument, right.view.transposed()))
+    sides = node.factors[0], transposed(node.factors[1])
+    (left, *left_scales), (right, *right_scales) = map(codes_and_scales, sides)
+    if not (left_scales or right_scales):
+        return Contract(_operand(left), _weight(right))
+    first, second = (each.block_rows if each else 0 for each in map(dequantized_in, sides))
+    return ScaledContract(
+        left,
+        _weight(right),
+        left_scales=_scales(left_scales[0], first) if first else Constant(1.0),
+        right_scales=_weight(right_scales[0]) if second else Constant(1.0),
+        block_rows=(first, second),
+    )
+
+
+def _weight(matrix: Node) -> Weight:
+    if isinstance(matrix, GroupMatrix):
+        return group_weight(matrix)
+    assert isinstance(matrix, Load)
+    return Weight(matrix.argument, matrix.view)
+
+
+def _scales(scales: Node, block_rows: int) -> Node:
+    return scales if block_rows == 1 else _weight(scales)
+
+
+def _operand(value: Node) -> Node:
+    """A computed fp32 value needs no rounding. But a Cast is what tells a kernel to hold it for the tensor cores."""
+    return value if isinstance(value, Load | Cast) else Cast(value, value.dtype)
+
+
+def _with_tall_scales(output: Output) -> Output:
+    if isinstance(node := output.value, Rescaled):
+        return replace(output, value=replace(node, scales=_scales(node.scales, node.block_rows)))
+    return output
 
 
 def _as_composite(node: Node) -> Node | None:
@@ -125,13 +162,11 @@ def _check_one_m(graph: Graph, shapes: Shapes) -> None:
 def _check_types(matmul: Contract) -> None:
     left, weight, name = matmul.left, matmul.weight, matmul.weight.argument.name
     if not any(row.right is weight.dtype for row in MMAS):
-        raise ProgramError(
-            f"the weight `{name}` is {weight.dtype}; convert it to fp16, bf16, e4m3 or e5m2, or use autocast"
-        )
+        raise ProgramError(f"the weight `{name}` is {weight.dtype}; convert it to fp32, fp16, bf16, e4m3 or e5m2")
     if not any((row.left, row.right) == (left.dtype, weight.dtype) for row in MMAS):
         raise ProgramError(
             f"`{formula(left)}` is {left.dtype} and `{name}` is {weight.dtype}; a matmul's inputs "
-            f"share one 16-bit type or are both FP8, so convert the left one with .to({weight.dtype.name!r})"
+            f"share one type or are both FP8, so convert the left one with .to({weight.dtype.name!r})"
         )
 
 
@@ -142,6 +177,7 @@ def _summed_in_a_mainloop(graph: Graph, output: Output, shapes: Shapes) -> Outpu
         or output.over is Over.LEADING
         or not isinstance(output.source, Load)
         or graph.is_routed
+        or any(isinstance(each, ScaledContract) for each in graph.matmuls)
     ):
         return output
     summed = output.source if output.over is Over.COLS else transposed(output.source)

@@ -7,6 +7,7 @@ if its rows are not those of its user, or if it is known only once all tiles are
 - a sum over the rows, as a weight's gradient is;
 - a reduction along a row that is too wide for one warp, such as a vocabulary's;
 - a route, and a computed value whose rows it gathers;
+- quantised codes and their scales, and what is dequantised for anything but a matmul;
 - a transpose, a view or a concatenation that could not be removed.
 
 The phases read and write *slots*: the program's arguments, then its outputs, then those temporary arrays.
@@ -34,7 +35,8 @@ from gemmweave.ir.nodes import (
     ancestors,
     transposed,
 )
-from gemmweave.ir.routing import LOOKING_UP, Grouped, GroupMatrix, GroupOuterSum, Routed
+from gemmweave.ir.routing import LOOKING_UP, Dispatch, Grouped, GroupMatrix, GroupOuterSum, Routed
+from gemmweave.ir.scaling import Quantized, Rescaled, codes_and_scales
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.transforms.arguments import array_at
@@ -43,7 +45,7 @@ from gemmweave.transforms.concat import without_concat
 from gemmweave.transforms.lower import is_tiled, peeled
 from gemmweave.transforms.marks import unmarked
 from gemmweave.transforms.rewrite import rewrite, rewrite_nodes
-from gemmweave.transforms.routing import into_tables
+from gemmweave.transforms.routing import into_tables, quantized_first
 from gemmweave.transforms.sizes import EqualSizes
 from gemmweave.transforms.views import settled, without_view
 
@@ -63,7 +65,8 @@ def phases_of(
     probabilities = probabilities_among(graph.nodes) if may_chunk else []
     jobs = _Jobs(graph, argument_count, is_gradient, probabilities)
     slots = jobs.returned
-    has_one_m = len(jobs.outputs) == len(slots) and not (is_gradient or _may_differ_in_rows(graph))
+    is_alone = any(isinstance(peeled(each).value, Rescaled) for each in jobs.outputs.values())
+    has_one_m = len(jobs.outputs) == len(slots) and not (is_gradient or is_alone or _may_differ_in_rows(graph))
     batches = [list(slots)] if has_one_m else jobs.scheduled()
     if len(batches) == 1 and not jobs.chunks:
         return (Phase(replace(graph, outputs=tuple(jobs.outputs[slot] for slot in slots)), tuple(slots)),)
@@ -84,7 +87,9 @@ def _may_differ_in_rows(graph: Graph) -> bool:
     if not graph.matmuls or any(load.view.moves_leading_axes for load in graph.loads):
         return True
     merges = (node for node in graph.nodes if isinstance(node, Merge) and not node.is_squeeze)
-    return is_sliced or any(merges) or any(isinstance(node, Viewed | Concat | Routed) for node in graph.nodes)
+    return (
+        is_sliced or any(merges) or any(isinstance(node, Viewed | Concat | Routed | Quantized) for node in graph.nodes)
+    )
 
 
 class _Jobs:
@@ -195,7 +200,7 @@ class _Jobs:
         if not self.chunks.keys().isdisjoint(slots):
             return self.chunks.get(slots[0]) is self.chunks.get(slots[1])
         first, second = (peeled(self.outputs[slot]).source for slot in slots)
-        if isinstance(first, Concat) or isinstance(second, Concat):
+        if isinstance(first, Concat | Rescaled) or isinstance(second, Concat | Rescaled):
             return False
         if isinstance(first, Routed) or isinstance(second, Routed):
             return isinstance(first, Routed) and isinstance(second, Routed) and first.sibling(second.part) is second
@@ -252,7 +257,7 @@ def _only_rounds(output: Output, value: Node) -> bool:
 
 
 def _simplified(node: Node) -> Node | None:
-    return without_view(node) or without_concat(node) or into_tables(node)
+    return without_view(node) or without_concat(node) or into_tables(node) or quantized_first(node)
 
 
 def _needing_arrays(output: Output) -> Iterator[Node]:
@@ -266,17 +271,25 @@ def _needing_arrays(output: Output) -> Iterator[Node]:
     is_stored = stored.over and not stored.transposed and stored.dtype in types
     if isinstance(root, Routed):
         is_stored = stored.dtype is INT32 and not stored.transposed and stored.merged is None
+    if isinstance(root, Quantized | Rescaled):
+        is_stored = isinstance(root, Rescaled) or stored.dtype is root.dtype
+        is_stored = is_stored and stored.dtype is not UINT8
     arrays: set[Node] = set()  # that a kernel reads from memory, and at other rows than its own
+
+    def from_memory(nodes: Sequence[Node]) -> None:
+        arrays.update(each for each in nodes if each.shape and not isinstance(each, Load | Transpose | Viewed))
 
     def inputs_of(node: Node) -> Sequence[Node]:
         if isinstance(node, Contract):
-            left, right = node.factors[0], transposed(node.factors[1])
-            arrays.update([] if isinstance(right, Load | Transpose | Viewed | GroupMatrix) else [right])
-            return left, right
-        looked_up = (
-            node.inputs if isinstance(node, LOOKING_UP) else [node.ends] if isinstance(node, GroupOuterSum) else []
-        )
-        arrays.update(each for each in looked_up if each.shape and not isinstance(each, Load | Transpose | Viewed))
+            lefts, rights = codes_and_scales(node.factors[0]), codes_and_scales(transposed(node.factors[1]))
+            if len(lefts) > 1 or len(rights) > 1:
+                from_memory([each for each in lefts if not isinstance(each, Dispatch)])
+            from_memory([each for each in rights if not isinstance(each, GroupMatrix)])
+            return *lefts, *rights
+        if isinstance(node, (*LOOKING_UP, Rescaled)):
+            from_memory(node.inputs)
+        elif isinstance(node, GroupOuterSum):
+            from_memory([node.ends])
         return node.inputs
 
     def ends_here(node: Node) -> bool:
@@ -295,4 +308,4 @@ def _is_whole(node: Node) -> bool:
     """Whether only a store can finish the value."""
     if isinstance(node, Reduce):
         return node.over is not Over.COLS or is_tiled(node)
-    return isinstance(node, Merge | Concat | OuterSum | Routed)
+    return isinstance(node, Merge | Concat | OuterSum | Routed | Quantized | Rescaled)

@@ -15,6 +15,7 @@ from gemmweave.ir.routing import (
     GroupRow,
     GroupWeight,
 )
+from gemmweave.ir.scaling import Quantized
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.views import columns
 
@@ -33,6 +34,13 @@ def into_tables(node: Node) -> Node | None:
                 return GroupMatrix(node.with_inputs(tables), ends)
         case Contract(right=GroupMatrix(), over=Over.ROWS):
             return Contract(transposed(node.left), transposed(node.right))
+    return None
+
+
+def quantized_first(node: Node) -> Node | None:
+    """A rule for the rewriter. Each token is quantised once, and its codes and scales are gathered."""
+    if isinstance(node, Quantized) and isinstance(rows := node.value, Dispatch):
+        return replace(rows, table=replace(node, value=rows.table))
     return None
 
 

@@ -83,7 +83,9 @@ class Differentiated:
         matmuls = self.graph.matmuls
         rights = (each.right.table if isinstance(each.right, GroupMatrix) else each.right for each in matmuls)
         weights = (each.value if isinstance(each, Transpose) else each for each in rights)
-        worthy = {each for each in weights if isinstance(each, Cast)} | set(filter(_takes_a_phase, nodes))
+        # A 16-bit copy of each quantised weight would take twice the model's memory.
+        rounded = (each for each in weights if isinstance(each, Cast) and not _is_from_codes(each))
+        worthy = {*rounded} | set(filter(_takes_a_phase, nodes))
         multiplied: set[Node] = set()
         for node in nodes:
             if isinstance(node, Contract) or multiplied.intersection(node.inputs):
@@ -159,6 +161,10 @@ def _takes_a_phase(node: Node) -> bool:
         return True
     is_sum = isinstance(node, Reduce) and node.monoid in (SUM, LOGSUMEXP)
     return isinstance(node, Reduce) and is_sum and (node.over is not Over.COLS or is_tiled(node))
+
+
+def _is_from_codes(weight: Node) -> bool:
+    return any(isinstance(node, Load) and node.dtype.is_fp8 for node in ancestors([weight]))
 
 
 def _joins(node: Apply, multiplied: Collection[Node]) -> bool:

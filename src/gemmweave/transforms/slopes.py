@@ -94,6 +94,8 @@ SLOPES: Mapping[ops.Op, Callable[..., Sequence[Any]]] = {
     ops.subtract: lambda y, a, b: (1, -1),
     ops.multiply: lambda y, a, b: (b, a),
     ops.divide: lambda y, a, b: (1 / b, -(y / b)),
+    ops.quotient: lambda y, a, b: (1 / b, -(y / b)),
+    marks.dequantize: lambda y, a, b: (b, a),
     ops.negative: lambda y, x: (-1,),
     ops.where: lambda y, condition, a, b: (None, Gate(condition), Gate(condition, inverted=True)),
     ops.maximum: lambda y, a, b: (_larger(a, b), _larger(b, a)),
@@ -127,4 +129,4 @@ SLOPES: Mapping[ops.Op, Callable[..., Sequence[Any]]] = {
 }
 
 # Their slopes can leave the range of a 16-bit type where the gradient itself does not, so they are never rounded.
-UNBOUNDED = (ops.divide, ops.exp, ops.sqrt, ops.rsqrt, ops.log, ops.log1p, ops.power)
+UNBOUNDED = (ops.divide, ops.quotient, marks.dequantize, ops.exp, ops.sqrt, ops.rsqrt, ops.log, ops.log1p, ops.power)

@@ -31,6 +31,7 @@ from gemmweave.ir.nodes import (
     transposed,
 )
 from gemmweave.ir.routing import Combine, Dispatch, GroupMatrix, GroupRow
+from gemmweave.ir.scaling import BLOCK, Dequantized, Quantized, Rescaled, blocks_in
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.shaping import Concat, Merge, Viewed, counts_between, groups, splitting
 from gemmweave.ir.views import Axis, View
@@ -148,6 +149,10 @@ def _move(node: Node, view: View) -> _Move:
             return (), lambda _: _of_transpose(node.value, View.whole(len(node.shape)).transposed().then(view))
         case Merge():
             return (), lambda _: _of_merge(node, view)
+        case Rescaled():
+            return [(node.values, view), (node.scales, _of_scales(node, view))], node.with_inputs
+        case GroupMatrix(table=Dequantized()) if len(view.axes) == 2:  # which a Viewed would have to form
+            return [(node.table, view.behind_an_axis())], lambda new: replace(node, table=new[0])
         case GroupMatrix() if len(view.axes) == 2:
             return (), lambda _: replace(node, table=viewed(node.table, view.behind_an_axis()))
     return _by_rows_and_columns(node, view)
@@ -188,6 +193,21 @@ def _of_operand(operand: Node, node: Node, view: View) -> _Request:
             taken.add(source)
     fixed = ((source - missing, 0 if broadcasts(source) else at) for source, at in view.fixed if source >= missing)
     return operand, View(tuple(axes), tuple(fixed))
+
+
+def _of_scales(node: Rescaled, view: View) -> View:
+    """The view of the scales that goes with this one. It must start at a block, and keep the blocks' axes last."""
+    own, rank = 1 if node.block_rows == 1 else 2, len(node.shape)
+    sources = [source for source, _ in (*view.axes, *view.fixed)]
+    axes = list(view.axes)
+    for back in range(-own, 0):
+        if len(axes) < own or axes[back].source != rank + back or sources.count(rank + back) > 1:
+            raise _Stuck
+        if (span := axes[back].span) is not None:
+            if span.start % BLOCK or span.step != 1 or not span:
+                raise _Stuck
+            axes[back] = Axis(rank + back, range(span.start // BLOCK, blocks_in(span.stop)))
+    return replace(view, axes=tuple(axes))
 
 
 def _of_transpose(value: Node, view: View) -> Node:
@@ -245,7 +265,7 @@ def _by_rows_and_columns(node: Node, view: View) -> _Move:
         case Composite() if span is None or (node.op.reduces and len(node.inputs) > 1):
             others = [_of_operand(each, node, view) for each in node.inputs[1:]]
             return [(node.rows, rows), *others], node.with_inputs
-        case Reduce(over=Over.COLS) | Cast() if span is None:
+        case Reduce(over=Over.COLS) | Cast() | Quantized() if span is None:
             return [(node.value, rows)], node.with_inputs
         case Concat():
             return _of_parts(node, rows, range(node.width) if span is None else span)

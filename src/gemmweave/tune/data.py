@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from gemmweave.errors import ArgumentError
-from gemmweave.ir.accuracy import Estimate
+from gemmweave.ir.accuracy import Estimate, Precision
 from gemmweave.ir.dtypes import DType, Numbers
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.meaning import evaluate, row_count, view_of
@@ -105,8 +105,8 @@ def at_m(graph: Graph, values: Sequence[Any], outs: Sequence[Blank], m: int) -> 
 class Data:
     """Random inputs for one call, and the check of its results."""
 
-    def __init__(self, graph: Graph, values: Sequence[Any], outs: Sequence[Blank], fast_accum: bool, scale: float):
-        self.graph, self._values, self.outs, self._fast_accum = graph, values, outs, fast_accum
+    def __init__(self, graph: Graph, values: Sequence[Any], outs: Sequence[Blank], precision: Precision, scale: float):
+        self.graph, self._values, self.outs, self._precision = graph, values, outs, precision
         scales = weight_scales(graph)
         self._memories = {
             index: _random(each, seed=index, scale=scales.get(index, scale))
@@ -141,12 +141,17 @@ class Data:
 
     @cached_property
     def expected(self) -> list[Estimate]:
-        return estimates(self.graph, self._first_rows(), self._fast_accum)
+        return estimates(self.graph, self._first_rows(), self._precision)
 
     def overflows(self) -> bool:
         """Whether even NumPy fails the check in fp32, so that it says nothing of a kernel."""
         arguments = self._first_rows()
-        return judge(self.graph, arguments, evaluate(self.graph, arguments), self._fast_accum).mismatches > 0
+        return (
+            judge(
+                self.graph, arguments, evaluate(self.graph, arguments, self._precision.tf32), self._precision
+            ).mismatches
+            > 0
+        )
 
     def arguments(self, array: Callable[[Blank, Numbers], Any] = Blank.view) -> list[Any]:
         """A call's arguments. `array` makes each array from its Blank and its memory."""

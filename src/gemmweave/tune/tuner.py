@@ -92,7 +92,7 @@ class Tuner:
         """A trial whose data does not overflow with the user's scalars, and the default plan's time in it."""
         problem = self.problem
         for scale in SCALES:
-            self._data = Data(problem.graph, self._values, self._outs, problem.options.fast_accum, scale)
+            self._data = Data(problem.graph, self._values, self._outs, problem.options.precision, scale)
             with trial_on(self.device, self._data, self.geometry) as trial:
                 try:
                     microseconds = self._time(trial, self._default, QUICK)

@@ -9,6 +9,7 @@ struct Chunk {
   u32 address;
   u8 *in_shared, *in_global;
   int valid;
+  bool rounds;  // to TF32, as it is loaded
 };
 
 // Splits a TMA box into chunks, checks each, and marks its shared memory as in flight.
@@ -28,6 +29,7 @@ std::vector<Chunk> open_box(Block& block, u32 address, const Box& box, Access ac
       const bool inside =
           first >= 0 && u64(outer + row) < map.sizes[1] && u64(batch) < map.sizes[2] && u64(last) < map.sizes[3];
       Chunk chunk = {swizzled(address + row * line + byte, map.swizzle)};
+      chunk.rounds = map.rounds;
       chunk.valid = inside ? std::clamp<i64>(left, 0, 16) : 0;
       chunk.in_shared = access_shared(block, chunk.address, 16, access, site);
       if (chunk.valid) {
@@ -44,6 +46,8 @@ std::vector<Chunk> open_box(Block& block, u32 address, const Box& box, Access ac
 void land(Block& block, const Chunk& chunk, int bytes) {
   std::memset(chunk.in_shared, 0, bytes);
   if (chunk.valid) std::memcpy(chunk.in_shared, chunk.in_global, chunk.valid);
+  u32* const words = reinterpret_cast<u32*>(chunk.in_shared);
+  if (chunk.rounds) std::transform(words, words + 4, words, round_to_tf32);
   release(block, chunk.address, bytes, Access::async_write);
 }
 

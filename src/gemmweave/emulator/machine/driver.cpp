@@ -36,7 +36,9 @@ int encode_tensor_map(void* map, int type, u32 rank, void* data, const uint64_t*
   static_assert(sizeof(EncodedMap) <= sizeof(TensorMap));
   if (rank < 3 || rank > 4 || box[2] != 1 || box[rank - 1] != 1)
     return refuse("the emulator's tensor maps have three or four axes, and boxes of two");
-  EncodedMap encoded = {static_cast<u8*>(data), {1, 1, 1, 1}, {}, rank, {box[0], box[1]}, 1 << type, 16 << swizzle};
+  const bool rounds = type == 11;
+  EncodedMap encoded = {static_cast<u8*>(data), {1, 1, 1, 1},  {},    rank, {box[0], box[1]},
+                        rounds ? 4 : 1 << type, 16 << swizzle, rounds};
   std::copy_n(sizes, rank, encoded.sizes);
   std::copy_n(strides, rank - 1, encoded.strides);
   if (reinterpret_cast<u64>(map) % 64 || reinterpret_cast<u64>(data) % 16) return refuse("a misaligned tensor map");

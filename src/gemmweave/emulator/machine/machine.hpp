@@ -174,6 +174,7 @@ struct EncodedMap {
   u64 sizes[4], strides[3];
   u32 axes, box[2];
   int element_bytes, swizzle;
+  bool rounds;  // to TF32
 };
 
 }  // namespace gw::ptx

@@ -4,15 +4,17 @@
 namespace gw::ptx {
 namespace {
 
-using Row = std::array<float, 32>;  // a row's part of one step; 16-bit types fill half of it
+using Row = std::array<float, 32>;  // a row's part of one step; wider types fill less of it
 using Rows = std::vector<Row>;
 
-int bytes_of(Format format) { return format == Format::f16 || format == Format::bf16 ? 2 : 1; }
+int bytes_of(Format format) {
+  return format == Format::tf32 ? 4 : format == Format::f16 || format == Format::bf16 ? 2 : 1;
+}
 
 void decode_into(Row& row, int first_byte, const void* from, int bytes, Format format) {
   const int size = bytes_of(format);
   for (int byte = 0; byte < bytes; byte += size) {
-    u16 bits = 0;
+    u32 bits = 0;
     std::memcpy(&bits, static_cast<const u8*>(from) + byte, size);
     row[(first_byte + byte) / size] = decode(format, bits);
   }
@@ -37,6 +39,13 @@ float exact_step(double sum, const Row& a, const Row& b, int depth) {
   return sum;
 }
 
+// All steps truncate their sum. It shows only in TF32, whose split products are meant to keep every bit.
+float tf32_step(double sum, const Row& a, const Row& b) {
+  for (int k = 0; k < 8; ++k) sum += double(a[k]) * b[k];
+  const float nearest = sum;
+  return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(sum) ? std::nextafter(nearest, 0.0f) : nearest;
+}
+
 // FP8 tensor cores align all terms to the largest, and keep 14 bits.
 float fp8_step(float before, const Row& a, const Row& b) {
   const float exact = exact_step(before, a, b, 32);
@@ -54,7 +63,9 @@ void multiply(const Accumulators& d, const Rows& a, const Rows& b, Format format
     for (int i = 0; i < d.per_lane; ++i) {
       const Row &left = a[lane / 4 + 8 * (i / 2 % 2)], &right = b[8 * (i / 4) + 2 * (lane % 4) + i % 2];
       const float before = accumulate ? d.lanes[lane][i] : 0;
-      d.lanes[lane][i] = bytes_of(format) == 1 ? fp8_step(before, left, right) : exact_step(before, left, right, 16);
+      d.lanes[lane][i] = format == Format::tf32  ? tf32_step(before, left, right)
+                         : bytes_of(format) == 1 ? fp8_step(before, left, right)
+                                                 : exact_step(before, left, right, 16);
     }
   }
 }

@@ -6,14 +6,24 @@
 
 #include <chain/walk.cuh>
 #include <mma/fold.cuh>
+#include <mma/tf32.cuh>
 
 namespace gw {
 
-// Starts acc (+)= left @ b.T over some of left's steps. A fold that waits takes 128 of K and Plan::fold_cols at a time.
+// Starts acc (+)= left @ b.T over some of left's steps. A fold that waits takes four steps and Plan::fold_cols at a
+// time.
 template <class Plan, class Fold, class Accumulators, class Left, class Tile>
 GW_DEVICE void multiply_block(Accumulators& acc, const Left& left, Steps steps, Ready<Tile> b, bool accumulate) {
   using Mma = typename Plan::Mma;
-  if constexpr (Fold::waits) {
+  if constexpr (same<Fold, Split>) {
+    if (!accumulate) acc = {};
+#pragma unroll
+    for (int step = 0; step < Left::steps; step += 4) {
+      if (step >= steps.count) continue;
+      const SplitFragment<Plan::warp_rows, 4> some(left, steps.first + step);
+      Split::add(acc, some, steps.count - step, [&](int col) { return b.from(col, step * Left::step); });
+    }
+  } else if constexpr (Fold::waits) {
     if (!accumulate) acc = {};
 #pragma unroll
     for (int step = 0; step < Left::steps; step += 4) {

@@ -79,8 +79,8 @@ GW_DEVICE Left read_fragment(Ready<CoverTile<T, Rows, Cols, Pitch>> tile) {
 #pragma unroll
       for (int e = 0; e < count; ++e) {
         if ((4 * chunk + (lane() & 3)) * count + e >= Cols) continue;
-        left.at[r / 2][2 * chunk + r % 2] |= u32(ptx::load_shared<T>(mine + 16 * chunk + e * sizeof(T)).bits)
-                                             << 32 / count * e;
+        const u32 bits = bits_of(ptx::load_shared<T>(mine + 16 * chunk + e * sizeof(T)));
+        left.at[r / 2][2 * chunk + r % 2] |= as_operand<T>(bits) << 32 / count * e;
       }
     }
   }

@@ -48,6 +48,17 @@ GW_DEVICE float exp(float x) { return ptx::exp2(x * log2_e); }
 GW_DEVICE float abs(float x) { return ptx::magnitude(x); }
 GW_DEVICE float square(float x) { return x * x; }
 
+// a / b rounded to nearest, by one step of Newton's from an estimate.
+GW_DEVICE float quotient(float a, float b) {
+  const float estimate = divide(a, b), better = ptx::fma(-ptx::fma(estimate, b, -a), ptx::reciprocal(b), estimate);
+  return abs(better) < infinity() && estimate != 0.0f ? better : estimate;
+}
+
+GW_DEVICE float next_power_of_two(float x) {
+  const float up = x < 0x1p-126f ? 0x1p24f : 1.0f, down = x < 0x1p-126f ? 0x1p-24f : 1.0f;  // for a subnormal one
+  return x > 0.0f ? ptx::bits_float(ptx::float_bits(x * up) + 0x7FFFFF & 0x7F800000) * down : x;
+}
+
 // The logarithm of 1 + excess. Near 1 the absolute error of the instruction, which gave `log2`, would swamp the result.
 GW_DEVICE float logarithm(float log2, float excess) {
   const float near = excess * (1.0f + excess * (excess * (1.0f / 3.0f) - 0.5f));

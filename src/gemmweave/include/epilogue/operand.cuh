@@ -110,8 +110,9 @@ GW_DEVICE Fragment<T, Rows, Width> load_fragment(const Tensor<T>& from, Patch<Ro
       for (int e = 0; e < (Words ? 1 : count); ++e) {
         if (row >= rows.rows || col + e >= Width) continue;
         fragment.at[strip][r] |= Words ? ptx::load_global(reinterpret_cast<const u32*>(source))
-                                       : u32(ptx::load_global(source + e * step).bits) << 32 / count * e;
+                                       : bits_of(ptx::load_global(source + e * step)) << 32 / count * e;
       }
+      fragment.at[strip][r] = as_operand<T>(fragment.at[strip][r]);
     }
   }
   return fragment;

@@ -44,7 +44,7 @@ class InputSums {
 
   template <class Tile>
   GW_DEVICE void add_tile(Ready<Tile> tile) {
-    using Element = typename Tile::Element;
+    using Element = typename Choose<is_32_bit<typename Tile::Element>, tf32, typename Tile::Element>::Type;
 #pragma unroll
     for (int turn = 0; turn < turns; ++turn) {
       if (strip(turn) >= Input::rows) break;

@@ -3,8 +3,10 @@
 
 #include <epilogue/angles.cuh>
 #include <epilogue/bits.cuh>
+#include <epilogue/quantize.cuh>
 #include <epilogue/reductions.cuh>
 #include <epilogue/store.cuh>
+#include <gemm/block_scales.cuh>
 #include <gemm/grouped.cuh>
 #include <gemm/multistage.cuh>
 #include <gemm/outer.cuh>

@@ -1,6 +1,7 @@
 // What a warp does with its tiles: the mainloop, then the epilogue.
 #pragma once
 
+#include <gemm/converting.cuh>
 #include <gemm/input_sums.cuh>
 #include <gemm/mainloop.cuh>
 #include <gemm/operands.cuh>
@@ -56,14 +57,21 @@ class Tiles {
   // Calls epilogue(patch, each weight's accumulators...) on every subtile of it. The others are what input_sums gives.
   template <class Epilogue, class... Others>
   GW_DEVICE void multiply(Epilogue epilogue, Others... others) {
+    multiply_by(typename Plan::Fold{}, epilogue, others...);
+  }
+
+  // The same with a fold of this tile's own, as its block scales are.
+  GW_DEVICE int first_k_block() const { return unit_.first_k_block; }
+  template <class Fold, class Epilogue, class... Others>
+  GW_DEVICE void multiply_by(Fold fold, Epilogue epilogue, Others... others) {
     // A warpgroup without rows would finish no sooner than the others, but the power that it saves speeds them up.
-    if constexpr (Schedule::cuts_many_tiles && has_producers<Plan> && !Plan::swap && warps > 4) {
+    if constexpr (Schedule::cuts_many_tiles && has_producers<Plan> && !Plan::swap && !Plan::converts && warps > 4) {
       if (unit_.row + first_row() >= schedule_.rows_of(unit_)) return pipeline_.sit_out(unit_);
     }
     Accumulators acc = {};
     const auto multiply_unit = [&]() GW_INLINE {
       pipeline_.begin(schedule_, number_, unit_);
-      sum_over_k<Plan>(typename Plan::Fold{}, acc, unit_.k_blocks, /*ends=*/true, others...);
+      sum_over_k<Plan>(fold, acc, unit_.k_blocks, /*ends=*/true, others...);
     };
     if (!schedule_.complete(acc, unit_, warp_, warps, multiply_unit)) return;
     (others.store(), ...);
@@ -122,7 +130,9 @@ class Tiles {
     };
     const auto right = [&](int col) { return first_col() + col / cols * Plan::tile_cols + col % cols; };
     const auto look = [&](const auto& stage) { (others.add(stage), ...); };
-    mainloop<Shares>(Mma{}, fold, acc, pipeline_, k_blocks, left, right, look, ends);
+    if constexpr (Plan::converts)
+      converting_mainloop<Plan>(Mma{}, fold, acc, pipeline_, k_blocks, left, right, look, ends);
+    if constexpr (!Plan::converts) mainloop<Shares>(Mma{}, fold, acc, pipeline_, k_blocks, left, right, look, ends);
   }
 
   template <int Weight, class Epilogue, class... Subtiles>

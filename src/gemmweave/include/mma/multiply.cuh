@@ -91,7 +91,7 @@ struct MmaSync {
       for (int n = 0; n < Cols; n += 16) {
         if (k >= steps.count) continue;
         u32 right[4];
-        b.from(n, k * a.step).template load_matrices<false>(right);
+        b.from(n, k * a.step).template load_operand<false>(right);
 #pragma unroll
         for (int strip = 0; strip < Rows / 16; ++strip) {
           add<A, typename Tile::Element>(acc.at[strip] + n / 2, a.at[strip] + 4 * (steps.first + k), right);
@@ -108,9 +108,9 @@ struct MmaSync {
     template <class Left, class Right>
     GW_DEVICE void load(Left a, Right b, int k) {
 #pragma unroll
-      for (int strip = 0; strip < Rows / 16; ++strip) a(strip).from(0, k).load_matrices(left[strip]);
+      for (int strip = 0; strip < Rows / 16; ++strip) a(strip).from(0, k).load_operand(left[strip]);
 #pragma unroll
-      for (int n = 0; n < Cols; n += 16) b(n).from(0, k).template load_matrices<false>(right[n / 16]);
+      for (int n = 0; n < Cols; n += 16) b(n).from(0, k).template load_operand<false>(right[n / 16]);
     }
 
     GW_DEVICE void add_to(Values<Rows, Cols>& acc) const {
@@ -127,7 +127,6 @@ struct MmaSync {
   template <int Pending, class... Accumulators>
   static GW_DEVICE void wait(Accumulators&...) {}
 
- private:
   // To 16 x 16 sums.
   template <class A, class B>
   static GW_DEVICE void add(float* acc, const u32* a, const u32* b) {

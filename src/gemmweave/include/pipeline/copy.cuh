@@ -248,7 +248,7 @@ struct Sync : CopyDefaults {
       Vector<u32, 4> data = {};
 #pragma unroll
       for (int e = 0; e < Tile::chunk; ++e) {
-        if (e < left) data.at[e / per_word] |= u32(ptx::load_global(source + e * step).bits) << e % per_word * bits;
+        if (e < left) data.at[e / per_word] |= bits_of(ptx::load_global(source + e * step)) << e % per_word * bits;
       }
       return data;
     }

@@ -18,6 +18,7 @@ GW_DEVICE void mma(float* d, const u32* a, const u32* b) {
 #if GW_ARCH >= 80
   if constexpr (same<A, f16>) GW_MMA("m16n8k16.row.col.f32.f16.f16");
   if constexpr (same<A, bf16>) GW_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  if constexpr (same<A, tf32>) GW_MMA("m16n8k8.row.col.f32.tf32.tf32");
   if constexpr (same<A, e4m3> && same<B, e4m3>) GW_MMA("m16n8k32.row.col.f32.e4m3.e4m3");
   if constexpr (same<A, e4m3> && same<B, e5m2>) GW_MMA("m16n8k32.row.col.f32.e4m3.e5m2");
   if constexpr (same<A, e5m2> && same<B, e4m3>) GW_MMA("m16n8k32.row.col.f32.e5m2.e4m3");

@@ -36,6 +36,22 @@ GW_DEVICE float widen(int32 value) { return __int2float_rn(value.bits); }
 GW_DEVICE float widen(int64 value) { return __ll2float_rn(value.bits); }
 GW_DEVICE float widen(bf16 value) { return bits_float(u32(value.bits) << 16); }
 
+GW_DEVICE float widen(tf32 value) { return bits_float(value.bits); }
+
+GW_DEVICE float widen(e8m0 value) {  // 0 is 2^-127, and 255 is NaN
+  return bits_float(u32(value.bits) << 23 | (value.bits == 0 || value.bits == 255) << 22);
+}
+
+// A float's bits, rounded to the nearest TF32 as TMA rounds them.
+GW_DEVICE u32 round_to_tf32(u32 bits) {
+#if GW_ARCH >= 90
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(bits_float(bits)));
+  return bits;
+#else
+  return bits_float(bits) == bits_float(bits) ? bits + 0xFFF + (bits >> 13 & 1) & tf32::kept : 0x7FFFFFFF;
+#endif
+}
+
 GW_DEVICE float widen(f16 value) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));

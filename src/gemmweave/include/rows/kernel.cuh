@@ -5,6 +5,7 @@
 
 #include <epilogue/angles.cuh>
 #include <epilogue/monoids.cuh>
+#include <epilogue/quantize.cuh>
 #include <epilogue/statistics.cuh>
 #include <groups.cuh>
 
@@ -35,8 +36,14 @@ GW_DEVICE Eight load_span(const Tensor<T>& from, Span at) {
 }
 
 GW_DEVICE Eight load_span(const Tensor<mask>& from, Span at) {
-  const u32 bits = ptx::load_global(from.address(at.batch, at.row, at.col / 8)).bits;
+  const u32 bits = at.col < at.cols ? ptx::load_global(from.address(at.batch, at.row, at.col / 8)).bits : 0;
   return Eight::from([&](int, int e) { return float(bits >> e & 1); });
+}
+
+// The scale of the block that a span lies in.
+template <int BlockRows, class T>
+GW_DEVICE float load_scale(const Tensor<T>& from, Span at) {
+  return ptx::widen(ptx::load_global(from.address(at.batch, at.row / BlockRows, at.col / 128)));
 }
 
 // A row that is known when the kernel is compiled: value(column) gives each element.
@@ -61,6 +68,34 @@ struct SpanStore {
     }
 #pragma unroll
     for (int r = 0; whole && r < 8 / count; ++r) ptx::store_global(reinterpret_cast<Run<T>*>(target) + r, runs[r]);
+  }
+};
+
+// Sixteen lanes hold a block of 128 columns. See epilogue/quantize.cuh.
+template <class Own>
+GW_DEVICE float scale_of(Span at, const Eight& values) {
+  float absmax = 0;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) absmax = maximum(absmax, at.looped || at.col + e < at.cols ? abs(values.at[0][e]) : 0.0f);
+  return scale_for<Own>(largest_over_lanes<16>(absmax));
+}
+
+template <class Own, class Store>
+struct SpanCodeStore {
+  const Store store;
+
+  GW_DEVICE void write(Span at, const Eight& values) const {
+    store.write(at, map<code_for>(at, values, scale_of<Own>(at, values)));
+  }
+};
+
+template <class Own>
+struct SpanScaleStore {
+  const Tensor<float> to;
+
+  GW_DEVICE void write(Span at, const Eight& values) const {
+    const float scale = scale_of<Own>(at, values);
+    if (at.col % 128 == 0 && at.col < at.cols) ptx::store_global(to.address(at.batch, at.row, at.col / 128), scale);
   }
 };
 
@@ -117,6 +152,16 @@ struct Row {
 #pragma unroll 2
     for (int col = ptx::thread_index() % Plan::lanes * 8; col < Width; col += Plan::lanes * 8) {
       visit(Span{batch, index, col, rows, Width, 0, 0, whole});
+    }
+  }
+
+  // The same for a `visit` that shuffles, and so needs whole warps. Lanes without a span get one that is cut off.
+  template <int Width, class Visit>
+  GW_DEVICE void each_together(Visit visit) const {
+    static_assert(Plan::lanes >= 16);
+    if constexpr (Plan::lanes >= 32 && Width % 256 == 0) return each<Width>(visit);
+    for (int col = 0; col < Width; col += Plan::lanes * 8) {
+      visit(Span{batch, index, col + ptx::thread_index() % Plan::lanes * 8, rows, index < rows ? Width : 0});
     }
   }
 

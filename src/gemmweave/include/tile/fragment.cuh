@@ -105,7 +105,7 @@ GW_DEVICE RowValues<Rows> first_column(const Values<Rows, Cols>& values) {
 template <class T, int Rows, int Width, bool Relu = false>
 struct Fragment {
   static constexpr int strips = Rows / 16, step = 32 / sizeof(T), steps = Width ? (Width + step - 1) / step : 1;
-  static_assert(is_16_bit<T> || is_fp8<T>, "no tensor-core instruction takes this type");
+  static_assert(is_16_bit<T> || is_fp8<T> || is_32_bit<T>, "no tensor-core instruction takes this type");
   u32 at[strips][4 * steps];
 
   template <class Tile>
@@ -114,7 +114,7 @@ struct Fragment {
 #pragma unroll
     for (int strip = 0; strip < strips; ++strip) {
 #pragma unroll
-      for (int k = 0; k < steps; ++k) tile.from(16 * strip, k * step).load_matrices(loaded.at[strip] + 4 * k);
+      for (int k = 0; k < steps; ++k) tile.from(16 * strip, k * step).load_operand(loaded.at[strip] + 4 * k);
     }
     return loaded;
   }
@@ -135,16 +135,17 @@ struct Fragment {
         const bool inside = patch.looped || patch.col + 8 * (i / 4 + 1) <= patch.cols || patch.col_of(i) < patch.cols;
         return inside ? values.at[strip][i] : 0.0f;
       };
-      const auto pair = [&](int p) {
-        const float low = value(2 * p), high = value(2 * p + 1);
-        return Relu ? ptx::pack_relu<T>(low, high) : ptx::pack<T>(low, high);
-      };
+      const auto pair = [&](int p) { return packed(value(2 * p), value(2 * p + 1)); };
+      const auto word = [&](int i) { return as_operand<T>(ptx::float_bits(Relu ? relu(value(i)) : value(i))); };
 #pragma unroll
       for (int r = 0; r < Cols / step * 4; r += 2) {
         if (first / step * 4 + r >= 4 * steps) continue;
         u32* const to = at[strip] + first / step * 4 + r;
         if constexpr (is_16_bit<T>) {
           to[0] = pair(r), to[1] = pair(r + 1);
+        } else if constexpr (is_32_bit<T>) {
+          spread_pair(to[r % 4 ? -1 : 0], to[r % 4 ? 1 : 2], word(r), word(r + 1));
+          continue;
         } else {
           gather_fours(to, pair(2 * r) | pair(2 * r + 1) << 16, pair(2 * r + 2) | pair(2 * r + 3) << 16);
         }
@@ -165,6 +166,20 @@ struct Fragment {
   }
 
  private:
+  static GW_DEVICE u32 packed(float low, float high) {
+    if constexpr (is_32_bit<T>) return 0;  // which is never packed
+    if constexpr (!is_32_bit<T>) return Relu ? ptx::pack_relu<T>(low, high) : ptx::pack<T>(low, high);
+  }
+
+  // Of eight 32-bit columns, a lane has two neighbours, and needs the one of its number and the one four further on.
+  static GW_DEVICE void spread_pair(u32& near, u32& far, u32 even, u32 odd) {
+    const bool is_odd = lane() & 1, is_late = lane() & 2;
+    const int holder = (lane() & ~3) + 2 * is_odd + is_late;
+    const u32 one = ptx::shuffle(is_late ? odd : even, holder), other = ptx::shuffle(is_late ? even : odd, holder ^ 2);
+    near = is_odd ? other : one, far = is_odd ? one : other;
+    ptx::pin(near), ptx::pin(far);
+  }
+
   // An FP8 register holds four adjacent columns of 16, where a lane has two of the first eight (`near`) and two
   // of the last (`far`), each for both of its rows. So the four lanes of a row trade them.
   static GW_DEVICE void gather_fours(u32* rows, u32 near, u32 far) {

@@ -5,6 +5,18 @@
 
 namespace gw {
 
+template <class T>
+GW_DEVICE u32 bits_of(T element) {
+  if constexpr (same<T, float>) return ptx::float_bits(element);
+  if constexpr (!same<T, float>) return element.bits;
+}
+
+// A register of an operand of this type, as the tensor cores should get it.
+template <class T>
+GW_DEVICE u32 as_operand(u32 bits) {
+  return same<T, tf32> ? ptx::round_to_tf32(bits) : bits;
+}
+
 // The inner axis, the contiguous one, is the columns unless Transposed. It is cut into panels that are
 // Swizzle bytes wide and lie one after another. Within a panel, each row's 16-byte chunks are permuted so
 // that eight rows of one chunk touch every bank once.
@@ -63,7 +75,24 @@ class Ready {
 
   template <bool RowsFirst = true>
   GW_DEVICE void load_matrices(u32* registers) const {
-    ptx::load_matrices<Tile::transposed>(registers, address_ + Tile::template matrices<RowsFirst>(row_, col_));
+    if constexpr (Tile::transposed && Tile::chunk == 4) {  // ldmatrix transposes only 16-bit elements
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const u32 down = 8 * (RowsFirst ? r % 2 : r / 2), along = 4 * (RowsFirst ? r / 2 : r % 2);
+        const u32 offset = Tile::offset(along + (lane() & 3), row_ + down + (lane() >> 2));
+        registers[r] = ptx::load_shared<u32>(address_ + Tile::unswizzled(col_, 0) + offset);
+      }
+    } else {
+      ptx::load_matrices<Tile::transposed>(registers, address_ + Tile::template matrices<RowsFirst>(row_, col_));
+    }
+  }
+
+  // The same, for the tensor cores.
+  template <bool RowsFirst = true>
+  GW_DEVICE void load_operand(u32* registers) const {
+    load_matrices<RowsFirst>(registers);
+#pragma unroll
+    for (int r = 0; r < 4; ++r) registers[r] = as_operand<typename Tile::Element>(registers[r]);
   }
 
  private:
@@ -95,6 +124,8 @@ class Landed {
   friend class Parking;
   template <class>
   friend class Held;
+  template <class>
+  friend class Converted;
   GW_DEVICE explicit Landed(u32 address) : address_(address) {}
 
   u32 address_;

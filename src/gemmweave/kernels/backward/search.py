@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any
 
 from gemmweave.errors import UnsupportedError
+from gemmweave.ir.dtypes import BF16, FP16
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Over
 from gemmweave.ir.shaping import Concat
@@ -24,12 +25,13 @@ def refusal(graph: Graph) -> str | None:
         return "a backward kernel is for a weight's gradient"
     if graph.is_routed:
         return "a backward kernel has no gathered rows and no groups"
-    if len({each.dtype for each in graph.factors}) > 1 or any(each.weight.by_batch for each in graph.matmuls):
+    types = {each.dtype for each in graph.factors}
+    if types not in ({FP16}, {BF16}) or any(each.weight.by_batch for each in graph.matmuls):
         return "a backward kernel multiplies in one 16-bit type, by weights that all batches share"
     if any(isinstance(node, Concat) or node.shape[-1:] == (0,) for node in graph.nodes):
         return "a backward kernel has no concatenated or empty values"
-    if not all(each.is_plain or each.over is Over.LEADING for each in graph.outputs):
-        return "a backward kernel stores no masks, and no reductions but sums over all rows"
+    if not all((y.is_plain and not y.is_quantized) or y.over is Over.LEADING for y in graph.outputs):
+        return "a backward kernel stores no masks or codes, and no reductions but sums over all rows"
     return None
 
 

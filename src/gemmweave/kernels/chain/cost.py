@@ -131,10 +131,12 @@ def _one_tile(plan: ChainPlan, cost: Costs) -> TileClocks:
     for index, layer in enumerate(plan.layers):
         level, elements = layer.level, strips * layer.padded / 2  # of each lane
         steps = sum(ceil_div(matmul.weight.width * matmul.weight.dtype.size, 32) for matmul in level.matmuls)
-        multiply = 128 * plan.warp_rows * layer.padded * steps / gpu.flops_per_clock
+        products = max((plan.problem.mma(matmul).products for matmul in level.matmuls), default=1)
+        multiply = 128 * plan.warp_rows * layer.padded * steps * products / gpu.flops_per_clock
         per_element = level.cost + len(level.results) / 2 + 3 * len(level.composites)
         per_element += sum(each in tiling.tables for each in level.operands) / 2
         per_element -= 1.5 * sum(matmul in plan.biases for matmul in level.matmuls)
+        per_element += 3 * sum(left.dtype.size == 4 for left in level.lefts)  # which lanes must trade
         epilogue = cost.chain_instruction * elements * per_element
         special = special + cost.chain_special * elements * level.special
         if gpu.has_wgmma:
@@ -150,8 +152,13 @@ def _one_tile(plan: ChainPlan, cost: Costs) -> TileClocks:
             idle = idle + cost.slice_wait * (1 if layer.overlap else layer.slices)
         else:  # every warp reads the weight from shared memory for itself
             multiply = max(multiply, layer.padded * steps)
-            issue = issue + layer.padded / 16 * steps * (1 + 2 * strips)
+            issue = issue + layer.padded / 16 * steps * (1 + 2 * strips * products)
         for matmul in layer.promoted:
+            if plan.problem.splits(matmul):  # each slice splits the left operand again
+                issue = issue + matmul.weight.width * (
+                    layer.padded * (3 + 1.5 * strips) / 32 + 2.5 * layer.slices * strips
+                )
+                continue
             promotions = ceil_div(matmul.weight.width, plan.layers[index - 1].subtile if layer.running else 128)
             epilogue = epilogue + promotions * elements
             idle = idle + cost.drain * promotions * layer.padded / layer.fold_cols

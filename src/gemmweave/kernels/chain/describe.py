@@ -1,9 +1,10 @@
 """A chain plan in words."""
 
+from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.nodes import Weight
 from gemmweave.kernels.chain.plan import ChainPlan
 from gemmweave.kernels.codegen.outline import Outline
-from gemmweave.kernels.family import Description, describe_copy, describe_store
+from gemmweave.kernels.family import Description, describe_copy, describe_fp32, describe_store
 
 
 def describe(plan: ChainPlan, outline: Outline) -> Description:
@@ -14,6 +15,8 @@ def describe(plan: ChainPlan, outline: Outline) -> Description:
         shared = f", shared by clusters of {plan.cluster}" if plan.cluster > 1 else ""
         lines.append(("ring", f"{plan.slots} slots of {plan.ring.slot_bytes} bytes{shared}"))
     lines += [(f"layer {index}", _layer(plan, index)) for index in range(len(plan.layers))]
+    if any(each.dtype is FP32 for each in plan.problem.graph.factors):
+        lines.append(describe_fp32(plan.problem))
     plural = "s" if plan.stages > 1 else ""
     for stream in plan.streams.values():
         unit = f"block{plural} of {stream.tile.cols} columns" if stream.residence == "deep" else f"tile{plural}"

@@ -127,7 +127,7 @@ class _Emitter:
         members = {"Tile": tile_type(part.tile), "Copy": copy_type(part.copy, part.tile)}
         if part.copy.kind is COVER:
             sizes = f"{part.tile.rows}, {load.width}, {part.tile.cols * load.dtype.size}"
-            members["Tile"] = f"gw::CoverTile<{load.dtype.cuda}, {sizes}>"
+            members["Tile"] = f"gw::CoverTile<{part.tile.dtype.cuda}, {sizes}>"
         if self.plan.run_time_k and left is self.plan.problem.graph.matmuls[0].left:
             return [*arguments, self.parameters.depth(left.width)], members
         if isinstance(part, WeightSource) and load in self.plan.problem.realigned:
@@ -188,8 +188,8 @@ class _Emitter:
         for matmul in self._fed_by(index):
             name, left = names.give((matmul, "running"), f"product{index + 1}"), matmul.left
             assert isinstance(left, Cast)
-            types = f"{self.layer_types[index + 1]}, {left.dtype.cuda}, /*Relu=*/{literal(level.ends_in_relu(left))}"
-            types += self._fold(matmul, index + 1)
+            types = f"{self.layer_types[index + 1]}, {plan.problem.operand_type(left).cuda}"
+            types += f", /*Relu=*/{literal(level.ends_in_relu(left))}{self._fold(matmul, index + 1)}"
             before.append(f"auto {name} = gw::running_product<{types}>(walk, {self._weight(matmul)});")
             sinks.append((level.result_for(left), name))
         for left in level.lefts:
@@ -199,7 +199,7 @@ class _Emitter:
                 sinks.append((level.result_for(left), parking))
             elif self.residences[left] == "fragment":
                 relu = ", /*Relu=*/true" if level.ends_in_relu(left) else ""
-                types = f"{left.dtype.cuda}, {plan.warp_rows}, {left.width}{relu}"
+                types = f"{plan.problem.operand_type(left).cuda}, {plan.warp_rows}, {left.width}{relu}"
                 before.append(f"gw::Fragment<{types}> {self._left(left)};")
                 sinks.append((level.result_for(left), self._left(left)))
         for kept in level.kept:
@@ -231,10 +231,10 @@ class _Emitter:
 
     def _load_fragment(self, operand: Load) -> str:
         words = literal(self.plan.problem.is_contiguous(operand, 4) and operand.width * operand.dtype.size % 4 == 0)
-        return f"gw::load_fragment<{operand.width}, /*Words=*/{words}>({self.parameters.tensor(operand)}, walk.rows())"
+        return f"gw::load_fragment<{operand.width}, /*Words=*/{words}>({self.parameters.operand(operand)}, walk.rows())"
 
     def _fold(self, matmul: Contract, index: int) -> str:
-        return ", gw::Promote" if matmul in self.plan.layers[index].promoted else ""
+        return f", {self.plan.problem.fold(matmul)}" if matmul in self.plan.layers[index].promoted else ""
 
     # The producers' side.
 

@@ -153,12 +153,16 @@ class ChainPlan(MatmulPlan):
         for left in self.tiling.inputs if self.stages else ():
             residence = self.tiling.residences[left]
             if self.input_copy == COVER.name and residence == "fragment" and can_cover(self.problem, left):
-                streams[left] = Stream(left, _cover_tile(left, self.warp_rows), Copy(COVER, 16, False), residence)
+                streams[left] = Stream(
+                    left, _cover_tile(self.problem, left, self.warp_rows), Copy(COVER, 16, False), residence
+                )
                 continue
             copy = choose_copy(self.problem, left, wanted=self.input_copy)
             widened = self.whole_lines and residence == "fragment" and _gains_by_lines(copy)
             cols = self.tiling.block_depth(left) if residence == "deep" else _padded_k(left, widened)
-            tile = Tile(left.dtype, 64 if residence == "parked" else self.warp_rows, cols, copy.transposed)
+            tile = Tile(
+                self.problem.operand_type(left), 64 if residence == "parked" else self.warp_rows, cols, copy.transposed
+            )
             streams[left] = Stream(left, tile, copy, residence)
         return streams
 
@@ -297,10 +301,10 @@ def can_cover(problem: Problem, load: Load) -> bool:
     return is_free and order == "row" and alignment < 16 and 0 < load.width <= WIDEST_MMA
 
 
-def _cover_tile(left: Load, rows: int) -> Tile:
+def _cover_tile(problem: Problem, left: Load, rows: int) -> Tile:
     """Room for a row at any shift. An odd number of chunks spreads eight rows over all banks."""
     chunks = ceil_div((left.width - 1) * left.dtype.size + 16, 16) | 1
-    return Tile(left.dtype, rows, chunks * 16 // left.dtype.size)
+    return Tile(problem.operand_type(left), rows, chunks * 16 // left.dtype.size)
 
 
 def _gains_by_lines(copy: Copy) -> bool:
@@ -329,10 +333,10 @@ def _weights(
             if index not in streamed:
                 cols = padded(weight.width, deep) if deep else whole
                 part = layer.slice if copy.transposed else 0
-                tile = Tile(weight.dtype, layer.padded, cols, copy.transposed, slice=part)
+                tile = Tile(problem.operand_type(weight), layer.padded, cols, copy.transposed, slice=part)
             else:
                 fitting = min(max(slot // layer.slice // 128, 1) * 128 // weight.dtype.size, whole)
                 cols = layers[index - 1].subtile if matmul in layer.running else deep or fitting
-                tile = Tile(weight.dtype, layer.slice, cols, copy.transposed, multicast=cluster)
+                tile = Tile(problem.operand_type(weight), layer.slice, cols, copy.transposed, multicast=cluster)
             sources[matmul] = WeightSource(weight, tile, copy, index in streamed)
     return sources

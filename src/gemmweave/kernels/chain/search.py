@@ -6,8 +6,10 @@ from itertools import product
 from typing import Any
 
 from gemmweave.errors import UnsupportedError
+from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Load, Over
+from gemmweave.ir.scaling import Quantized, Rescaled, ScaledContract
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.chain.plan import ChainPlan, can_cover
 from gemmweave.kernels.chain.tiling import pairable
@@ -18,7 +20,7 @@ from gemmweave.kernels.planning.outputs import can_tma_store, has_unaligned_rows
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.realign import realignments
-from gemmweave.kernels.planning.tiles import ceil_div
+from gemmweave.kernels.planning.tiles import ceil_div, choose_copy
 from gemmweave.target.architectures import KIB
 from gemmweave.target.instructions import WIDEST_MMA
 
@@ -40,6 +42,8 @@ def refusal(graph: Graph) -> str | None:
         return "only a rows kernel joins arrays"
     if graph.is_routed:
         return "a chain kernel has no gathered rows and no groups"
+    if any(isinstance(node, ScaledContract | Quantized | Rescaled) for node in graph.nodes):
+        return "a chain kernel has no block scales"
     if graph.outer_sums:
         return "a chain kernel does not sum a weight's gradient"
     return "only a gemm kernel sums a matmul's input" if any(output.mainloop for output in graph.outputs) else None
@@ -52,6 +56,7 @@ def plans(problem: Problem, pins: Pins) -> list[ChainPlan]:
     uncovered = [each for each in inputs if not (can_cover(problem, each) or problem.is_contiguous(each, 16))]
     found, refusals = [], []
     for realign, aligned in realignments(problem, pins, uncovered):
+        aligned = aligned if _suits_wgmma(aligned) else replace(aligned, gpu=aligned.gpu.without_wgmma())
         for input_copy in pins.word("input_copy", _input_copies(aligned, inputs), legal=INPUT_COPIES):
             try:
                 found += _plans(aligned, pins, realign=realign, input_copy=input_copy, stage_rows=stage_rows)
@@ -60,6 +65,16 @@ def plans(problem: Problem, pins: Pins) -> list[ChainPlan]:
     if not found:
         raise refusals[0]
     return found
+
+
+def _suits_wgmma(problem: Problem) -> bool:
+    """wgmma reads a weight as it lies in shared memory, where there is no room for a second, converted copy.
+
+    So of fp32 weights it takes only those that TMA rounds to TF32. mma.sync has them in registers on their way.
+    """
+    fp32 = [each for each in problem.graph.matmuls if each.weight.dtype is FP32]
+    copies = (choose_copy(problem, each.weight) for each in fp32)
+    return not any(map(problem.splits, fp32)) and all(each.kind.by_map and not each.transposed for each in copies)
 
 
 def _input_copies(problem: Problem, inputs: list[Load]) -> list[str]:

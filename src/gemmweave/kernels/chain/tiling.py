@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.nodes import Contract, Load, Node
 from gemmweave.kernels.planning.levels import Level, levels_of, sole_addends
 from gemmweave.kernels.planning.problem import Problem
@@ -56,6 +57,8 @@ class Layer:
     @property
     def fold_cols(self) -> int:
         """The columns of a promoted product that are multiplied at a time: they need registers twice."""
+        if all(each.left.dtype is FP32 for each in self.promoted):
+            return STEP
         return max(each for each in range(STEP, 65 if self.slice > 128 else 129, STEP) if self.slice % each == 0)
 
 
@@ -124,7 +127,7 @@ class Tiling:
     def _layer(self, index: int) -> Layer:
         level = self.levels[index]
         running = pairable(self.levels, index - 1) if index - 1 in self.paired else ()
-        unit = max((32 // left.dtype.size for left in level.lefts), default=STEP)
+        unit = max([STEP, *(32 // left.dtype.size for left in level.lefts)])
         width = padded(level.width, unit)
         size = width if running else _slice_width(width, max(self.slice, unit), unit)
         count = ceil_div(width, size)
@@ -166,7 +169,7 @@ class Tiling:
 
     def _promotes(self, matmul: Contract) -> bool:
         is_long = matmul.weight.width > PROMOTED_EVERY or self.residences[matmul.left] == "deep"
-        return is_long and self.problem.promotes(matmul)
+        return (is_long and self.problem.promotes(matmul)) or self.problem.splits(matmul)
 
     def block_depth(self, left: Node) -> int:
         """The columns of a deep input that come at a time: more where the weight's block stays small."""
@@ -204,6 +207,7 @@ class Tiling:
             matmul: bias
             for matmul, bias in sole_addends(self.problem.graph).items()
             if matmul in hidden and self.residences[matmul.left] in ("fragment", "parked")
+            if matmul.left.dtype is not FP32
             if self.tables.get(bias, WIDEST_TABLE) <= WIDEST_TABLE // 2 and not self.problem.mma(matmul).needs_promotion
         }
 

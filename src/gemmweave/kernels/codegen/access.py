@@ -1,6 +1,8 @@
 """The C++ by which an epilogue loads its operands and writes its outputs."""
 
+from gemmweave.ir.graph import Output
 from gemmweave.ir.nodes import Load, Over
+from gemmweave.ir.scaling import BlockCodes, BlockScales
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import literal, tile_type
 from gemmweave.kernels.planning.outputs import Reduction, Store
@@ -8,21 +10,39 @@ from gemmweave.kernels.planning.outputs import Reduction, Store
 
 def declare_store(source: KernelSource, store: Store, offset: int) -> str:
     """`offset` is that of its staging boxes in shared memory."""
+    (kind, to), name = _store(source, store, offset), source.names[store.output]
+    if isinstance(store.output.value, BlockCodes):
+        return f"gw::CodeStore<{quantizing(source, store.output)}, {kind}> {name}({to});"
+    return f"{'' if store.by_tma else 'const '}{kind} {name}({to});"
+
+
+def quantizing(source: KernelSource, output: Output) -> str:
+    """Declares how the scales of a quantised output are chosen."""
+    scales = output.value.scales if isinstance(output.value, BlockCodes) else output.value
+    assert isinstance(scales, BlockScales)
+    name = source.names.give((output, "blocks"), f"{source.names[output]}_blocks")
+    return source.constants(name, width=scales.value.width, largest=scales.largest, power_of_two=scales.power_of_two)
+
+
+def _store(source: KernelSource, store: Store, offset: int) -> tuple[str, str]:
+    """The store's type, and what it writes to."""
     output, name, parameters = store.output, source.names[store.output], source.parameters
     if store.tile and store.unit:
         constants = source.constants(name, Tile=tile_type(store.tile), unit=store.unit, offset=offset)
-        return f"const gw::RowStore<{constants}> {name}({parameters.tensor(output)});"
+        return f"gw::RowStore<{constants}>", parameters.tensor(output)
     if store.tile:
         constants = source.constants(name, Tile=tile_type(store.tile), stages=store.stages, offset=offset)
         ragged = bool(source.problem.graph.ends)
         kind = f"RaggedStore<{constants}, /*Swapped=*/{literal(store.swapped)}>" if ragged else f"TmaStore<{constants}>"
-        return f"gw::{kind} {name}({parameters.tensor_map(output, store.tile, store.swapped, ragged)});"
+        return f"gw::{kind}", parameters.tensor_map(output, store.tile, store.swapped, ragged)
     kind = f"gw::DirectStore<{output.dtype.cuda}, /*Aligned=*/{literal(store.aligned)}>"
-    return f"const {kind} {name}({parameters.tensor(output, store.swapped)});"
+    return kind, parameters.tensor(output, store.swapped)
 
 
 def declare_reduction(source: KernelSource, reduction: Reduction) -> str:
     output, name, parameters = reduction.output, source.names[reduction.output], source.parameters
+    if isinstance(output.value, BlockScales):
+        return f"const gw::ScaleStore<{quantizing(source, output)}> {name} = {{{parameters.tensor(output)}}};"
     if not reduction.scratch:
         kind = f"gw::BitStore</*Words=*/{literal(source.problem.is_contiguous(output, 4))}>"
         return f"const {kind} {name} = {{{parameters.tensor(output)}}};"

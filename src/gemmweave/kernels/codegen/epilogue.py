@@ -7,6 +7,7 @@ from gemmweave.ir.composites import Composite, Statistics, elementwise_inputs
 from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.formula import bare
 from gemmweave.ir.nodes import Apply, Cast, Constant, Node
+from gemmweave.ir.scaling import Rescaled
 from gemmweave.kernels.codegen.names import Names
 from gemmweave.kernels.codegen.text import float_literal
 from gemmweave.kernels.planning.levels import Level
@@ -40,7 +41,7 @@ def epilogue_function(
 
 def _expression(node: Node, operands: list[str], statistics: Mapping[Statistics, str]) -> str:
     match node:
-        case Apply():
+        case Apply() | Rescaled():
             return node.op.in_cuda(*operands)
         case Cast():
             return operands[0] if node.dtype is FP32 else f"gw::rounded<{node.dtype.cuda}>({bare(operands[0])})"

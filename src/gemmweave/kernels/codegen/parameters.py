@@ -2,11 +2,12 @@
 
 from typing import NamedTuple, Protocol
 
+from gemmweave.ir.dtypes import TF32
 from gemmweave.ir.graph import Graph, Output, Port, group_count
 from gemmweave.ir.nodes import Load, Scalar, Weight
 from gemmweave.kernels.codegen.names import Names
 from gemmweave.kernels.codegen.recipe import RUN_TIME, Field, FieldKind
-from gemmweave.kernels.planning.outputs import PartialSums
+from gemmweave.kernels.planning.outputs import PartialSums, sums_an_operand
 from gemmweave.kernels.planning.plan import Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.realign import region_of
@@ -45,6 +46,7 @@ class Parameters:
         self._problem, self._names, self._placement = problem, names, placement
         self._members: dict[Field, tuple[str, str]] = {Field(FieldKind.SIZE): ("gw::Size", "size")}
         self._member_names = Names()
+        self._is_summed = sums_an_operand(problem.graph)
 
     def scalar(self, port: Scalar) -> str:
         return self._add_port(port, Field(FieldKind.SCALAR), "float")
@@ -58,6 +60,12 @@ class Parameters:
         field = Field(FieldKind.TENSOR, element_bytes=load.dtype.size)
         return self._add(self._located(load, field), f"gw::Tensor<{load.dtype.cuda}>", self._names[load])
 
+    def operand(self, load: Load, swapped: bool = False) -> str:
+        """The same for an operand of a product, in the type that the kernel holds it in."""
+        dtype = self._problem.operand_type(load)
+        field = Field(FieldKind.TENSOR, transposed=swapped, element_bytes=dtype.size, rounds=dtype is TF32)
+        return self._add_port(load, field, f"gw::Tensor<{dtype.cuda}>")
+
     def tensor_map(self, port: Load | Output, tile: Tile, swapped: bool = False, ragged: bool = False) -> str:
         field = Field(
             FieldKind.TENSOR_MAP,
@@ -67,14 +75,15 @@ class Parameters:
             box_inner=tile.panel,
             box_outer=tile.box,
             ragged=ragged,
+            rounds=tile.dtype is TF32 and not self._is_summed,
         )
         return self._add_port(port, field, "gw::RaggedMap" if ragged else "gw::TensorMap")
 
     def copied(self, load: Load, tile: Tile, copy: Copy, swapped: bool = False, ragged: bool = False) -> str:
         """What a copy of this kind reads from."""
         if copy.kind is GATHER:
-            return self.gathered(load)
-        return self.tensor_map(load, tile, swapped, ragged) if copy.kind.by_map else self.tensor(load, swapped)
+            return f"gw::Gathered<{tile.dtype.cuda}>{{{self.operand(load)}, {self.tensor(load.lookups[0])}}}"
+        return self.tensor_map(load, tile, swapped, ragged) if copy.kind.by_map else self.operand(load, swapped)
 
     def gathered(self, load: Load) -> str:
         return f"gw::Gathered<{load.dtype.cuda}>{{{self.tensor(load)}, {self.tensor(load.lookups[0])}}}"

@@ -41,6 +41,7 @@ class Field(NamedTuple):
     box_outer: int = 0
     groups: int = 0  # if it has a matrix for each
     ragged: bool = False  # a tensor map that clips at the end of any group
+    rounds: bool = False  # an fp32 operand that is read as TF32
 
 
 class Text(NamedTuple):

@@ -4,8 +4,9 @@ plan.py derives every number from a few choices, search.py lists the choices tha
 sums a weight's gradient with the same kernel.
 """
 
+from gemmweave.ir.dtypes import FP32
 from gemmweave.kernels.codegen.outline import Outline
-from gemmweave.kernels.family import Description, Family, describe_copy, describe_store
+from gemmweave.kernels.family import Description, Family, describe_copy, describe_fp32, describe_store
 from gemmweave.kernels.gemm import outer
 from gemmweave.kernels.gemm.cost import clocks, rows_per_sm
 from gemmweave.kernels.gemm.emit import emit
@@ -31,7 +32,11 @@ def describe(plan: GemmPlan, outline: Outline) -> Description:
     lines = [("blocks", f"up to {plan.grid.max_blocks}, persistent"), ("tile", tile), ("schedule", schedule)]
     if len(plan.terms.matmuls) > 1:
         lines.append(("terms", f"{len(plan.terms.matmuls)} matmuls in turn, into one set of accumulators"))
-    if plan.problem.mma(plan.level.matmuls[0]).needs_promotion:
+    if any(plan.scales):
+        lines.append(("sums", f"scaled by their blocks' scales every {plan.tile_k} of K"))
+    elif plan.level.matmuls[0].weight.dtype is FP32:
+        lines.append(describe_fp32(plan.problem))
+    elif plan.problem.mma(plan.level.matmuls[0]).needs_promotion:
         promoted = f"promoted to fp32 every {plan.tile_k} of K"
         lines.append(("sums", promoted if plan.promote else "fast_accum: not promoted"))
     lines += [describe_copy(each.load, each.copy, "through the ring") for each in plan.factors]

@@ -29,7 +29,8 @@ def rows_per_sm(anchors: Sequence[Node | Output], rows: Numbers, sms: int) -> Nu
     if all(isinstance(each, Output) and each.over is Over.LEADING for each in anchors):
         return rows / sms
     matmuls = [each for each in anchors if isinstance(each, Contract)]
-    if len(matmuls) < len(anchors) or len({each.width for each in matmuls}) > 1:
+    quantized = sum(isinstance(each, Output) and each.is_quantized for each in anchors)
+    if len(matmuls) + quantized < len(anchors) or len({each.width for each in matmuls}) > 1:
         return None
     return rows / sms if set(matmuls).isdisjoint(ancestors(each.left for each in matmuls)) else None
 
@@ -68,13 +69,19 @@ def clocks(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
 
 def _tensor_clocks(plan: GemmPlan) -> float:
     """What the tensor cores take for one stage."""
-    flops = 2 * plan.tile_m * plan.tile_n * plan.weights * plan.tile_k
+    flops = 2 * plan.tile_m * plan.tile_n * plan.weights * plan.tile_k * _products(plan)
     return flops * plan.factors[0].load.dtype.size / 2 / plan.problem.gpu.flops_per_clock
+
+
+def _products(plan: GemmPlan) -> int:
+    return plan.problem.mma(plan.level.matmuls[0]).products
 
 
 def _shared_reads(plan: GemmPlan) -> float:
     """The bytes that they read from shared memory for it."""
     (strips, cols), k_bytes = plan.accumulators, plan.tile_k * plan.factors[0].load.dtype.size
+    if plan.planes:  # the left side goes through the registers once, and the right one as it is converted
+        return (plan.warps_per_tile / 4 * strips * (64 + _products(plan) * cols) + (1 + plan.planes) * cols) * k_bytes
     if plan.problem.gpu.has_wgmma:
         return plan.warps_per_tile / 4 * strips * (64 * cols / plan.fold.cols + cols) * k_bytes
     return plan.warps_per_tile * (16 * strips + cols) * k_bytes
@@ -88,8 +95,9 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     gpu, (strips, cols), factors = plan.problem.gpu, plan.accumulators, plan.stage_factors
     tensor, read = _tensor_clocks(plan), _shared_reads(plan)
     alone: Clocks = tensor * 4 / plan.warps_per_tile
-    if gpu.has_wgmma and (plan.promote or not plan.has_producer):  # then nothing is queued behind a wgmma
-        alone = alone + cost.drain * (strips * cols // (plan.fold.strips * plan.fold.cols))
+    if gpu.has_wgmma and (plan.promote or plan.converts or not plan.has_producer):  # nothing is queued behind a wgmma
+        folds = strips * cols // (plan.fold.strips * plan.fold.cols)
+        alone = alone + cost.drain * (folds * (2 if plan.splits else 1) + plan.converts)
     elif gpu.has_wgmma:  # only those on one accumulator wait for each other
         alone = alone / strips * cost.lone_warpgroup
 

@@ -1,15 +1,19 @@
 """The source of a gemm kernel. include/gemm/kernel.cuh runs it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from gemmweave.ir.dtypes import TF32
 from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import Load, Node
+from gemmweave.ir.routing import Gathered
 from gemmweave.kernels.codegen.access import declare_reduction, declare_store, load_patch, vector_length
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, copy_type, indent, tile_type
 from gemmweave.kernels.codegen.wgmma import MmaShape
 from gemmweave.kernels.gemm.plan import Factor, GemmPlan
+from gemmweave.kernels.gemm.scales import ScaleSource
 
 
 def emit(plan: GemmPlan, source: KernelSource) -> None:
@@ -34,6 +38,11 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
         accumulators = source.names[scaling.matmuls[0], "accumulators"]
         function = closure(f"auto at, const auto& {accumulators}", [f"return {source.mapped(scaling, reads)};"])
         multiply = call_with("tiles.multiply_scaled", function, epilogue)
+    elif any(plan.scales):
+        names = [source.names.give(each, each) for each in ("row_scales", "column_scales")]
+        sides = zip(names, plan.scales, strict=True)
+        fetches += [f"const auto {name} = {_scales(source, side)};" for name, side in sides]
+        multiply = call_with("tiles.multiply_by", [f"gw::BlockScales({', '.join(names)})"], epilogue)
     else:
         sums = [
             [input_sums(plan, source, y, f, parameters.tensor(y, swapped=not y.has_rows))]
@@ -49,10 +58,11 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
 
 
 def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_schedule: Any) -> None:
-    mma = plan.problem.gpu.instruction.row_for(plan.side(left=True).dtype, plan.side(left=False).dtype)
+    types = (TF32, TF32) if plan.splits else (plan.side(left=True).dtype, plan.side(left=False).dtype)
+    mma = plan.problem.gpu.instruction.row_for(*types)
     assert mma
     widths = [plan.fold.cols, plan.subtile] if plan.terms.scaling else [plan.fold.cols]
-    source.mma_shapes = [MmaShape(mma, each, in_registers=False) for each in widths]
+    source.mma_shapes = [MmaShape(mma, each, in_registers=plan.converts) for each in widths]
 
     assert plan.warp_tile
     producer, consumer = plan.register_split or (0, 0)
@@ -61,7 +71,7 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
         Mma=plan.problem.gpu.instruction.cuda,
         Producers="gw::Nobody" if not plan.has_producer else "gw::Warpgroup" if plan.gathers else "gw::Thread",
         Schedule=schedule,
-        Fold="gw::Promote" if plan.promote else "gw::Direct",
+        Fold=plan.problem.fold(plan.level.matmuls[0]),
         Left=tile_type(plan.side(left=True)),
         Right=tile_type(plan.side(left=False)),
         n=plan.level.width,
@@ -90,6 +100,7 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
         producer_registers=producer,
         consumer_registers=consumer,
         swap=plan.swap,
+        converts=plan.converts,
         skips_rows=plan.skips_rows if plan.has_producer else None,
         pingpong=plan.schedule == "pingpong",
         **of_schedule,
@@ -123,6 +134,27 @@ def input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Fac
     sizes = {"first_row": above, "rows": factor.tile.rows, "across": plan.tile[1 if factor.left else 0]}
     constants = source.constants(source.names[output], "", **sizes, sharers=sharers, left=factor.left)
     return f"tiles.template input_sums<{constants}>({to})"
+
+
+def _scales(source: KernelSource, side: Sequence[ScaleSource]) -> str:
+    """The block scales of the accumulators' rows or columns."""
+    parts = []
+    for place, each in enumerate(side):
+        load, rows = each.scales
+        constants = source.constants(
+            source.names.give((load, each.of_rows, place), f"{source.names[load]}_blocks"),
+            Element=load.dtype.cuda,
+            block_rows=rows,
+            k_blocks=each.k_blocks,
+            extent=each.extent,
+            span=None if each.of_rows else each.span,
+        )
+        tensor = source.parameters.gathered(load) if isinstance(load, Gathered) else source.parameters.tensor(load)
+        tile = "tiles.of_group()" if group_count(load) else "tiles.mine()"
+        parts.append(f"{each.cuda}<{constants}>({tensor}, {tile}, tiles.first_k_block())")
+    if len(parts) > 1:
+        return f"gw::beside<{side[0].extent}>({', '.join(parts)})"
+    return parts[0] if parts else "gw::Unscaled()"
 
 
 def _operand(plan: GemmPlan, source: KernelSource, operand: Load, fetches: list[str]) -> str:

@@ -23,7 +23,7 @@ from gemmweave.ir.views import View
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, literal, tile_type
-from gemmweave.kernels.family import Description, describe_copy
+from gemmweave.kernels.family import Description, describe_copy, describe_fp32
 from gemmweave.kernels.gemm import cost as gemm_cost
 from gemmweave.kernels.gemm import search
 from gemmweave.kernels.gemm.emit import declare_factor, declare_plan, input_sums
@@ -262,4 +262,6 @@ def describe(plan: OuterPlan, outline: Outline) -> Description:
         ("tile", f"{plan.tile_m} x {plan.tile_n} of {whose} gradient, over {plan.tile_k} rows at a time"),
         ("schedule", schedule + (f", the rows split {plan.split_k} ways" if plan.split_k > 1 else "")),
     ]
+    if plan.output.sides[0].dtype is FP32:
+        lines.append(describe_fp32(plan.problem))
     return lines + [describe_copy(each.load, each.copy, "through the ring") for each in plan.gemm.factors]

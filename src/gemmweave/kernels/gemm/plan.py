@@ -8,11 +8,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.graph import Graph, Output, group_count
 from gemmweave.ir.nodes import Load
+from gemmweave.ir.scaling import BLOCK, scales_of
+from gemmweave.kernels.gemm.scales import ScaleSource
 from gemmweave.kernels.planning.levels import Level, levels_of
 from gemmweave.kernels.planning.matmul import MatmulPlan
-from gemmweave.kernels.planning.outputs import Reduction, Store, choose_store
+from gemmweave.kernels.planning.outputs import Reduction, Store, choose_store, sums_an_operand
 from gemmweave.kernels.planning.plan import ADDED_LATER, ALL_ROWS, Grid, RegisterSplit, Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.terms import Terms, terms_of
@@ -111,6 +114,33 @@ class GemmPlan(MatmulPlan):
     def promote(self) -> bool:
         return self.problem.promotes(self.level.matmuls[0])
 
+    @cached_property
+    def splits(self) -> bool:
+        return self.problem.splits(self.level.matmuls[0])
+
+    @cached_property
+    def converts(self) -> bool:
+        """Whether the mainloop is that of include/gemm/converting.cuh. TF32 needs none if TMA can round it."""
+        if self.splits or not self.problem.gpu.has_wgmma or self.level.matmuls[0].weight.dtype is not FP32:
+            return self.splits
+        as_they_lie = (copy.kind.by_map and not copy.transposed for copy in choose_copies(self.problem).values())
+        return not all(as_they_lie) or sums_an_operand(self.problem.graph)
+
+    @cached_property
+    def scales(self) -> tuple[tuple[ScaleSource, ...], tuple[ScaleSource, ...]]:
+        """The block scales of the accumulators' rows, and those of their columns."""
+        assert self.warp_tile
+        pairs = [scales_of(matmul) for matmul in self.level.matmuls]
+        rows, cols = self.oriented([pairs[0][0]], [weight for _, weight in pairs])
+        return (
+            tuple(ScaleSource(each, True, self.warp_tile.strips) for each in rows if each),
+            tuple(ScaleSource(each, False, self.warp_tile.cols) for each in cols if each),
+        )
+
+    @cached_property
+    def quantizes(self) -> bool:
+        return any(each.is_quantized for each in self.level.outputs)
+
     @property
     def groups(self) -> int:
         """How many groups the rows lie in, or 0."""
@@ -122,7 +152,7 @@ class GemmPlan(MatmulPlan):
 
     @cached_property
     def gathers(self) -> bool:
-        return any(map(self.problem.gathers, self.level.matmuls[0].inputs))
+        return any(map(self.problem.gathers, self.level.matmuls[0].inputs[:2]))
 
     def oriented(self, m: Any, n: Any) -> tuple[Any, Any]:
         """What holds for M and N, as it does for rows and columns."""
@@ -159,7 +189,7 @@ class GemmPlan(MatmulPlan):
         shapes = [
             WarpShape(rows * count // warps // 16, cols // count)
             for count in across
-            if rows * count % (16 * warps) == 0 and cols % (16 * count) == 0
+            if rows * count % (16 * warps) == 0 and cols % ((BLOCK if self.quantizes else 16) * count) == 0
         ]
         return min(shapes, key=lambda shape: 16 * shape.strips + self.weights * shape.cols, default=None)
 
@@ -174,7 +204,7 @@ class GemmPlan(MatmulPlan):
     def fold(self) -> WarpShape:
         """The share of the accumulators that is multiplied at a time. Promotion needs registers for it twice."""
         strips, cols = self.accumulators
-        if not (self.promote and self.problem.gpu.has_wgmma) or strips * cols <= 128:
+        if not (self.promote and self.problem.gpu.has_wgmma) or (strips * cols <= 128 and not self.splits):
             return self.accumulators
         return WarpShape(1, max(each for each in range(8, 129, 8) if cols % each == 0))
 
@@ -182,6 +212,8 @@ class GemmPlan(MatmulPlan):
     def subtile(self) -> int:
         """The columns that go through the epilogue at a time: fewer where registers are short."""
         assert self.warp_tile
+        if self.quantizes:
+            return BLOCK
         strips, cols = self.accumulators
         is_crowded = strips * cols > (304 if self.matrix_bytes else 352) or self.matrix_bytes > 2
         return next(each for each in ((32, 16) if is_crowded else (64, 32, 16)) if self.warp_tile.cols % each == 0)
@@ -217,12 +249,7 @@ class GemmPlan(MatmulPlan):
 
         mainloop = self.subtile // 8 * self.matrix_bytes
         mainloop += sum(8 + 2 * ceil_div(each.tile.rows, 16 * self.warps_per_tile) for each in self.summed.values())
-        if self.promote:
-            mainloop += self.fold.strips * self.fold.cols // 2
-        elif self.terms.scaling:
-            mainloop += self.subtile // 2
-        if not self.problem.gpu.has_wgmma:
-            mainloop += 8 * strips + cols // 2  # two steps of both operands
+        mainloop += self._operand_registers + max(sum(each.registers for side in self.scales for each in side) - 8, 0)
         if not self.has_producer:
             mainloop += 20 + (16 if self.stream_k else 0)  # the addresses of its copies, and its place in the stream
             mainloop += ceil_div(self.tile_m, 16 * self.warpgroups) if self.gathers else 0
@@ -234,12 +261,25 @@ class GemmPlan(MatmulPlan):
         )
 
     @property
+    def _operand_registers(self) -> int:
+        """What the mainloop holds of the operands, and of sums on their way to the accumulators."""
+        (strips, cols), has_wgmma = self.accumulators, self.problem.gpu.has_wgmma
+        if self.splits and not has_wgmma:
+            return strips * (self.tile_k + 16) + 8
+        part = self.fold.strips * self.fold.cols if self.promote else self.subtile if self.terms.scaling else 0
+        if self.converts:
+            return part // 2 + self.fold.strips * self.tile_k // (1 if self.splits else 2) + 16
+        return part // 2 + (0 if has_wgmma else 8 * strips + cols // 2)  # two steps of both operands
+
+    @property
     def register_split(self) -> RegisterSplit | None:
         """A split, where the consumers need more than an even share of the registers."""
         is_tight = self.registers + 16 > self.launch_registers
         if not (is_tight and self.has_producer and self.blocks_per_sm == 1 and self.warpgroups in REGISTER_SPLITS):
             return None
         *roomy, last = (GATHERING_SPLITS if self.gathers else REGISTER_SPLITS)[self.warpgroups]
+        if self.gathers and self.registers > last.consumer and any(self.scales):
+            return REGISTER_SPLITS[self.warpgroups][0]
         return next((split for split in roomy if self.registers + 12 <= split.consumer), last)
 
     # Shared memory.
@@ -255,7 +295,9 @@ class GemmPlan(MatmulPlan):
             k_blocks = range(first, first + padded(x.width, self.tile_k) // self.tile_k)
             for load in [*weights, x] if self.swap else [x, *weights]:
                 rows, multicast = (self.tile_m, self.cluster_n) if load is x else (self.tile_n, self.cluster_m)
-                tile = Tile(load.dtype, rows, self.tile_k, copies[load].transposed, multicast=multicast)
+                tile = Tile(
+                    self.problem.operand_type(load), rows, self.tile_k, copies[load].transposed, multicast=multicast
+                )
                 factors.append(Factor(load, tile, copies[load], (load is x) != self.swap, offset, k_blocks))
                 offset += tile.bytes
             first = k_blocks.stop
@@ -287,7 +329,18 @@ class GemmPlan(MatmulPlan):
     @property
     def stage_bytes(self) -> int:
         size = self.level.matmuls[0].weight.dtype.size
-        return (self.tile_m + self.weights * self.tile_n) * self.tile_k * size
+        right = self.tile_m if self.swap else self.weights * self.tile_n
+        return (self.tile_m + self.weights * self.tile_n + self.planes * right) * self.tile_k * size
+
+    @cached_property
+    def planes(self) -> int:
+        """The converted copies of the right side that a stage holds."""
+        if not (self.converts and self.problem.gpu.has_wgmma):
+            return 0
+        first = self.level.matmuls[0]
+        right = first.left if self.swap else first.weight
+        assert isinstance(right, Load)
+        return 2 if self.splits and choose_copies(self.problem)[right].transposed else 1
 
     @cached_property
     def stores(self) -> tuple[Store, ...]:

@@ -9,6 +9,7 @@ from gemmweave.errors import UnsupportedError
 from gemmweave.ir.graph import Graph, group_count
 from gemmweave.ir.nodes import Load, Over
 from gemmweave.ir.routing import Gathered
+from gemmweave.ir.scaling import BLOCK, ScaledContract, scales_of
 from gemmweave.kernels.gemm.plan import SCHEDULES, GemmPlan, matrix_bytes_of, suits_a_producer
 from gemmweave.kernels.planning.levels import levels_of
 from gemmweave.kernels.planning.outputs import has_unaligned_rows
@@ -16,7 +17,7 @@ from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.realign import realignments
 from gemmweave.kernels.planning.terms import terms_of
-from gemmweave.kernels.planning.tiles import ceil_div
+from gemmweave.kernels.planning.tiles import ceil_div, padded
 from gemmweave.target.architectures import KIB
 from gemmweave.target.instructions import WIDEST_MMA
 
@@ -47,6 +48,10 @@ def refusal(graph: Graph) -> str | None:
         return "a gemm kernel multiplies one input by weights of one width, or adds matmuls up"
     if any(isinstance(each, Gathered) for each in levels_of(graph)[0].operands):
         return "a gemm kernel gathers only its input"
+    if len({(left, bool(right)) for left, right in map(scales_of, graph.matmuls)}) > 1 or (
+        len(terms.matmuls) > 1 and any(isinstance(each, ScaledContract) for each in graph.matmuls)
+    ):
+        return "a gemm kernel has one input with block scales, and weights that all have them or none"
     if len(graph.ends) > 1 or len({group_count(each.weight) for each in graph.matmuls}) > 1:
         return "a gemm kernel has one grouping, which all or none of its weights follow"
     if graph.ends and (terms.scaling or any(y.over and y.over.takes_rows for y in graph.outputs)):
@@ -84,13 +89,14 @@ def _shapes(problem: Problem, pins: Pins) -> Iterator[dict[str, Any]]:
     gpu, size = problem.gpu, problem.graph.matmuls[0].weight.dtype.size
     by_producer, together = suits_a_producer(problem), _rows_together(problem)
     deep, shallow = 128 // size, 64 // size
+    depths = (deep,) if isinstance(problem.graph.matmuls[0], ScaledContract) else (deep, shallow)
     prunes = not problem.options.plan and _has_room_for_large_tiles(problem)
     raster_rows = FLAT_RASTER_ROWS if by_producer and _suits_flat_raster(problem) else RASTER_ROWS
     for run_time_k, schedule, swap, tile_k in product(
         pins.flag("run_time_k", usual=(False,)),
         pins.word("schedule", usual=SCHEDULES[:2] if by_producer else SCHEDULES[2:], legal=SCHEDULES),
         pins.flag("swap", usual=(False, True) if gpu.has_wgmma and together <= MAX_SWAPPED_ROWS else (False,)),
-        pins.integer("tile_k", usual=(deep,) if gpu.has_wgmma else (deep, shallow), legal=(shallow, deep)),
+        pins.integer("tile_k", usual=(deep,) if gpu.has_wgmma else depths, legal=depths[::-1]),
     ):
         has_producer = schedule != "multistage"
         groups = {"cooperative": (1, 2, 3), "pingpong": (2,), "multistage": (1, 2)}[schedule]
@@ -167,6 +173,8 @@ def _suits_flat_raster(problem: Problem) -> bool:
 def _tiles(problem: Problem, pins: Pins, swap: bool, warpgroups: int) -> Iterator[tuple[int, int]]:
     width, least = problem.graph.matmuls[0].width, 64 * warpgroups  # what the warps need along one side
     height = _rows_together(problem)
+    if any(each.is_quantized for each in problem.graph.outputs):
+        width = padded(width, BLOCK)
     if not problem.gpu.has_wgmma:
         sizes_m = _covering([16, 32, 64, 128, 256], height)[::-1]  # on a tie, tall is 2% faster
         sizes_n = _covering([16, 32, 64, 96, 128, 192, 256], max(width, least))
@@ -218,16 +226,23 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return f"swap needs wgmma, which {gpu.arch} lacks"
     if plan.swap and (
         plan.level.constant_rows
+        or plan.quantizes
         or any(each.bits is not None for each in plan.level.operands)
         or any(not each.is_plain and each.over is not Over.ALL for each in plan.level.written)
     ):
-        return "swap does not go with .sum, with masks of bits, or with columns' indices"
+        return "swap does not go with .sum, with masks of bits, with quantising, or with columns' indices"
     if reason := _sharing_obstacle(plan):
         return reason
     if plan.schedule == "pingpong" and plan.warpgroups != 2:
         return "the pingpong schedule takes two warpgroups"
+    if plan.quantizes and plan.tile_n % BLOCK:
+        return f"to quantise, a tile needs whole blocks of {BLOCK} columns"
     if not plan.warp_tile:
         return f"a tile of {plan.tile_m} x {plan.tile_n} does not divide among {plan.warps_per_tile} warps"
+    if plan.run_time_k and any(plan.scales):
+        return "run_time_k does not go with block scales"
+    if plan.terms.scaling and plan.converts:
+        return "a sum of fp32 matmuls cannot scale one of them"
     if gpu.has_wgmma and plan.accumulators.cols > WIDEST_MMA:
         return f"a wgmma has at most {WIDEST_MMA} columns, and all weights together would need {plan.accumulators.cols}"
     if plan.registers > plan.register_limit:
@@ -238,7 +253,7 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return f"the {plan.schedule} schedule needs sm_90, and TMA for x and the weights"
     if plan.grid.cluster > (8 if plan.has_producer and gpu.has_clusters else 1):
         return "clusters need the cooperative or pingpong schedule, and have at most 8 blocks"
-    for load, name in zip(plan.level.matmuls[0].inputs, ("cluster_n", "cluster_m"), strict=True):
+    for load, name in zip(plan.level.matmuls[0].inputs[:2], ("cluster_n", "cluster_m"), strict=True):
         if problem.gathers(load) and getattr(plan, name) > 1:
             return f"each block gathers its own rows, so {name} must be 1"
     if any(each.tile.outer % (8 * each.tile.multicast) for each in plan.factors):

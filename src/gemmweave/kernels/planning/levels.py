@@ -107,6 +107,7 @@ class Level:
         others = sum(isinstance(node, Cast | Composite) for node in self.computed)
         return (
             2 * others
+            + 3 * sum(each.is_quantized for each in self.outputs)
             + len(self.constant_rows)
             + sum(node.op.cost for node in self.computed if isinstance(node, Apply))
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 from gemmweave.errors import ArgumentError, suggest
+from gemmweave.ir.accuracy import Precision
 from gemmweave.target.architectures import GPUS, gpu_for
 from gemmweave.target.copies import COPY_KINDS
 
@@ -21,9 +22,14 @@ class Options:
     arch: str | None = None
     copy: str = "auto"
     fast_accum: bool = False
+    tf32: bool = False
     recompute: str = "auto"
     device: str = "auto"
     plan: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.fast_accum, self.tf32)
 
     def changed(self, **options: Any) -> Self:
         names = [each.name for each in fields(self)]
@@ -39,8 +45,9 @@ class Options:
         _check("copy", changed.copy, COPIES)
         _check("recompute", changed.recompute, RECOMPUTE)
         _check("device", changed.device, DEVICES)
-        if not isinstance(changed.fast_accum, bool):
-            raise ArgumentError(f"fast_accum is {changed.fast_accum!r}; use True or False")
+        for name, value in changed.precision._asdict().items():
+            if not isinstance(value, bool):
+                raise ArgumentError(f"{name} is {value!r}; use True or False")
         return changed
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gemmweave.ir.graph import Output
+from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.nodes import Monoid, Over
 from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
@@ -28,6 +28,11 @@ class Store:
     def region(self, warps: int) -> tuple[int, int]:
         """The bytes of shared memory that it takes, and their alignment."""
         return (warps * self.stages * self.tile.bytes, self.tile.alignment) if self.tile else (0, 1)
+
+
+def sums_an_operand(graph: Graph) -> bool:
+    """Whether a mainloop also sums the tiles that it multiplies. TMA must then not round them to TF32."""
+    return any(each.mainloop or (graph.outer_sums and not each.is_outer_sum) for each in graph.outputs)
 
 
 def can_tma_store(problem: Problem, output: Output) -> bool:
@@ -60,7 +65,7 @@ def choose_store(
 
 @dataclass(frozen=True)
 class Reduction:
-    """An output that has fewer elements than its value: a reduction, or a mask. See include/epilogue/reductions.cuh.
+    """An output with fewer elements than its value: a reduction, a mask or scales. See include/epilogue/reductions.cuh.
 
     Over rows or columns, each piece of 16 rows and `part_cols` leaves a partial result in scratch memory, and a
     second kernel combines those in a fixed order. Over everything, the warps meet at two counters.

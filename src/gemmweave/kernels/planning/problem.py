@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Self
 
+from gemmweave.ir.dtypes import FP32, TF32, DType
 from gemmweave.ir.graph import Graph, Port
 from gemmweave.ir.nodes import Contract, Load, Node
 from gemmweave.ir.routing import Gathered
+from gemmweave.ir.scaling import ScaledContract
 from gemmweave.kernels.planning.options import Options
 from gemmweave.target.architectures import Gpu
 from gemmweave.target.instructions import Mma
@@ -51,11 +53,24 @@ class Problem:
         """Whether its rows, if they are packed, start amid the sectors of 32 bytes in which L2 is read."""
         return self.layouts[load] == ("row", 16) and load.width * load.dtype.size % 32 != 0
 
+    def operand_type(self, operand: Node) -> DType:
+        """The type that a kernel holds an operand of a product in."""
+        return TF32 if operand.dtype is FP32 and self.options.tf32 else operand.dtype
+
     def mma(self, matmul: Contract) -> Mma:
-        row = self.gpu.instruction.row_for(matmul.left.dtype, matmul.right.dtype)
+        row = self.gpu.instruction.row_for(self.operand_type(matmul.left), self.operand_type(matmul.right))
         assert row  # lowering has checked the pair
         return row
 
     def promotes(self, matmul: Contract) -> bool:
         """Whether the tensor cores may sum only a part of K, so that fp32 adds up the parts."""
-        return self.mma(matmul).needs_promotion and not self.options.fast_accum
+        may_be_fast = self.options.fast_accum and matmul.left.dtype.is_fp8 and not isinstance(matmul, ScaledContract)
+        return self.mma(matmul).needs_promotion and not may_be_fast
+
+    def splits(self, matmul: Contract) -> bool:
+        """Whether its fp32 operands are multiplied in two parts each."""
+        return self.mma(matmul).products > 1
+
+    def fold(self, matmul: Contract) -> str:
+        """How the sums over a part of K reach the accumulators, as a type of include/mma/."""
+        return "gw::Split" if self.splits(matmul) else "gw::Promote" if self.promotes(matmul) else "gw::Direct"

@@ -77,7 +77,7 @@ def choose_copy(problem: Problem, load: Load, may_transpose: bool = True, wanted
     """The copy that the options or the plan ask for, or else the fastest that the operand's layout allows."""
     gpu, (order, alignment) = problem.gpu, problem.layouts[load]
     wanted = wanted if problem.options.copy == "auto" else problem.options.copy
-    mma_transposes = all(row.transposes for row in gpu.instruction.rows if row.left is load.dtype)
+    mma_transposes = not load.dtype.is_fp8  # fp32 is turned on its way through the registers
     transposed = order == "col" and may_transpose and mma_transposes
     scattered = None
     if order == "any":

@@ -11,6 +11,7 @@ from gemmweave.ir.composites import Composite, Statistics, elementwise_inputs
 from gemmweave.ir.dtypes import Numbers
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.nodes import Load, Node, ancestors
+from gemmweave.ir.scaling import BLOCK
 from gemmweave.ir.shaping import Concat
 from gemmweave.kernels.planning.cost import bytes_per_row, smooth_max
 from gemmweave.kernels.planning.levels import Level
@@ -48,8 +49,9 @@ class RowsPlan(KernelPlan):
         outputs = self.problem.graph.outputs
         if isinstance(concat := outputs[0].value, Concat):
             return tuple(_pass([part], kept=(part,)) for part in concat.operands)
-        by_width = ([each for each in outputs if each.cols == cols] for cols in dict.fromkeys(y.cols for y in outputs))
-        return tuple(_pass([each.value for each in alike], outputs=tuple(alike)) for alike in by_width)
+        widths = dict.fromkeys(each.source.width for each in outputs)
+        by_width = ([each for each in outputs if each.source.width == width] for width in widths)
+        return tuple(_pass([each.source for each in alike], outputs=tuple(alike)) for alike in by_width)
 
     @property
     def width(self) -> int:
@@ -93,14 +95,16 @@ def _pass(values: Sequence[Node], **ends: Any) -> Level:
 
 
 def refusal(graph: Graph) -> str | None:
-    if graph.matmuls or not all(output.is_plain for output in graph.outputs):
+    if graph.matmuls or not all(output.is_plain or output.is_quantized for output in graph.outputs):
         return "a rows kernel has no matmuls, partial results or masks"
     return None
 
 
 def plans(problem: Problem, pins: Pins) -> list[RowsPlan]:
     is_long = any(isinstance(node, Composite) and node.rows.width > LONG_ROW for node in problem.graph.nodes)
-    lanes = pins.integer("lanes", usual=LANES[-1:] if is_long else LANES[:-1], legal=LANES)
+    fewest = BLOCK // SPAN if any(each.is_quantized for each in problem.graph.outputs) else 1
+    legal = [each for each in LANES if each >= fewest]
+    lanes = pins.integer("lanes", usual=legal[-1:] if is_long else legal[:-1], legal=legal)
     return [RowsPlan(problem=problem, lanes=each) for each in lanes]
 
 

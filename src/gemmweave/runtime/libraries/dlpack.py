@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gemmweave.errors import ArgumentError
-from gemmweave.ir.dtypes import BF16, BOOL, E4M3, E5M2, FP16, FP32, INT32, INT64, UINT8, as_dtype
+from gemmweave.ir.dtypes import BF16, BOOL, E4M3, E5M2, E8M0, FP16, FP32, INT32, INT64, UINT8, as_dtype
 from gemmweave.ir.spec import Spec
 from gemmweave.runtime.arrays import HOST, Array, Library, element_type
 from gemmweave.runtime.buffers import Allocation
@@ -17,7 +17,7 @@ from gemmweave.runtime.launcher import native
 
 # The element types, by DLPack's type code and number of bits.
 DLPACK_TYPES = {(2, 16): FP16, (4, 16): BF16, (10, 8): E4M3, (12, 8): E5M2, (2, 32): FP32, (1, 8): UINT8}
-DLPACK_TYPES |= {(6, 8): BOOL, (0, 32): INT32, (0, 64): INT64}
+DLPACK_TYPES |= {(6, 8): BOOL, (0, 32): INT32, (0, 64): INT64, (14, 8): E8M0}
 
 
 class DLPack(Library):

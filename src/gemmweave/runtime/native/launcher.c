@@ -87,7 +87,7 @@ static void mend_map(const gw_driver* driver, uint64_t tensor_bytes, void* map) 
 
 static int encode_map(const gw_driver* driver, const gw_field* field, const gw_call* call, gw_tensor tensor,
                       void* map) {
-  enum { UINT8 = 0, UINT16 = 1, UINT32 = 2, PROMOTE_256_BYTES = 3, RAGGED_ROWS = 1 << 30 };
+  enum { UINT8 = 0, UINT16 = 1, UINT32 = 2, TFLOAT32 = 11, PROMOTE_256_BYTES = 3, RAGGED_ROWS = 1 << 30 };
   const int bytes = field->element_bytes, line = field->box_inner * bytes;
   const uint64_t rows = field->rows == GW_RUN_TIME ? call->rows : field->rows, cols = find_cols(field, call);
   const int64_t pitch = field->transposed ? tensor.col_stride : tensor.row_stride;
@@ -100,7 +100,7 @@ static int encode_map(const gw_driver* driver, const gw_field* field, const gw_c
     strides[1] = strides[0], strides[2] = (UINT64_C(1) << 34) - strides[0];
   }
   const uint32_t box[4] = {(uint32_t)field->box_inner, (uint32_t)field->box_outer, 1, 1}, steps[4] = {1, 1, 1, 1};
-  const int type = bytes == 1 ? UINT8 : bytes == 2 ? UINT16 : UINT32;
+  const int type = field->rounds ? TFLOAT32 : bytes == 1 ? UINT8 : bytes == 2 ? UINT16 : UINT32;
   const int swizzle = line == 32 ? 1 : line == 64 ? 2 : 3;
   const int status = driver->encode_tensor_map(map, type, field->ragged ? 4 : 3, tensor.data, sizes, strides, box,
                                                steps, 0, swizzle, PROMOTE_256_BYTES, 0);

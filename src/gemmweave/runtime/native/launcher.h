@@ -43,6 +43,7 @@ typedef struct {
   int32_t cols, box_inner, box_outer; /* for a tensor map; a depth is in cols too. That may be GW_RUN_TIME */
   int32_t groups;                     /* if not 0, it has so many matrices of its own in place of the call's batches */
   int32_t ragged;                     /* a tensor map that clips at any row. See RaggedMap in types.cuh */
+  int32_t rounds;                     /* a tensor map that rounds fp32 to TF32 as it loads */
 } gw_field;
 
 typedef struct {

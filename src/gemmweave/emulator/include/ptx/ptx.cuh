@@ -23,12 +23,13 @@ struct Site {
   static Site here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) { return {file, line}; }
 };
 
-enum class Format { f16, bf16, e4m3, e5m2 };
+enum class Format { f16, bf16, e4m3, e5m2, tf32 };
 
 template <class T>
 constexpr Format format_of = same<T, f16>    ? Format::f16
                              : same<T, bf16> ? Format::bf16
                              : same<T, e4m3> ? Format::e4m3
+                             : same<T, tf32> ? Format::tf32
                                              : Format::e5m2;
 
 // threads.cuh
@@ -262,6 +263,14 @@ inline float widen(mask value) { return value.bits & 1; }
 inline float widen(boolean value) { return value.bits != 0; }
 inline float widen(int32 value) { return float(value.bits); }
 inline float widen(int64 value) { return float(value.bits); }
+inline float widen(tf32 value) { return bits_float(value.bits); }
+inline float widen(e8m0 value) {
+  return value.bits == 255 ? __builtin_nanf("") : __builtin_ldexpf(1, value.bits - 127);
+}
+
+inline u32 round_to_tf32(u32 bits) {
+  return __builtin_isnan(bits_float(bits)) ? 0x7FFFFFFF : (bits + 0xFFF + (bits >> 13 & 1)) & tf32::kept;
+}
 
 template <class T>
 T truncate(float x) {
