@@ -35,7 +35,7 @@ def fused(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any) -> Any:
     return by.combine(gated(by.dispatch(x) @ gate_up[by].T) @ down[by].T, weights)
 
 
-def by_grouped_mm(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any) -> Any:
+def by_grouped_mm(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, gated: Any = gated) -> Any:
     experts, order = ids.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
     hidden = gated(torch._grouped_mm(x[order // ids.shape[1]], gate_up.mT, ends))
@@ -44,7 +44,7 @@ def by_grouped_mm(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any) -> An
     return (rows * weights[..., None]).sum(1)
 
 
-def expert_by_expert(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any) -> Any:
+def expert_by_expert(x: Any, gate_up: Any, down: Any, ids: Any, weights: Any, gated: Any = gated) -> Any:
     y = torch.zeros_like(x)
     for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
         tokens, slots = torch.where(ids == expert)

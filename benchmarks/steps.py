@@ -45,7 +45,10 @@ class Step:
     needs_dx: bool = True
     differentiate: Callable[..., tuple[torch.Tensor, ...]] = first_derivatives
     unfused: Callable[..., Any] | None = None  # what PyTorch runs, where it cannot run the function itself
-    exact: Callable[..., Any] | None = None  # the same, for fp32
+    exact: Callable[..., Any] | None = None  # the same, for the reference
+    exact_type: torch.dtype = torch.float32
+    most_error: float = 1.5  # times eager's, for each result
+    options: Mapping[str, Any] = field(default_factory=dict)
     peers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # beside eager and torch.compile
     recorded: Mapping[str, float] = field(default_factory=dict)  # as in forms.py
 

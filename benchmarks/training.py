@@ -17,11 +17,10 @@ from benchmarks.report import table_header, table_row
 from benchmarks.steps import STEPS, Step, eikonal, random_steps
 from gemmweave.runtime.timing import REPLAYS, copies_for_cold_cache
 
-MOST_ERROR = 1.5  # times eager's, for each gradient
-
 
 def contenders(step: Step, compiles: bool) -> dict[str, Callable[..., Any]]:
-    found = {"gemmweave": gw.fuse(step.function), "eager": step.unfused or step.function, **step.peers}
+    torch.set_float32_matmul_precision("high" if step.options.get("tf32") else "highest")
+    found = {"gemmweave": gw.fuse(step.function, **step.options), "eager": step.unfused or step.function, **step.peers}
     if compiles and step.differentiate is not eikonal:  # it has no second derivative
         found["torch.compile"] = torch.compile(found["eager"], dynamic=False)
     return found
@@ -49,7 +48,7 @@ def measure(step: Step, compiles: bool) -> dict[str, Any]:
     exact = step.run(
         step.exact or step.function,
         len(arguments),
-        *(each.float() if each.is_floating_point() else each for each in inputs),
+        *(each.to(step.exact_type) if each.is_floating_point() else each for each in inputs),
     )
     peaks = {name: megabytes(partial(run, *inputs)) for name, run in runs.items()}
     count = copies_for_cold_cache(sum(each.nbytes for each in inputs))
@@ -66,7 +65,7 @@ def measure(step: Step, compiles: bool) -> dict[str, Any]:
         "megabytes": peaks,
         "errors": wrong,
         "is_right": all(
-            ours <= MOST_ERROR * eager for ours, eager in zip(wrong["gemmweave"], wrong["eager"], strict=True)
+            ours <= step.most_error * eager for ours, eager in zip(wrong["gemmweave"], wrong["eager"], strict=True)
         ),
         "recorded": dict(step.recorded),
     }

@@ -17,8 +17,8 @@ from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.target.costs import Clocks, Costs
 
-LATENCY = 1200  # the clocks of a round of loads
-STEP = 400  # those in which a warp ranks 32 ids
+LATENCY = 600  # the clocks of a round of loads
+STEP = 1800  # those in which each of 16 warps ranks 32 ids, measured on an H100
 
 # Each part's row, column and value.
 _OF_EXPERT = {Part.ENDS: "0, expert, end", Part.COUNTS: "0, expert, count"}
@@ -77,7 +77,7 @@ def plans(problem: Problem, pins: Pins) -> list[RoutePlan]:
     while most.shortage():
         most = replace(most, warps=most.warps // 2)
     (warps,) = pins.integer("warps", usual=[most.warps], legal=range(1, most.warps + 1))
-    return [replace(most, blocks=each, warps=warps) for each in pins.integer("blocks", (1, 16, 64), range(1, 1025))]
+    return [replace(most, blocks=each, warps=warps) for each in pins.integer("blocks", (1, 16, 64, 128), range(1, 1025))]
 
 
 def clocks(plan: RoutePlan, rows: Numbers, cost: Costs) -> Clocks:
