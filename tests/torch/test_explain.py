@@ -28,7 +28,7 @@ def test_it_says_what_fused_what_did_not_and_why():
     assert "gelu(" in report and "in 0 + 2" in report
     assert "goes to the graph's output; there is nothing to fuse with it, so cuBLAS is as fast\n  in 4" in report
     assert "does not read this form of `einsum`" in explain(lambda x: torch.einsum("ik,jk", x, x), x)
-    assert "torch.float32; use float16" in explain(mlp().float(), x.float())
+    assert "torch.float64; use float16" in explain(mlp().double(), x.double())
     assert "needs sm_80" in explain(mlp().bfloat16(), x.bfloat16(), options={"arch": "sm_75"})
     with torch.enable_grad():
         assert "kernels backward: 32 -> 64, 64 -> 32" in explain(model, x)

@@ -105,8 +105,9 @@ def test_autocast_rounds_fp32_weights_and_inputs(place):
                 got = fused(*arguments)
                 assert got.dtype is dtype
                 assert_as_near_as_eager(got, layers.glu(*arguments), exact)
-    with pytest.raises(gw.ProgramError, match="is fp32; convert it .* or use autocast"):
-        fused(*arguments)
+    got = fused(*arguments)  # and without autocast nothing is rounded
+    assert got.dtype is torch.float32
+    torch.testing.assert_close(got.double().cpu(), exact, rtol=0, atol=2**-19 * float(exact.abs().max()))
 
 
 @pytest.mark.parametrize("name", ["siren", "language_model_loss"])

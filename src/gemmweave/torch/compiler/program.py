@@ -14,6 +14,7 @@ from gemmweave.api.training import Saved
 from gemmweave.ir.dtypes import as_dtype
 from gemmweave.torch.compiler.axes import Order, Rows, equal, row_count, rows_of, sizes_of
 from gemmweave.torch.compiler.effects import example, symbol
+from gemmweave.torch.compiler.precision import is_fp32, precision_options
 from gemmweave.torch.compiler.runs import Run
 from gemmweave.torch.compiler.steps import Kept, Kind, same
 from gemmweave.torch.operator import hint_of
@@ -36,6 +37,7 @@ class Input(NamedTuple):
     rows: Rows = Rows.ONE
     order: Order | None = None  # of its axes, once it has as many as its user
     kept: Kept | None = None  # then it is the mask of the node, which is a dropout
+    keeps_strides: bool = False  # the kernels read it at any, so it is not made contiguous
 
 
 class Pass(NamedTuple):
@@ -54,13 +56,16 @@ class Program:
             operands = [self._operand(node, each, at) for at, each in enumerate(step.operands)]
             if step.kind is Kind.ELEMENTWISE and example(node).dtype is torch.bool:
                 operands = [self._compared(*pair, step.nodes) for pair in zip(operands, step.operands, strict=True)]
+            if step.kind is Kind.MATMUL and is_fp32(node, step) and step.nodes[0] in run.steps:
+                operands[0] = self._rounded(operands[0], node)  # it may have been widened from 16 bits
             value = self._line(step.function, *operands)
             self._values[node] = self._rounded(value, node) if self._is_rounded(node) else value
         self._results = [self._rounded(self._values[node], node) for node in run.outputs]
 
         self.inputs, first = list(self._inputs), next(iter(run.steps))
         self.device, self.row_count = example(first).device, row_count(first, run.orders[first])
-        function, specs = self._function(options), self._specs()
+        asked = precision_options({node: run.steps[node] for node in run.matmuls})
+        function, specs = self._function({**asked, **options}), self._specs()
         self.text = store(function, function._traces.find(specs))
         self.stored = stored_function(self.text)
         trains = any(example(each).requires_grad for each in run.outputs)
@@ -148,13 +153,16 @@ class Program:
         is_flowing, tensor = place == 0 or not step.has_parameters, example(operand)
         if is_flowing and operand in self.run.steps:
             return self._values[operand]
-        dtype = example(user).dtype if step.kind is Kind.MATMUL and place < 2 else tensor.dtype  # under autocast
+        follows_autocast = step.kind is Kind.MATMUL and place < 2 and not step.is_scaled
+        dtype = example(user).dtype if follows_autocast else tensor.dtype
         if is_flowing:
             rows = Rows.ALL if step.axis is not None else rows_of(operand, user, order)
             assert rows
             return self._input(Input(operand, dtype, _channels(operand, order), rows, order))
         if step.kind is Kind.REDUCTION:  # labels
             return self._input(Input(operand, dtype, (), Rows.ALL, order=(0,)))
+        if step.has_row_scales_at(place):
+            return self._input(Input(operand, dtype, _channels(operand, order), Rows.ALL, order, keeps_strides=True))
         sizes = tensor.shape if step.is_grouped else tensor.shape[:2]  # a convolution's has more axes
         return self._input(Input(operand, dtype, tuple(map(int, sizes))))
 

@@ -18,6 +18,7 @@ import gemmweave as gw
 from gemmweave.frontend.routing import grouped_product
 from gemmweave.frontend.spelling import CONDITIONS, ELEMENTWISE, PYTORCH, RMS_NORM_EPS
 from gemmweave.torch.compiler.effects import example, has_effects, storages, symbol, writes
+from gemmweave.torch.compiler.scaled import scaled_mm, scaled_mm_v2
 from gemmweave.torch.compiler.steps import Kept, Kind, Step, name_of, nodes_between, same
 
 
@@ -326,6 +327,8 @@ _READERS: dict[str, Callable[..., Step | None]] = {
     "addmm": lambda input, mat1, mat2: _matmul(mat1, mat2, bias=input),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
     "_grouped_mm": _grouped_mm,
+    "_scaled_mm": scaled_mm,
+    "_scaled_mm_v2": scaled_mm_v2,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "batch_norm": _batch_norm,

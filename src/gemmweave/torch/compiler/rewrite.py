@@ -118,8 +118,9 @@ def _worthy_program(run: Run, options: dict[str, Any]) -> Program:
             raise gw.UnsupportedError(f"{title_of(node)} later changes in place what its backward pass would read")
     if (ratio := gain.relative_time(program, options)) > gain.WORTHWHILE:
         others = (node for node, step in run.steps.items() if step.kind is not Kind.MATMUL and not step.is_view)
-        names = ", ".join(dict.fromkeys(map(title_of, others))) or "its neighbours"
-        raise gw.UnsupportedError(f"fused with {names}, it is expected to take {ratio:.2f} times as long")
+        names = ", ".join(dict.fromkeys(map(title_of, others)))
+        how = f"fused with {names}" if names else "in gemmweave's kernels"
+        raise gw.UnsupportedError(f"{how}, it is expected to take {ratio:.2f} times as long")
     return program
 
 
@@ -189,7 +190,8 @@ def _array(graph: Any, given: Input, node: Node, leading: Sequence[Any], device:
     if leading and order != tuple(sorted(order)):
         padded = graph.call_function(operator.getitem, (node, (*[None] * (len(order) - tensor.ndim), ...)))
         node = graph.call_method("permute", (padded, order))
-    return graph.call_method("contiguous", (graph.call_method("reshape", (node, (*leading, *given.shape))),))
+    node = graph.call_method("reshape", (node, (*leading, *given.shape)))
+    return node if given.keeps_strides else graph.call_method("contiguous", (node,))
 
 
 def _shape(node: Node, order: Order, sources: list[Node]) -> list[Any]:

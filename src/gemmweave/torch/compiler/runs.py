@@ -10,13 +10,13 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, has_fre
 
 from gemmweave.torch.compiler.axes import Order, Rows, equal, is_packed, natural, order_after, rows_of
 from gemmweave.torch.compiler.effects import example, has_effects, matmul_count, storages, writes
+from gemmweave.torch.compiler.precision import is_fp32, is_on_cuda_cores
 from gemmweave.torch.compiler.readers import read_step, side_by_side
-from gemmweave.torch.compiler.steps import Kind, Step, name_of, nodes_between, parts_of, title_of
+from gemmweave.torch.compiler.steps import MATMUL_TYPES, Kind, Step, name_of, nodes_between, parts_of, title_of
 from gemmweave.torch.operator import hint_of
 from gemmweave.transforms.lower import WIDEST_WHOLE_ROW
 
-MATMUL_TYPES = (torch.float16, torch.bfloat16)
-TYPES = (*MATMUL_TYPES, torch.float32, torch.bool)
+TYPES = (*MATMUL_TYPES, torch.bool)
 
 # A run is one node to autograd, so a graph that differentiates by itself could ask for what lies inside.
 _DIFFERENTIATING = ("_enter_dual_level", "enter_dual_level", "grad", "backward")
@@ -195,7 +195,7 @@ class Search:
             if kind not in (Kind.MATMUL, Kind.NORM):
                 is_a_copy = kind is Kind.CAST or self._steps[node].function is side_by_side
                 return is_a_copy or example(node).dtype is torch.bool or self._scales_a_norm(node, outputs)
-            if kind is Kind.MATMUL and (self._siblings(node) or _trains_a_bias(node, self._steps[node])):
+            if kind is Kind.MATMUL and (self._siblings(node) or _gains_alone(node, self._steps[node])):
                 return False
             # These gain only where their operand need not be written out.
             return not joined or any(each in outputs or readers[each] > 1 for each in self._forms(joined[0]))
@@ -257,30 +257,38 @@ def _obstacle(node: Node, step: Step, device_type: str) -> str | None:
         return f"it is on {result.device}, and fused functions run on {device_type}"
     if any(type(each).__name__ != "FakeTensor" or each.layout is not torch.strided for each in (result, *operands)):
         return "it has a sparse tensor, or one of a subclass"
+    if step.refusal:
+        return step.refusal
     allowed = MATMUL_TYPES if step.kind is Kind.MATMUL else TYPES if step.axis is None else (*TYPES, torch.int64)
     numbers = operands[:1] if step.kind is Kind.REDUCTION or step.is_grouped else operands  # and no labels or ends
+    numbers = numbers[2:] if step.is_scaled else numbers  # nor codes, which their reader has checked
     if result.dtype not in allowed or any(each.dtype not in TYPES for each in numbers):
-        return f"it is computed in {result.dtype}; use float16 or bfloat16, or autocast"
-    if step.kind is Kind.MATMUL:
-        _, weight, *bias = operands
-        is_one = weight.ndim == 2 or step.is_grouped or name_of(node).startswith("conv")
-        if not is_one or any(each.ndim > 1 for each in bias):
-            return "its right operand is not one matrix, or its bias not one vector"
-        if has_free_symbols(weight.shape) or 0 in weight.shape:
-            return "its right operand's shape is dynamic, or empty; for a weight, use torch._dynamo.mark_static"
+        return f"it is computed in {result.dtype}; use float16, bfloat16 or float32"
+    if step.kind is Kind.MATMUL and (obstacle := _matmul_obstacle(node, step)):
+        return obstacle
     if result.requires_grad and free_unbacked_symbols(result.shape):
         return "it needs a gradient, and its number of rows depends on data"
     return None
 
 
-def _trains_a_bias(node: Node, matmul: Step) -> bool:
-    """Its gradient comes with the weight's, where PyTorch would take a pass of its own."""
-    _, *parameters = matmul.nodes
-    return (
-        len(parameters) == 2
-        and not matmul.is_grouped
-        and all(example(each).requires_grad for each in (node, *parameters))
-    )
+def _matmul_obstacle(node: Node, matmul: Step) -> str | None:
+    weight, is_convolution = example(matmul.nodes[1]), name_of(node).startswith("conv")
+    is_one = weight.ndim == 2 or matmul.is_grouped or is_convolution
+    if not is_one or (matmul.bias and example(matmul.bias).ndim > 1):
+        return "its right operand is not one matrix, or its bias not one vector"
+    if has_free_symbols(weight.shape) or 0 in weight.shape:
+        return "its right operand's shape is dynamic, or empty; for a weight, use torch._dynamo.mark_static"
+    if is_convolution and is_fp32(node, matmul):  # Dynamo does not guard that setting, so a change would be missed
+        return "it is a convolution in fp32, whose precision cuDNN's own setting decides; use 16 bits, or autocast"
+    if matmul.is_scaled and example(node).requires_grad:
+        return "it needs a gradient, which PyTorch does not define for it; use torch.no_grad()"
+    return None
+
+
+def _gains_alone(node: Node, matmul: Step) -> bool:
+    """It may by reaching the tensor cores. Or its bias's gradient comes with the weight's, and takes no pass."""
+    trains_a_bias = matmul.bias and all(example(each).requires_grad for each in (node, *matmul.parameters))
+    return bool(trains_a_bias) or is_on_cuda_cores(node, matmul)
 
 
 def _row_by_row_source(node: Node, step: Step) -> Node | None:

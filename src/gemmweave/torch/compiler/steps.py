@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+import gemmweave as gw
+from gemmweave.frontend.quantization import Block
 from gemmweave.frontend.routing import grouped_product
+from gemmweave.ir.scaling import BLOCK, blocks_in
 from gemmweave.torch.compiler.effects import example, symbol
+
+MATMUL_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # of a result
 
 
 class Kind(Enum):
-    MATMUL = auto()  # on x, a weight, a bias or None, and whether the weight is (N, K). Or else grouped
+    MATMUL = auto()  # on x, a weight, a bias or None, and whether the weight is (N, K). Or else grouped, or scaled
     NORM = auto()  # on x, a weight and a bias or None, and eps
     ELEMENTWISE = auto()
     ROWWISE = auto()  # each row of its result comes from a whole row, as in a softmax, a slice or a concatenation
@@ -29,6 +34,24 @@ class Kept(NamedTuple):
     probability: float  # that one is dropped
 
 
+class Scaling(NamedTuple):
+    """How the scales of a scaled matmul's operand lie, with that operand seen as (rows, K)."""
+
+    block: Block
+    is_transposed: bool  # they are stored with K first
+
+    def dequantized(self, codes: Any, scales: Any) -> Any:
+        scales = scales.T if self.is_transposed else scales
+        if self.block == (BLOCK, BLOCK):  # which may be padded along K
+            scales = scales[:, : blocks_in(codes.shape[-1])]
+        return gw.dequantize(codes, scales, self.block)
+
+
+def scaled_product(x: Any, w: Any, bias: Any, x_scales: Any, w_scales: Any, left: Scaling, right: Scaling) -> Any:
+    result = left.dequantized(x, x_scales) @ right.dequantized(w.T, w_scales).T
+    return result if bias is None else result + bias
+
+
 class Step(NamedTuple):
     kind: Kind
     function: Callable[..., Any]  # on gemmweave's values
@@ -38,6 +61,8 @@ class Step(NamedTuple):
     in_place: bool = False
     is_view: bool = False  # its result is a view, or the very tensor that it was given
     since: Node | None = None  # the first of the earlier nodes that the step also stands for
+    fast_accum: bool = False  # a scaled matmul's `use_fast_accum`
+    refusal: str | None = None  # why no run can take it, if its reader knows
 
     @property
     def nodes(self) -> list[Node]:
@@ -62,6 +87,20 @@ class Step(NamedTuple):
     def is_grouped(self) -> bool:
         """Whether it multiplies x by a matrix for each group. Its last operand is then the groups' ends."""
         return self.function is grouped_product
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether it multiplies FP8 codes. Their scales then follow the bias among its operands."""
+        return self.function is scaled_product
+
+    @property
+    def bias(self) -> Node | None:
+        """A matmul's bias."""
+        return None if self.is_grouped else self.operands[2]
+
+    def has_row_scales_at(self, place: int) -> bool:
+        """Whether this operand is scales that have a row for each of the run's."""
+        return self.is_scaled and place == 3 and self.operands[5].block[0] == 1
 
     @property
     def moves_data_only(self) -> bool:

@@ -1,17 +1,21 @@
-"""The experts of transformers' models. After this import, a model takes `experts_implementation="gemmweave"`."""
+"""The experts of transformers' models, with 16-bit weights or those of an FP8 checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import gemmweave as gw
 from gemmweave.frontend.guards import Access, Watcher
+from gemmweave.ir.scaling import blocks_in
 from gemmweave.kernels.planning.options import Options
+from gemmweave.torch.transformers.fp8 import WHOLE, Format, frozen, is_quantized
 
 _FLAGS = {"is_transposed": False, "has_gate": True, "has_bias": False, "is_concatenated": True}
 _FLAGS |= {"has_post_expert_norm": False}  # with their defaults, since older releases lack some
+_FROZEN_IN_FP8 = ("_proj", "_scale_inv", "_activation_scale")  # the ends of the names of codes and scales
 
 
 def register(name: str = "gemmweave", **options: Any) -> None:
@@ -28,14 +32,19 @@ def register(name: str = "gemmweave", **options: Any) -> None:
     def experts(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         prepare(module)
         arrays = dict(module.named_parameters()) | dict(module.named_buffers())
+        if is_quantized(module.down_proj):
+            arrays = {name: frozen(each) if name.endswith(_FROZEN_IN_FP8) else each for name, each in arrays.items()}
         return getattr(module, attribute)(hidden_states, top_k_index, top_k_weights, arrays)
 
     ALL_EXPERTS_FUNCTIONS.register(name, experts)
+    if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):  # the first releases of transformers 5 lack it
+        finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(name, experts)
 
 
 class _Layer:
     def __init__(self, module: Any) -> None:
-        self.module = module
+        self.module, weight = module, module.down_proj
+        self.format = Format.of(module, weight, type(module).__name__) if is_quantized(weight) else None
 
     def experts(self, x: Any, ids: Any, weights: Any, arrays: Mapping[str, Any]) -> Any:
         """The layer's own gate and norm are traced, under the watch that guards what they read."""
@@ -46,8 +55,11 @@ class _Layer:
         dtype = layer.down_proj.dtype if layer.down_proj.node.dtype.size == 2 else x.recorder.autocast() or x.dtype
 
         def projected(rows: Any, name: str) -> Any:
-            weight = arrays[name][by]
-            product = rows.to(dtype) @ (weight if flags["is_transposed"] else weight.T)
+            if self.format:
+                product = _fp8_product(self.format, rows, arrays, name, flags, by)
+            else:
+                weight = arrays[name][by]
+                product = rows.to(dtype) @ (weight if flags["is_transposed"] else weight.T)
             return product + arrays[f"{name}_bias"][by] if flags["has_bias"] else product
 
         def own(method: str, *values: Any) -> Any:
@@ -62,6 +74,38 @@ class _Layer:
         return by.combine(rows, weights).to(x.dtype)
 
 
+def _fp8_product(format: Format, rows: Any, arrays: Mapping[str, Any], name: str, flags: Any, by: Any) -> Any:
+    codes, scales = arrays[name], arrays[f"{name}_scale_inv"]
+    if format.block == WHOLE:
+        scales = scales.reshape(len(codes), -1, 1)
+    if flags["is_transposed"]:
+        codes, scales = codes.mT, scales if format.block == WHOLE else scales.mT
+    # Ungated experts have their activations' scale under the gated name.
+    x_scale = arrays.get(f"{'down_proj' if name == 'down_proj' else 'gate_up_proj'}_activation_scale")
+    if name == "gate_up_proj" and flags["is_concatenated"] and _has_scales_by_halves(format, codes, scales):
+        halves = zip(codes.chunk(2, 1), scales.chunk(2, 1), strict=True)
+        return gw.concat([format.product(rows, *half, x_scale, by) for half in halves])
+    return format.product(rows, codes, scales, x_scale, by)
+
+
+def _has_scales_by_halves(format: Format, codes: Any, scales: Any) -> bool:
+    """Whether the gate's and the up projection's blocks each start at their own first row.
+
+    transformers joins the two matrices of a checkpoint, and their scales likewise. That matters only where the gate
+    ends within a block. A checkpoint may also store them joined, with blocks that run across.
+    """
+    width = codes.shape[1] // 2
+    height = format.block[0] or 2 * width
+    if width % height == 0 or scales.shape[1] != 2 * blocks_in(width, height):
+        return False
+    if scales.shape[1] == blocks_in(2 * width, height):
+        raise gw.UnsupportedError(
+            f"gate_up_proj has two halves of {width} rows, and its {scales.shape[1]} rows of scales may be those of "
+            f"each half or of the whole; use experts whose width is a multiple of {height}"
+        )
+    return True
+
+
 def _with_traced_arrays(module: Any, arrays: Mapping[str, Any], watcher: Watcher) -> Any:
     """A twin of the module with these parameters and buffers. It shares all else, so guards see a later change."""
     members = {name: each for name, each in arrays.items() if "." not in name}
@@ -72,6 +116,3 @@ def _with_traced_arrays(module: Any, arrays: Mapping[str, Any], watcher: Watcher
     twin: Any = object.__new__(type(kind.__name__, (kind,), members | {"__module__": kind.__module__}))
     object.__setattr__(twin, "__dict__", vars(module))
     return twin
-
-
-register()
