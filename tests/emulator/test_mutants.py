@@ -10,6 +10,7 @@ import pytest
 import gemmweave as gw
 from gemmweave.emulator import compiler, emulator
 from gemmweave.runtime.nvrtc import library_headers
+from tests.support import scaling
 from tests.support.harness import Bench, Data, laid_out
 from tests.support.programs import biased_chain, biased_integers, layers_with, relu_chain
 
@@ -30,6 +31,11 @@ GEMM_PATHS = {
     "row store": {"arch": "sm_90", "plan": ONE_WARPGROUP | {"stage_rows": True, "staging": 2048, "stream_k": 0}},
     "stream-K": {"arch": "sm_90", "plan": ONE_WARPGROUP | {"stream_k": 1}},
 }
+FORMAT_PATHS = {
+    "block scales": ONE_WARPGROUP | {"stages": 2, "staging": 0},
+    "fp32": ONE_WARPGROUP | {"warpgroups": 2, "stages": 2, "staging": 0},
+    "fp32 chain": {"warp_rows": 16, "warpgroups": 2, "stages": 0, "staging": 0},
+}
 RACE = "nothing written there|still reading|not been waited for|proxy fence"
 FENCE, UNFENCED = "ptx::fence_async_proxy();", "no proxy fence after the read"
 
@@ -43,16 +49,29 @@ class Mutant(NamedTuple):
 
 
 MUTANTS = {
+    "scales that are handed over before they land": Mutant(
+        "block scales",
+        "gemm/specialized.cuh",
+        "ptx::copy_async_arrive(barrier);",
+        "ptx::barrier_arrive(barrier);",
+        RACE,
+    ),
+    "no meeting after a stage is converted": Mutant(
+        "fp32", "gemm/converting.cuh", "if (strip == 0) Converted<Plan>::Team::sync();", "", RACE
+    ),
+    "no proxy fence after a stage is converted": Mutant("fp32", "gemm/converting.cuh", FENCE, "", "proxy fence"),
+    "no meeting after a weight is split": Mutant("fp32 chain", "chain/weights.cuh", "Team::sync();", "", RACE),
+    "no proxy fence after a weight is split": Mutant("fp32 chain", "chain/weights.cuh", FENCE, "", "proxy fence"),
     "no proxy fence after a gather": Mutant(
-        "experts", "gemm/specialized.cuh", "Choose<gathers, Gather,", "Choose<false, Gather,", "proxy fence"
+        "experts", "gemm/specialized.cuh", "(gathered_bytes > 0), Gather,", "false, Gather,", "proxy fence"
     ),
     "a gather that is handed over before it lands": Mutant(
-        "experts", "pipeline/gather.cuh", "ptx::copy_async_arrive(barrier);", "ptx::barrier_arrive(barrier);", RACE
+        "experts", "gemm/specialized.cuh", "ptx::copy_async_arrive(barrier);", "ptx::barrier_arrive(barrier);", RACE
     ),
     "no arrival for the thread that loads the weights": Mutant(
         "experts",
         "gemm/specialized.cuh",
-        "Plan::Producers::size + gathers",
+        "Plan::Producers::size + all_load",
         "Plan::Producers::size",
         f"{RACE}|arriv|deadlock",
     ),
@@ -185,6 +204,8 @@ def check(name, path):
         check_gemm(name, path)
     elif path == "experts":
         check_experts(name)
+    elif path in FORMAT_PATHS:
+        check_format(name, path)
     elif path == "backward":
         check_backward(name)
     else:
@@ -221,6 +242,17 @@ def check_gemm(name, path):
         Bench("emulator").check(program, *arrays, exact=True, **options | {"plan": plan})
 
 
+def check_format(name, path):
+    def program(*arrays):
+        return scaling.product(*arrays) if path == "block scales" else arrays[0] @ arrays[1].T
+
+    program.__name__, data = name, Data(dtype="fp32")
+    arrays = data.normal(300, 96), data.normal(64, 96)
+    if path == "block scales":
+        arrays = *scaling.uneven(data, 300, 384, block=scaling.ROWS), *scaling.uneven(data, 64, 384)
+    Bench("emulator").check(program, *arrays, plan=FORMAT_PATHS[path] | ({} if "chain" in path else {"tile_n": 64}))
+
+
 def check_backward(name):
     layers, data = layers_with(gw.relu), Data()
     layers.__name__ = name
@@ -247,7 +279,7 @@ def mutate(monkeypatch, header, old, new):
     monkeypatch.setattr(compiler, "library_headers", lambda: headers)
 
 
-@pytest.mark.parametrize("path", [*PATHS, *GEMM_PATHS, "backward", "experts"])
+@pytest.mark.parametrize("path", [*PATHS, *GEMM_PATHS, *FORMAT_PATHS, "backward", "experts"])
 def test_the_library_itself_passes(path):
     check("unchanged", path)
 

@@ -42,6 +42,8 @@ ARITHMETIC = {
     "steep leaky_relu": (lambda v: gw.leaky_relu(v, slope=1.3), lambda v: v if v > 0 else 1.3 * v),
     "gelu": (gw.gelu, gelu),
     "gelu by tanh": (lambda v: gw.gelu(v, approximate="tanh"), gelu_tanh),
+    "quotient": (lambda v: ops.quotient(v, 3), lambda v: v / 3),
+    "next_power_of_two": (ops.next_power_of_two, lambda v: 2 ** math.ceil(math.log2(v)) if v > 0 else v),
     "normal_cdf": (ops.normal_cdf, lambda v: math.erfc(-v / math.sqrt(2)) / 2),
     "gate of the tanh gelu": (lambda v: ops.gelu_tanh_gate(v) * v, gelu_tanh),
     "silu": (gw.silu, lambda v: v / (1 + math.exp(-v))),

@@ -7,6 +7,7 @@ import pytest
 import gemmweave as gw
 from tests.support.harness import Data, laid_out, wide
 from tests.support.scaling import (
+    BLOCKS,
     ROWS,
     TILES,
     experts,
@@ -21,7 +22,6 @@ from tests.support.scaling import (
 
 E4M3 = ml_dtypes.float8_e4m3fn
 ARCHS = pytest.mark.parametrize("arch", ["sm_90", "sm_89"])
-BLOCKS = [ROWS, TILES, (1, None), (None, None)]
 
 
 @pytest.fixture

@@ -103,6 +103,7 @@ ELEMENTWISE = {
     "gelu": gw.gelu,
     "gelu_tanh": lambda h: gw.gelu(h, approximate="tanh"),
     "gelus' gates": lambda h: ops.normal_cdf(h) + ops.gelu_tanh_gate(h),
+    "quantising": lambda h: ops.quotient(h, 448) * ops.next_power_of_two(h),
     "silu": gw.silu,
     "sigmoid": gw.sigmoid,
     "tanh": gw.tanh,

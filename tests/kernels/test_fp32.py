@@ -68,13 +68,13 @@ def test_operands_may_lie_by_columns_or_unaligned(bench, data, arch, tf32):
     [
         (40, {"plan": FUSED}),
         (13, {"plan": {"paired": [0]}}),
-        (300, {"plan": {"deep": True, "streamed": [0, 1]}}),
-        (24, {"plan": {"stages": 0}, "arch": "sm_80"}),
+        (260, {"plan": {"deep": True, "slice": 32}}),
+        (24, {"plan": {"stages": 0, "streamed": [0, 1]}, "arch": "sm_80"}),
     ],
-    ids=["resident", "paired", "streamed", "sm_80"],
+    ids=["resident", "paired", "deep", "sm_80"],
 )
 def test_chains(bench, data, k, options, tf32):
-    weights = data.weight(72, k), data.normal(72), data.weight(20, 72), data.normal(20)
+    weights = data.weight(56, k), data.normal(56), data.weight(20, 56), data.normal(20)
     bench.check(mlp, data.normal(70, k), *weights, tf32=tf32, **options)
 
 

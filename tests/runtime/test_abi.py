@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from gemmweave.export.cuda import NATIVE
-from gemmweave.ir.dtypes import BF16, BOOL, E4M3, E5M2, FP16, FP32, INT32, INT64, UINT8
+from gemmweave.ir.dtypes import BF16, BOOL, E4M3, E5M2, E8M0, FP16, FP32, INT32, INT64, UINT8
 from gemmweave.runtime.libraries.dlpack import DLPACK_TYPES
 from tests.support.harness import packaged
 
@@ -38,7 +38,7 @@ def test_the_drivers_structs():
 
 def test_dlpacks_structs_and_codes():
     names = {FP16: "Float", FP32: "Float", BF16: "Bfloat", E4M3: "Float8_e4m3fn", E5M2: "Float8_e5m2", UINT8: "UInt"}
-    names |= {BOOL: "Bool", INT32: "Int", INT64: "Int"}
+    names |= {BOOL: "Bool", INT32: "Int", INT64: "Int", E8M0: "Float8_e8m0fnu"}
     tensor = {name: name for name in ("data", "shape", "strides", "byte_offset")} | {"rank": "ndim"}
     tensor |= {name: f"device.{name}" for name in ("device_type", "device_id")}
     tensor |= {f"type_{name}": f"dtype.{name}" for name in ("code", "bits", "lanes")}

@@ -32,11 +32,11 @@ def random_layout(choose):
     }
 
 
-def random_chain(seed):
+def random_chain(seed, fp32=False):
     choose = random.Random(seed)
-    arch = ARCHS[seed % 3]
-    data = Data(seed, "fp16" if arch == "sm_75" else choose.choice(["fp16", "bf16"]))
-    unit, most = choose.choice([1, 8, 16]), {"sm_75": 64, "sm_80": 112, "sm_90": 128}[arch]
+    arch = ARCHS[seed % (2 if fp32 else 3)]
+    data = Data(seed, "fp32" if fp32 else "fp16" if arch == "sm_75" else choose.choice(["fp16", "bf16"]))
+    unit, most = choose.choice([1, 8, 16]), 48 if fp32 else {"sm_75": 64, "sm_80": 112, "sm_90": 128}[arch]
     widths = [unit * choose.randint(1, most // unit) for _ in range(choose.randint(3, 5))]
     m, batch = (
         choose.choice([choose.randint(1, 70), choose.randint(70, 700)]),
@@ -85,11 +85,11 @@ def random_chain(seed):
     return program, arrays, options
 
 
-def random_gemm(seed):
+def random_gemm(seed, fp32=False):
     choose = random.Random(seed)
-    arch = ["sm_90", "sm_90", "sm_89", "sm_90", "sm_80", "sm_75"][seed % 6]
+    arch = ["sm_90", "sm_90", "sm_89", "sm_90", "sm_80", "sm_120" if fp32 else "sm_75"][seed % 6]
     types = {"sm_75": ["fp16"], "sm_80": ["fp16", "bf16"]}.get(arch, ["fp16", "bf16", "e4m3", "e5m2"])
-    data, tidy = Data(seed, choose.choice(types)), choose.random() < 0.6
+    data, tidy = Data(seed, "fp32" if fp32 else choose.choice(types)), choose.random() < 0.6
     n, k = (16 * choose.randint(1, 24) if tidy else choose.randint(1, 300) for _ in range(2))
     m, batch = choose.choice([choose.randint(1, 70), 16 * choose.randint(1, 30)]), choose.choice([(), (), (3,)])
     weights = [
@@ -124,7 +124,7 @@ def random_gemm(seed):
     options = {
         "arch": arch,
         "copy": choose.choice(["auto"] * 5 + ["sync"]),
-        "fast_accum": choose.random() < 0.5,
+        "tf32" if fp32 else "fast_accum": choose.random() < 0.5,
     }
     # Any of the planner's candidates, not only the one that it likes best.
     problem = replace(problem_of(gw.fuse(program, **options), *arrays), gpu=GPUS[arch])

@@ -25,7 +25,7 @@ def test_every_operation_but_a_comparison_has_a_slope():
 def test_each_slope_is_the_limit_of_differences(name):
     """For each operand, and again for that slope's own."""
     op, random = OPERATIONS[name], np.random.default_rng(0)
-    low = 0.2 if name in ("sqrt", "rsqrt", "log", "log1p", "power", "divide") else -4
+    low = 0.2 if name in ("sqrt", "rsqrt", "log", "log1p", "power", "divide", "quotient") else -4
     operands = [random.uniform(low, 4, 50).astype(np.float32) for _ in range(op.numpy.__code__.co_argcount)]
     ones = np.ones(50, np.float32)
     function, keywords = gw.fuse(lambda operands: op(*operands)), {}

@@ -221,6 +221,11 @@ class Tensor(ops.Symbolic):
             raise ProgramError(
                 f"`{self}` is {left} and `{weight}` is {right}; convert the left one with .to({right.name!r})"
             )
+        if left and left is not FP32 and right is FP32:
+            raise ProgramError(
+                f"the weight `{weight}` is fp32, and `{self}` is {left}; convert the weight with .to({left.name!r}) or "
+                "by autocast, or else the left one with .float()"
+            )
         product = nodes.matmul(self.to(left or right).node, other.to(right).node)
         return Tensor(self.recorder, self.recorder.checked(product))
 

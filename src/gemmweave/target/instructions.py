@@ -16,6 +16,11 @@ class Mma(NamedTuple):
     needs_promotion: bool = False  # it keeps too few bits of a running sum, so long sums go on in fp32 outside it
     products: int = 1  # the instructions that one step takes. See include/mma/tf32.cuh
 
+    @property
+    def issued(self) -> "Mma":
+        """The row of the instruction itself."""
+        return self._replace(left=TF32, right=TF32, needs_promotion=False, products=1) if self.products > 1 else self
+
 
 @dataclass(frozen=True, eq=False)
 class Instruction:

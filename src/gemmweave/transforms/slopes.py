@@ -95,6 +95,7 @@ SLOPES: Mapping[ops.Op, Callable[..., Sequence[Any]]] = {
     ops.multiply: lambda y, a, b: (b, a),
     ops.divide: lambda y, a, b: (1 / b, -(y / b)),
     ops.quotient: lambda y, a, b: (1 / b, -(y / b)),
+    ops.next_power_of_two: lambda y, x: (x <= 0,),
     marks.dequantize: lambda y, a, b: (b, a),
     ops.negative: lambda y, x: (-1,),
     ops.where: lambda y, condition, a, b: (None, Gate(condition), Gate(condition, inverted=True)),

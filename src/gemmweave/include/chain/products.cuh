@@ -21,7 +21,17 @@ GW_DEVICE void multiply_block(Accumulators& acc, const Left& left, Steps steps, 
     for (int step = 0; step < Left::steps; step += 4) {
       if (step >= steps.count) continue;
       const SplitFragment<Plan::warp_rows, 4> some(left, steps.first + step);
-      Split::add(acc, some, steps.count - step, [&](int col) { return b.from(col, step * Left::step); });
+      const auto right = [&](int col) { return b.from(col, step * Left::step); };
+      if constexpr (same<Mma, MmaSync>) {
+        Split::add(acc, some, steps.count - step, right);
+      } else {
+#pragma unroll
+        for (int col = 0; col < Plan::slice; col += Plan::fold_cols) {
+          Split::add<Plan::fold_cols>(acc, 0, col, some, steps.count - step, right(col), right(col).in_next_tile(),
+                                      [] {});
+          ptx::stop_hoisting(Plan::index << 16 | (steps.first + step) << 8 | col);
+        }
+      }
     }
   } else if constexpr (Fold::waits) {
     if (!accumulate) acc = {};

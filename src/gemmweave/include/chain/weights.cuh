@@ -5,6 +5,7 @@
 #pragma once
 
 #include <chain/walk.cuh>
+#include <mma/tf32.cuh>
 
 namespace gw {
 
@@ -29,9 +30,26 @@ class ResidentWeight : public Source {
 
   template <class Chain>
   GW_DEVICE void start(const Walk<Chain>& walk) {
-    if (!Plan::per_batch && walk.run > 0) return;
+    is_new_ = Plan::per_batch || walk.run == 0;
+    if (!is_new_) return;
     phase_ = Plan::per_batch ? walk.run & 1 : 0;
     slot_.start(from_, {Plan::per_batch ? walk.batch : 0, 0, 0, Plan::height, Plan::width});
+  }
+
+  // For wgmma's split products, a second tile follows with the residuals.
+  GW_DEVICE void publish() {
+    if constexpr (same<typename Tile::Element, float> && same<typename Plan::Mma, Wgmma>) {
+      if (!is_new_) return;
+      const u32 first = slot_.wait(phase_).address();
+#pragma unroll 4
+      for (u32 byte = 16 * Team::rank(); byte < Tile::bytes; byte += 16 * Team::size) {
+        auto words = ptx::load_shared<Vector<u32, 4>>(first + byte);
+        for (u32& word : words.at) word = residual_of(word);
+        ptx::store_shared(first + Tile::bytes + byte, words);
+      }
+      ptx::fence_async_proxy();
+      Team::sync();
+    }
   }
 
   // Warps that had no tile wait too: none may leave while its share of the copy is in flight.
@@ -48,6 +66,7 @@ class ResidentWeight : public Source {
   const typename Whole::Source& from_;
   const Whole slot_ = {ptx::shared_base() + Plan::offset, ptx::shared_base() + Plan::barriers};
   int phase_ = 0;
+  bool is_new_ = false;
 };
 
 // It comes through the ring again for every tile of rows. `width` is given where K is a run-time value.

@@ -1,180 +1,123 @@
-// The fold of block-scaled FP8: each k-block's sums are multiplied by the scales of their row and of their column.
+// Block-scaled FP8: each k-block's sums are multiplied by the scales of their row and of their column.
 //
-// Scales have any strides, so the warps that multiply load them straight from global memory. Lanes that need the same
-// scales share that work. Each loads those of another of four k-blocks, a whole round before they are needed, and a
-// shuffle hands them out.
+// The scales ride in the stage, as fp32. They have any strides, so threads copy them, and never TMA. A side has one for
+// each span of its tile's lines that is sure to lie within one block.
 #pragma once
 
-#include <gemm/operands.cuh>
-#include <groups.cuh>
+#include <gemm/stage.cuh>
 #include <mma/fold.cuh>
 
 namespace gw {
 
-constexpr int scale_block = 128, scale_round = 4;
+// One operand's scales in one stage. A column of their array is a k-block, of which it has KBlocks.
+template <class T, int Lines, int Span, int BlockRows, int KBlocks>
+struct ScaleTile {
+  using Element = T;
+  static constexpr int rows = Lines / Span, cols = 1, span = Span, block_rows = BlockRows, k_blocks = KBlocks;
+  static constexpr int bytes = 0;  // of those that the barrier counts
+};
 
-// Count lines of one array of scales, whose columns are the k-blocks. A line of -1 reads as zeros.
-template <class Own, int Count>
-class ScaleLines {
-  using T = typename Own::Element;
+template <bool IsGathered>
+struct ScaleCopy : CpAsync<4> {
+  template <class T>
+  using Source = typename Choose<IsGathered, Gathered<T>, Tensor<T>>::Type;
 
- public:
-  // line(i) gives each line of the codes, of which there are `lines`. This lane loads the k-block `turn` of each round.
-  template <class From, class Line>
-  GW_DEVICE ScaleLines(const From& from, int batch, int lines, int first_k_block, int turn, Line line)
-      : from_(table_of(from)), batch_(batch), k_block_(first_k_block + turn) {
+  template <class Tile, class Team>
+  class Reader {
+    using T = typename Tile::Element;
+    static constexpr int rounds = (Tile::rows + Team::size - 1) / Team::size;
+
+   public:
+    GW_DEVICE Reader(const Source<T>& from, Window at) {
+      if constexpr (IsGathered) table_ = &from.table;
+      if constexpr (!IsGathered) table_ = &from;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) lines_[i] = line(i) < lines ? source_of(from, u32(line(i)) / Own::block_rows) : -1;
-    load();
-  }
-
-  GW_DEVICE void next_round() {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) now_[i] = ptx::widen(coming_[i]);
-    k_block_ += scale_round;
-    load();
-  }
-
-  GW_DEVICE float from_lane(int i, int holder) const { return shuffle(now_[i], holder); }
-
- private:
-  static GW_DEVICE const Tensor<T>& table_of(const Tensor<T>& from) { return from; }
-  static GW_DEVICE const Tensor<T>& table_of(const Gathered<T>& from) { return from.table; }
-  static GW_DEVICE int source_of(const Tensor<T>&, int line) { return line; }
-  static GW_DEVICE int source_of(const Gathered<T>& from, int line) { return from.source_of(line); }
-
-  GW_DEVICE void load() {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const bool inside = lines_[i] >= 0 && k_block_ < Own::k_blocks;
-      coming_[i] = inside ? ptx::load_global(from_.address(batch_, lines_[i], k_block_)) : T{};
+      for (int round = 0; round < rounds; ++round) {
+        const int line = at.row + entry(round) * Tile::span;
+        const bool inside = entry(round) < Tile::rows && line < at.rows && Tile::k_blocks > 0;
+        int row = inside ? int(u32(line) / Tile::block_rows) : -1;
+        if constexpr (IsGathered) row = row < 0 ? -1 : from.source_of(row);
+        sources_[round] = row < 0 ? nullptr : table_->address(at.batch, row, at.col);
+      }
     }
-  }
 
-  const Tensor<T>& from_;
-  const int batch_;
-  int k_block_, lines_[Count];
-  T coming_[Count];
-  float now_[Count] = {};
+    GW_DEVICE void advance() {
+#pragma unroll
+      for (const T*& source : sources_) source += source ? table_->col_stride : 0;
+    }
+
+    GW_DEVICE void issue(u32 to, u32) const {
+#pragma unroll
+      for (int round = 0; round < rounds; ++round) {
+        if (entry(round) >= Tile::rows) continue;
+        const T* const source = sources_[round];
+        if constexpr (same<T, float>) {
+          ptx::copy_async<4>(to + 4 * entry(round), source, source != nullptr);
+        } else {
+          ptx::store_shared(to + 4 * entry(round), source ? ptx::widen(ptx::load_global(source)) : 0.0f);
+          ptx::fence_block();  // the wait for cp.async then covers this store too
+        }
+      }
+    }
+
+    GW_DEVICE int whole_tiles() const { return ~0u >> 1; }
+    GW_DEVICE void issue_whole(u32 to, int part, int) const {
+      if (part == 0) issue(to, 0);
+    }
+
+    static GW_DEVICE void prepare(u32, const Source<T>&) {}
+
+   private:
+    static GW_DEVICE int entry(int round) { return round * Team::size + Team::rank(); }
+
+    const Tensor<T>* table_;
+    const T* sources_[rounds];
+  };
 };
 
-// Each of the next three has the scales of one operand, for a warp's part of a tile:
-//
-//   next_round(), take(turn)   the second makes those of that k-block of the round the current ones
-//   of(place, i)               the scale of a lane's value i, in the strip or from the column on that `place` says
-
-// Those of the accumulators' rows. The four lanes of a row take turns.
+// The fold. Own says where each side's scales lie in a stage, and their span, which is 0 for a side that has none.
 template <class Own>
-struct RowScales : ScaleLines<Own, 2 * Own::extent> {
-  float current[2 * Own::extent];
-
-  template <class From, class Tile>
-  GW_DEVICE RowScales(const From& from, Tile tile, int first_k_block)
-      : ScaleLines<Own, 2 * Own::extent>(from, tile.top.batch, tile.top.rows, first_k_block, lane() & 3,
-                                         [&](int i) { return tile.strip(i / 2).row_of(0, 2 * (i % 2)); }) {}
-
-  GW_DEVICE void take(int turn) {
-#pragma unroll
-    for (int i = 0; i < 2 * Own::extent; ++i) current[i] = this->from_lane(i, (lane() & ~3) + turn);
-  }
-
-  GW_DEVICE float of(int strip, int i) const { return current[2 * strip + i / 2 % 2]; }
-};
-
-// One for each column. Lanes four apart have the same columns.
-template <class Own>
-struct ColumnScales : ScaleLines<Own, Own::extent / 4> {
-  float current[Own::extent / 4];
-
-  template <class From, class Tile>
-  GW_DEVICE ColumnScales(const From& from, Tile tile, int first_k_block)
-      : ScaleLines<Own, Own::extent / 4>(from, tile.top.batch, tile.top.cols, first_k_block, lane() >> 2 & 3,
-                                         [&](int i) { return tile.top.col_of(i / 2 * 4 + i % 2); }) {}
-
-  GW_DEVICE void take(int turn) {
-#pragma unroll
-    for (int i = 0; i < Own::extent / 4; ++i) current[i] = this->from_lane(i, 4 * turn + (lane() & 3));
-  }
-
-  GW_DEVICE float of(int col, int i) const { return current[col / 4 + i / 4 * 2 + i % 2]; }
-};
-
-// One for each 128 columns. A tile may start within a block, so it has one for each of its spans of Own::span columns,
-// which never straddle two. Each four lanes load those of one span.
-template <class Own, int Spans = Own::extent / Own::span>
-struct SpanScales : ScaleLines<Own, (Spans + 7) / 8> {
-  float current[Spans];
-
-  template <class From, class Tile>
-  GW_DEVICE SpanScales(const From& from, Tile tile, int first_k_block)
-      : ScaleLines<Own, (Spans + 7) / 8>(from, tile.top.batch, tile.top.cols, first_k_block, lane() & 3, [&](int i) {
-          return tile.top.col + (8 * i + (lane() >> 2)) % Spans * Own::span;
-        }) {}
-
-  GW_DEVICE void take(int turn) {
-#pragma unroll
-    for (int span = 0; span < Spans; ++span) current[span] = this->from_lane(span / 8, 4 * (span % 8) + turn);
-  }
-
-  GW_DEVICE float of(int col, int i) const { return current[(col + 8 * (i / 4)) / Own::span]; }
-};
-
-struct Unscaled {
-  static GW_DEVICE void next_round() {}
-  static GW_DEVICE void take(int) {}
-  static GW_DEVICE float of(int, int) { return 1; }
-};
-
-// Two weights' scales. The first has Extent strips or columns of the accumulators, and the second the rest.
-template <int Extent, class First, class Second>
-struct Beside {
-  First first;
-  Second second;
-
-  GW_DEVICE void next_round() { first.next_round(), second.next_round(); }
-  GW_DEVICE void take(int turn) { first.take(turn), second.take(turn); }
-  GW_DEVICE float of(int place, int i) const {
-    return place < Extent ? first.of(place, i) : second.of(place - Extent, i);
-  }
-};
-
-template <int Extent, class First, class... Others>
-GW_DEVICE auto beside(const First& first, const Others&... others) {
-  if constexpr (sizeof...(Others) == 0) {
-    return first;
-  } else {
-    return Beside<Extent, First, decltype(beside<Extent>(others...))>{first, beside<Extent>(others...)};
-  }
-}
-
-template <class OfRows, class OfColumns>
-class BlockScales {
- public:
+struct BlockScales {
   static constexpr bool waits = true;
 
-  GW_DEVICE BlockScales(const OfRows& rows, const OfColumns& columns) : rows_(rows), columns_(columns) {}
+  template <class Left, class Right>
+  struct OfStage {
+    u32 stage;
+    Left left;
+    Right right;
 
-  // The first share of a k-block has strip and column 0.
-  template <class Mma, int Rows, int Cols, class Accumulators, class Multiply>
-  GW_DEVICE void add(Accumulators& acc, int strip, int col, Multiply multiply) {
-    Values<Rows, Cols> part = {};
-    multiply(part);
-    if (strip == 0 && col == 0) {
-      if (turn_ == 0) rows_.next_round(), columns_.next_round();
-      rows_.take(turn_), columns_.take(turn_);
-      turn_ = (turn_ + 1) % scale_round;
+    template <class Mma, int Rows, int Cols, class Accumulators, class Multiply>
+    GW_DEVICE void add(Accumulators& acc, int strip, int col, Multiply multiply) const {
+      constexpr Patch<Rows, Cols> own = {};
+      const int warp_row = same<Mma, Wgmma> ? ptx::thread_index() % 128 / 32 * 16 : 0;
+      const auto by_row = RowValues<Rows>::from([&](int down, int i) {
+        return scale<Own::left_span>(stage + Own::left_offset, left(strip + down) + warp_row, own.row_of(0, i));
+      });
+      const auto by_column = Values<16, Cols>::from([&](int, int i) {
+        return scale<Own::right_span>(stage + Own::right_offset, right(col + i / 4 * 8), own.col_of(i % 2));
+      });
+      Values<Rows, Cols> part = {};
+      multiply(part);
+      Mma::template wait<0>(part);
+      part.each([&](int down, int i) {
+        float& sum = acc.at[strip + down][col / 2 + i];
+        sum = ptx::fma(part.at[down][i], element(by_row, down, i) * by_column.at[0][i], sum);
+      });
     }
-    Mma::template wait<0>(part);
-    part.each([&](int down, int i) {
-      float& sum = acc.at[strip + down][col / 2 + i];
-      sum = ptx::fma(part.at[down][i], rows_.of(strip + down, i) * columns_.of(col + 8 * (i / 4), i % 4), sum);
-    });
+  };
+
+  template <class Tiles, class Left, class Right>
+  static GW_DEVICE OfStage<Left, Right> of(const Tiles& tiles, Left left, Right right) {
+    return {tiles.left.address(), left, right};
   }
 
  private:
-  OfRows rows_;
-  OfColumns columns_;
-  u32 turn_ = 0;
+  // That of a line of the tile. A span of more than one line is a multiple of 16, so then `first` alone decides.
+  template <int Span>
+  static GW_DEVICE float scale(u32 scales, u32 first, u32 further) {
+    if constexpr (Span == 0) return 1;
+    if constexpr (Span != 0) return ptx::load_shared<float>(scales + 4 * (Span == 1 ? first + further : first / Span));
+  }
 };
 
 }  // namespace gw

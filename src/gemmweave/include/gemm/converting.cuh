@@ -87,7 +87,7 @@ GW_DEVICE void converting_mainloop(Wgmma, Fold, Values<Rows, Cols>& acc, Pipelin
 #pragma unroll
         for (int col = 0; col < Cols; col += Plan::fold_cols) {
           if (strip + col > 0) ptx::stop_hoisting(strip * Cols + col);
-          Split::add<Plan::fold_cols>(acc, strip, col, a, stage.leading().from(right(col), 0),
+          Split::add<Plan::fold_cols>(acc, strip, col, a, steps, stage.leading().from(right(col), 0),
                                       stage.residual().from(right(col), 0),
                                       [&]() GW_INLINE { convert_next(Pipeline::in_flight && strip + col == 0); });
         }

@@ -104,10 +104,12 @@ struct RaggedStore : TmaStore<Own, RaggedMap> {
 };
 
 // The schedule of the groups' own weights' gradients. A unit is one tile of one group's, and its K is that group's
-// rows. An idle group multiplies zeros once.
+// rows. An idle group's units have no k-blocks, and store zeros.
 template <class Plan>
 class OverGroups : public Raster<Plan> {
  public:
+  static constexpr bool has_empty_units = true;
+
   // `size` has the result's rows and the groups, and `depth` the call's rows.
   GW_DEVICE OverGroups(Size size, int depth, const Tensor<int32>& ends)
       : Raster<Plan>(size, depth), ends_{ends, depth} {}
@@ -117,7 +119,7 @@ class OverGroups : public Raster<Plan> {
   GW_DEVICE Unit unit(u32 number) const {
     Unit unit = this->whole(this->in_turn(number));
     unit.start = ends_[unit.batch - 1], unit.end = ends_[unit.batch];
-    unit.k_blocks = unit.end > unit.start ? u32(unit.end - unit.start - 1) / Plan::Left::cols + 1 : 1;
+    unit.k_blocks = unit.end > unit.start ? u32(unit.end - unit.start - 1) / Plan::Left::cols + 1 : 0;
     return unit;
   }
 

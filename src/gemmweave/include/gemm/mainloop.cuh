@@ -21,12 +21,13 @@ GW_DEVICE void mainloop(Wgmma, Fold fold, Values<Rows, Cols>& acc, Pipeline& pip
     for (int index = 0; index < folds; ++index) {
       const int strip = index / across * Plan::fold_strips, col = index % across * Plan::fold_cols;
       if (index > 0) ptx::stop_hoisting(index);
-      fold.template add<Wgmma, 16 * Plan::fold_strips, Plan::fold_cols>(acc, strip, col, [&](auto& target) {
-        const auto a = [&](int down) { return tiles.left.from(left(strip + down), 0); };
-        Wgmma::multiply<steps>(target, a, tiles.right.from(right(col), 0), /*accumulate=*/!Fold::waits);
-        Wgmma::commit();
-        if (index == 0) pipeline.refill(), look(tiles);
-      });
+      fold.of(tiles, left, right)
+          .template add<Wgmma, 16 * Plan::fold_strips, Plan::fold_cols>(acc, strip, col, [&](auto& target) {
+            const auto a = [&](int down) { return tiles.left.from(left(strip + down), 0); };
+            Wgmma::multiply<steps>(target, a, tiles.right.from(right(col), 0), /*accumulate=*/!Fold::waits);
+            Wgmma::commit();
+            if (index == 0) pipeline.refill(), look(tiles);
+          });
     }
     if constexpr (!Fold::waits) Wgmma::wait<in_flight>();
     if (block >= in_flight) pipeline.release();
@@ -51,7 +52,7 @@ GW_DEVICE void mainloop(MmaSync, Fold fold, Values<Rows, Cols>& acc, Pipeline& p
   };
 
   const auto multiply_stage = [&](bool last, auto after_step) {
-    fold.template add<MmaSync, Rows, Cols>(acc, 0, 0, [&](auto& target) {
+    fold.of(tiles, left, right).template add<MmaSync, Rows, Cols>(acc, 0, 0, [&](auto& target) {
       look(tiles);
 #pragma unroll
       for (int step = 0; step < steps; ++step) {

@@ -30,6 +30,7 @@ class Raster {
 
  public:
   static constexpr bool cuts_many_tiles = false;  // whether M ends in more than the last row of tiles
+  static constexpr bool has_empty_units = false;  // whether a unit may have no k-blocks
 
   const int rows, cols, k;
 

@@ -1,5 +1,5 @@
 // Hopper's pipeline: one producer thread loads by TMA, ahead of the warpgroups that multiply, and on across tiles.
-// Where one factor is gathered, its whole warpgroup loads that, and the one thread still loads the others.
+// Its whole warpgroup loads a factor that is gathered, and block scales. The one thread still loads the others.
 //
 // Cooperative warpgroups share each tile. In ping-pong, two take alternate tiles and take turns at the tensor cores,
 // so that one's epilogue is hidden by the other's mainloop.
@@ -10,13 +10,30 @@
 
 namespace gw {
 
+// A factor's share of the work of the producer's threads in one unit, which is none if TMA loads it.
+template <class Factor, bool ByTma = Factor::Copy::is_tma>
+struct Copying {
+  typename Factor::Copy::template Reader<typename Factor::Tile, Warpgroup> reader;
+
+  GW_DEVICE Copying(const Factor& factor, Window at) : reader(factor.from, at) {}
+  GW_DEVICE void issue(u32 stage) { reader.issue(stage + Factor::offset, 0); }
+  GW_DEVICE void advance() { reader.advance(); }
+};
+
+template <class Factor>
+struct Copying<Factor, true> {
+  GW_DEVICE Copying(const Factor&, Window) {}
+  GW_DEVICE void issue(u32) {}
+  GW_DEVICE void advance() {}
+};
+
 template <class Plan, class... Factors>
 class Specialized : Factors... {
   using Stages = Ring<Plan>;
   using Schedule = typename Plan::Schedule;
   using InputTile = typename Choose<Plan::swap, typename Plan::Right, typename Plan::Left>::Type;
   static constexpr int all_strips = InputTile::rows / 16, strip_bytes = InputTile::bytes / all_strips;
-  static constexpr bool gathers = Plan::Producers::size > 1;
+  static constexpr bool all_load = Plan::Producers::size > 1;
   static constexpr int gathered_bytes = ((Factors::Copy::is_tma ? 0 : Factors::Tile::bytes) + ...);
 
  public:
@@ -27,7 +44,7 @@ class Specialized : Factors... {
     if (leads_producers<Plan>(warp_index())) {
       (factors.prefetch_maps(), ...);
       Stages::prepare(/*releases=*/Plan::warps / teams * Plan::cluster, /*teams=*/2,
-                      /*fills=*/Plan::Producers::size + gathers);
+                      /*fills=*/Plan::Producers::size + all_load);
       ptx::fence_async_proxy();
     }
     sync_cluster<Plan::cluster>();
@@ -43,8 +60,8 @@ class Specialized : Factors... {
         ptx::barrier_arrive_expecting(barrier, Plan::Left::bytes + Plan::Right::bytes - left_out);
         (load<Factors>(*this, stage, barrier, Factors::window(schedule, unit, block), strips), ...);
       };
-      if constexpr (gathers) {
-        (gather<Factors>(*this, schedule, unit, next, by_tma), ...);
+      if constexpr (all_load) {
+        copy_unit(unit, next, by_tma, Copying<Factors>(*this, Factors::window(schedule, unit, 0))...);
       } else {
 #pragma unroll 1
         for (int block = 0; block < unit.k_blocks; ++block) {
@@ -52,7 +69,7 @@ class Specialized : Factors... {
         }
       }
     }
-    if constexpr (Plan::cluster > 1 || gathers) Stages::drain(next);
+    if constexpr (Plan::cluster > 1 || all_load) Stages::drain(next);
   }
 
   GW_DEVICE void begin(const Schedule& schedule, u32 number, const Unit&) {
@@ -66,7 +83,8 @@ class Specialized : Factors... {
   }
 
   GW_DEVICE StageTiles<Plan> acquire() {
-    const StageTiles<Plan> tiles(Stages::template acquire<typename Choose<gathers, Gather, CopyDefaults>::Type>(next_));
+    const StageTiles<Plan> tiles(
+        Stages::template acquire<typename Choose<(gathered_bytes > 0), Gather, CopyDefaults>::Type>(next_));
     next_.advance();
     return tiles;
   }
@@ -89,22 +107,18 @@ class Specialized : Factors... {
   }
 
  private:
-  // All stages of a unit, if this is the factor that is gathered.
-  template <class Factor, class ByTma>
-  static GW_DEVICE void gather(const Factor& factor, const Schedule& schedule, const Unit& unit,
-                               typename Stages::Place& next, ByTma by_tma) {
-    if constexpr (!Factor::Copy::is_tma) {
-      Gather::Reader<typename Factor::Tile, Warpgroup> reader(factor.from, factor.window(schedule, unit, 0));
-      const bool is_first_warp = warp_index() == Plan::warps;
+  // All stages of a unit, where the whole warpgroup loads.
+  template <class ByTma, class... Copies>
+  static GW_DEVICE void copy_unit(const Unit& unit, typename Stages::Place& next, ByTma by_tma, Copies... copies) {
+    const bool is_first_warp = warp_index() == Plan::warps;
 #pragma unroll 1
-      for (int block = 0; block < unit.k_blocks; ++block, reader.advance()) {
-        Stages::produce(next, [&](u32 stage, u32 barrier) {
-          Warp::sync();  // the lanes may have left the wait apart
-          if (is_first_warp && Warp::leads()) by_tma(stage, barrier, block);
-          reader.issue(stage + Factor::offset, barrier);
-          reader.hand_over(barrier);
-        });
-      }
+    for (int block = 0; block < unit.k_blocks; ++block, (copies.advance(), ...)) {
+      Stages::produce(next, [&](u32 stage, u32 barrier) {
+        Warp::sync();  // the lanes may have left the wait apart
+        if (is_first_warp && Warp::leads()) by_tma(stage, barrier, block);
+        (copies.issue(stage), ...);
+        ptx::copy_async_arrive(barrier);
+      });
     }
   }
 
@@ -127,7 +141,7 @@ class Specialized : Factors... {
     const int down = Schedule::rank_down(), across = Schedule::rank_across(), share = Factor::left ? across : down;
     const u16 blocks = Factor::left ? row << down : column << across * Plan::cluster_rows;
     const u32 to = stage + Factor::offset;
-    if constexpr (Plan::skips_rows && Factor::left != Plan::swap) {
+    if constexpr (Plan::skips_rows && Factor::left != Plan::swap && Factor::Copy::is_tma) {
       if (strips < all_strips) {
         ptx::leave_undefined(to + strips * strip_bytes, (all_strips - strips) * strip_bytes);
 #pragma unroll 1

@@ -57,13 +57,6 @@ class Tiles {
   // Calls epilogue(patch, each weight's accumulators...) on every subtile of it. The others are what input_sums gives.
   template <class Epilogue, class... Others>
   GW_DEVICE void multiply(Epilogue epilogue, Others... others) {
-    multiply_by(typename Plan::Fold{}, epilogue, others...);
-  }
-
-  // The same with a fold of this tile's own, as its block scales are.
-  GW_DEVICE int first_k_block() const { return unit_.first_k_block; }
-  template <class Fold, class Epilogue, class... Others>
-  GW_DEVICE void multiply_by(Fold fold, Epilogue epilogue, Others... others) {
     // A warpgroup without rows would finish no sooner than the others, but the power that it saves speeds them up.
     if constexpr (Schedule::cuts_many_tiles && has_producers<Plan> && !Plan::swap && !Plan::converts && warps > 4) {
       if (unit_.row + first_row() >= schedule_.rows_of(unit_)) return pipeline_.sit_out(unit_);
@@ -71,7 +64,8 @@ class Tiles {
     Accumulators acc = {};
     const auto multiply_unit = [&]() GW_INLINE {
       pipeline_.begin(schedule_, number_, unit_);
-      sum_over_k<Plan>(fold, acc, unit_.k_blocks, /*ends=*/true, others...);
+      if (Schedule::has_empty_units && unit_.k_blocks == 0) return pipeline_.end();
+      sum_over_k<Plan>(typename Plan::Fold{}, acc, unit_.k_blocks, /*ends=*/true, others...);
     };
     if (!schedule_.complete(acc, unit_, warp_, warps, multiply_unit)) return;
     (others.store(), ...);
@@ -86,7 +80,7 @@ class Tiles {
     Accumulators acc = {};
     pipeline_.begin(schedule_, number_, unit_);
     sum_over_k<Plan>(typename Plan::Fold{}, acc, unit_.k_blocks - Plan::scaled_k_blocks, /*ends=*/false);
-    sum_over_k<BySubtiles>(Scale<decltype(scaled)>{scaled}, acc, Plan::scaled_k_blocks, /*ends=*/true);
+    sum_over_k<BySubtiles>(Scale<decltype(scaled)>{{}, scaled}, acc, Plan::scaled_k_blocks, /*ends=*/true);
     for_each_subtile([&](auto at) GW_INLINE { finish<0>(epilogue, acc, at); });
   }
 

@@ -3,15 +3,24 @@
 //   add<Mma, Rows, Cols>(acc, strip, col, multiply)
 //
 // which calls multiply(target) to add those products to `target`, a matrix of Rows x Cols. That stands for the
-// accumulators from this strip and column on.
+// accumulators from this strip and column on. A gemm first asks `of(tiles, left, right)` for the fold of one stage.
 #pragma once
 
 #include <mma/multiply.cuh>
 
 namespace gw {
 
+// For a fold that is the same in every stage.
+template <class Fold>
+struct InEveryStage {
+  template <class... Stage>
+  GW_DEVICE const Fold& of(const Stage&...) const {
+    return static_cast<const Fold&>(*this);
+  }
+};
+
 // The tensor cores add to the accumulators themselves. A wgmma may still be running when this returns.
-struct Direct {
+struct Direct : InEveryStage<Direct> {
   static constexpr bool waits = false;
 
   template <class Mma, int Rows, int Cols, class Multiply>
@@ -22,7 +31,7 @@ struct Direct {
 
 // FP8 tensor cores keep about 14 bits of a running sum. So they sum only a short part of K, and fp32 adds that to the
 // accumulators. The part needs registers of its own, so callers may take the accumulators a share at a time.
-struct Promote {
+struct Promote : InEveryStage<Promote> {
   static constexpr bool waits = true;
 
   template <class Mma, int Rows, int Cols, class Accumulators, class Multiply>
@@ -37,7 +46,7 @@ struct Promote {
 // For a term of a sum that has a factor, as in `x @ w.T + (t @ b.T) * s`. The same, but scaled(strip, col, part) is
 // added.
 template <class Function>
-struct Scale {
+struct Scale : InEveryStage<Scale<Function>> {
   static constexpr bool waits = true;
 
   Function scaled;

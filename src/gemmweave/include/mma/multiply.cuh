@@ -18,7 +18,8 @@ struct Wgmma {
   template <int Rows, int Cols, class A, int Width, bool Relu, class Tile>
   static GW_DEVICE void multiply(Values<Rows, Cols>& acc, const Fragment<A, Rows, Width, Relu>& a, Steps steps,
                                  Ready<Tile> b, bool accumulate) {
-    using Instruction = ptx::Wgmma<Cols, A, typename Tile::Element>;
+    using B = typename Choose<same<typename Tile::Element, float>, tf32, typename Tile::Element>::Type;  // truncated
+    using Instruction = ptx::Wgmma<Cols, A, B>;
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < a.steps; ++k) {

@@ -82,17 +82,17 @@ struct Split {
 
   // By wgmma, to Cols accumulators of one strip. `meanwhile` is called while the tensor cores work.
   template <int Cols, class Accumulators, int Steps, class Tile, class Meanwhile>
-  static GW_DEVICE void add(Accumulators& acc, int strip, int col, const SplitFragment<16, Steps>& a,
+  static GW_DEVICE void add(Accumulators& acc, int strip, int col, const SplitFragment<16, Steps>& a, int steps,
                             Ready<Tile> leading, Ready<Tile> residual, Meanwhile meanwhile) {
     Values<16, Cols> part = {};
-    Wgmma::multiply(part, a.residual, {0, Steps}, leading, /*accumulate=*/false);
-    Wgmma::multiply(part, a.leading, {0, Steps}, residual, /*accumulate=*/true);
+    Wgmma::multiply(part, a.residual, {0, steps}, leading, /*accumulate=*/false);
+    Wgmma::multiply(part, a.leading, {0, steps}, residual, /*accumulate=*/true);
     Wgmma::commit();
     meanwhile();
     Wgmma::wait<0>(part);
     float* const sums = acc.at[strip] + col / 2;
     part.each([&](int, int i) { sums[i] = with_residuals(sums[i], part.at[0][i]); });
-    Wgmma::multiply(part, a.leading, {0, Steps}, leading, /*accumulate=*/false);
+    Wgmma::multiply(part, a.leading, {0, steps}, leading, /*accumulate=*/false);
     Wgmma::commit();
     Wgmma::wait<0>(part);
     acc.add(part, strip, col);

@@ -55,7 +55,6 @@ struct Gather : CpAsync<16> {
     }
 
     static GW_DEVICE void prepare(u32, const Gathered<T>&) {}
-    static GW_DEVICE void hand_over(u32 barrier) { ptx::copy_async_arrive(barrier); }
 
    private:
     static GW_DEVICE int line() { return u32(Team::rank()) / across; }

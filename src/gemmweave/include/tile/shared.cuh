@@ -71,6 +71,7 @@ class Ready {
   }
 
   GW_DEVICE Ready from(int down, int along) const { return {address_, row_ + down, col_ + along}; }
+  GW_DEVICE Ready in_next_tile() const { return {address_ + Tile::bytes, row_, col_}; }
   GW_DEVICE auto transposed() const { return Ready<typename Tile::Transpose>(address_, col_, row_); }
 
   template <bool RowsFirst = true>

@@ -22,6 +22,7 @@ from gemmweave.target.copies import COVER
 from gemmweave.target.costs import Clocks, Costs
 
 CROWDING_BYTES = 32 * 1024  # of an SM's loads in flight, beyond which device memory gets slower
+SPLIT_BY_WARPS = 0.55  # clocks for each element of a weight that every warp splits for itself, measured on an H100
 
 
 class TileClocks(NamedTuple):
@@ -154,10 +155,14 @@ def _one_tile(plan: ChainPlan, cost: Costs) -> TileClocks:
             multiply = max(multiply, layer.padded * steps)
             issue = issue + layer.padded / 16 * steps * (1 + 2 * strips * products)
         for matmul in layer.promoted:
-            if plan.problem.splits(matmul):  # each slice splits the left operand again
-                issue = issue + matmul.weight.width * (
-                    layer.padded * (3 + 1.5 * strips) / 32 + 2.5 * layer.slices * strips
-                )
+            if plan.problem.splits(matmul):  # two folds for each 32 of K, and each slice splits the left operand
+                folds = 2 * ceil_div(matmul.weight.width, 32)
+                splitting = 2.5 * matmul.weight.width * layer.slices * strips
+                epilogue = epilogue + 1.5 * folds * elements + splitting
+                if gpu.has_wgmma:
+                    idle = idle + cost.drain * folds * layer.padded / layer.fold_cols
+                else:
+                    epilogue = epilogue + SPLIT_BY_WARPS * matmul.weight.width * layer.padded
                 continue
             promotions = ceil_div(matmul.weight.width, plan.layers[index - 1].subtile if layer.running else 128)
             epilogue = epilogue + promotions * elements

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
+from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.nodes import Cast, Contract, Load, Node, Weight
 from gemmweave.kernels.chain.registers import registers
 from gemmweave.kernels.chain.tiling import Layer, Residence, Tiling
@@ -248,7 +249,8 @@ class ChainPlan(MatmulPlan):
             case Parking(tile=tile):
                 return self.warpgroups * tile.bytes, tile.alignment, 0
             case WeightSource(tile=tile):
-                return (0, 1, 0) if part.streamed else (tile.bytes, tile.alignment, 1)
+                with_residuals = tile.dtype is FP32 and self.problem.gpu.has_wgmma
+                return (0, 1, 0) if part.streamed else (tile.bytes * (1 + with_residuals), tile.alignment, 1)
             case Table():
                 return (8 if part.starts_accumulators else 4) * part.padded, 16, 0
             case Store():

@@ -13,7 +13,7 @@ from gemmweave.kernels.chain.tiling import STEP, Tiling
 from gemmweave.kernels.planning.tiles import padded
 
 BOOKKEEPING_REGISTERS = 26  # ptxas keeps wgmma out of the first 24
-SPLIT_REGISTERS = 36  # four steps of an fp32 left operand in two parts, and the sums of their residuals
+SPLIT_REGISTERS = 24  # four steps of an fp32 left operand in two parts, less what they free
 
 Lifetimes = Mapping[tuple[Node, int], list[int]]  # by a value and its bytes per element: the layers that hold it
 
@@ -69,7 +69,7 @@ def _working(tiling: Tiling, index: int) -> float:
     if set(layer.promoted) - set(layer.running):
         count += layer.fold_cols / 2
     if any(map(tiling.problem.splits, (*level.matmuls, *(after.running if index in tiling.paired else ())))):
-        count += SPLIT_REGISTERS
+        count += SPLIT_REGISTERS if tiling.problem.gpu.has_wgmma else SPLIT_REGISTERS + 20 - layer.fold_cols / 2
     deep = [matmul.left for matmul in level.matmuls if tiling.residences[matmul.left] == "deep"]
     count += max((tiling.block_depth(left) * left.dtype.size / 8 + 4 for left in deep), default=0)
     count += sum(2 * each.words for each in level.statistics if each.is_monoid)

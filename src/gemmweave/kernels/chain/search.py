@@ -68,13 +68,12 @@ def plans(problem: Problem, pins: Pins) -> list[ChainPlan]:
 
 
 def _suits_wgmma(problem: Problem) -> bool:
-    """wgmma reads a weight as it lies in shared memory, where there is no room for a second, converted copy.
+    """wgmma reads an fp32 weight as it lies in shared memory, so that must be along K, and for TF32 rounded by TMA.
 
-    So of fp32 weights it takes only those that TMA rounds to TF32. mma.sync has them in registers on their way.
+    mma.sync is much slower, but has every weight in registers on its way.
     """
-    fp32 = [each for each in problem.graph.matmuls if each.weight.dtype is FP32]
-    copies = (choose_copy(problem, each.weight) for each in fp32)
-    return not any(map(problem.splits, fp32)) and all(each.kind.by_map and not each.transposed for each in copies)
+    copies = (choose_copy(problem, each.weight) for each in problem.graph.matmuls if each.weight.dtype is FP32)
+    return all(not each.transposed and (each.kind.by_map or not problem.options.tf32) for each in copies)
 
 
 def _input_copies(problem: Problem, inputs: list[Load]) -> list[str]:
@@ -257,6 +256,9 @@ def _obstacle(plan: ChainPlan) -> str | None:
     gpu, residences = plan.problem.gpu, plan.tiling.residences
     if plan.registers > plan.register_limit:
         return plan.shortage()
+    split = [each for each in plan.problem.graph.matmuls if gpu.has_wgmma and plan.problem.splits(each)]
+    if split and (plan.warp_rows != 16 or any(plan.weights[each].streamed for each in split)):
+        return "fp32 needs warp_rows of 16, and its weights resident in shared memory, with their residuals"
     if plan.parked and not (gpu.has_wgmma and plan.warp_rows == 16):
         return "parked needs wgmma, and warp_rows of 16"
     if not plan.stages and any(residences[each] != "fragment" for each in plan.tiling.inputs):

@@ -57,8 +57,6 @@ class Layer:
     @property
     def fold_cols(self) -> int:
         """The columns of a promoted product that are multiplied at a time: they need registers twice."""
-        if all(each.left.dtype is FP32 for each in self.promoted):
-            return STEP
         return max(each for each in range(STEP, 65 if self.slice > 128 else 129, STEP) if self.slice % each == 0)
 
 

@@ -17,8 +17,7 @@ class MmaShape(NamedTuple):
 
 def wgmma_header(shapes: Iterable[MmaShape]) -> str:
     overloads = defaultdict(list)
-    for shape in dict.fromkeys(shapes):
-        assert shape.mma.products == 1
+    for shape in dict.fromkeys(each._replace(mma=each.mma.issued) for each in shapes):
         overloads[f"Wgmma<{shape.n}, {shape.mma.left.cuda}, {shape.mma.right.cuda}>"].append(_issue(shape))
     wrappers = "\n".join(f"template <>\nstruct {name} {{\n{''.join(each)}}};\n" for name, each in overloads.items())
     return f"#pragma once\n\n#include <ptx/ptx.cuh>\n\nnamespace gw::ptx {{\n\n{wrappers}\n}}  // namespace gw::ptx\n"

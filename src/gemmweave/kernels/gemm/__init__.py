@@ -32,7 +32,7 @@ def describe(plan: GemmPlan, outline: Outline) -> Description:
     lines = [("blocks", f"up to {plan.grid.max_blocks}, persistent"), ("tile", tile), ("schedule", schedule)]
     if len(plan.terms.matmuls) > 1:
         lines.append(("terms", f"{len(plan.terms.matmuls)} matmuls in turn, into one set of accumulators"))
-    if any(plan.scales):
+    if plan.scales:
         lines.append(("sums", f"scaled by their blocks' scales every {plan.tile_k} of K"))
     elif plan.level.matmuls[0].weight.dtype is FP32:
         lines.append(describe_fp32(plan.problem))

@@ -1,19 +1,17 @@
 """The source of a gemm kernel. include/gemm/kernel.cuh runs it."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gemmweave.ir.dtypes import TF32
 from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import Load, Node
 from gemmweave.ir.routing import Gathered
 from gemmweave.kernels.codegen.access import declare_reduction, declare_store, load_patch, vector_length
 from gemmweave.kernels.codegen.source import KernelSource
-from gemmweave.kernels.codegen.text import call_with, closure, copy_type, indent, tile_type
+from gemmweave.kernels.codegen.text import call_with, closure, copy_type, indent, literal, tile_type
 from gemmweave.kernels.codegen.wgmma import MmaShape
 from gemmweave.kernels.gemm.plan import Factor, GemmPlan
-from gemmweave.kernels.gemm.scales import ScaleSource
+from gemmweave.kernels.gemm.scales import ScaleFactor
 
 
 def emit(plan: GemmPlan, source: KernelSource) -> None:
@@ -26,6 +24,7 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
     else:
         declare_plan(plan, source, schedule)
     factors = [declare_factor(plan, source, factor, factor.load) for factor in plan.factors]
+    factors += [_declare_scales(source, each) for each in plan.scales]
     sinks = [declare_store(source, *placed) for placed in zip(plan.stores, plan.offsets[2:-1], strict=True)]
     sinks += [declare_reduction(source, each) for each in plan.reductions]
 
@@ -38,11 +37,6 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
         accumulators = source.names[scaling.matmuls[0], "accumulators"]
         function = closure(f"auto at, const auto& {accumulators}", [f"return {source.mapped(scaling, reads)};"])
         multiply = call_with("tiles.multiply_scaled", function, epilogue)
-    elif any(plan.scales):
-        names = [source.names.give(each, each) for each in ("row_scales", "column_scales")]
-        sides = zip(names, plan.scales, strict=True)
-        fetches += [f"const auto {name} = {_scales(source, side)};" for name, side in sides]
-        multiply = call_with("tiles.multiply_by", [f"gw::BlockScales({', '.join(names)})"], epilogue)
     else:
         sums = [
             [input_sums(plan, source, y, f, parameters.tensor(y, swapped=not y.has_rows))]
@@ -58,8 +52,7 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
 
 
 def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_schedule: Any) -> None:
-    types = (TF32, TF32) if plan.splits else (plan.side(left=True).dtype, plan.side(left=False).dtype)
-    mma = plan.problem.gpu.instruction.row_for(*types)
+    mma = plan.problem.gpu.instruction.row_for(plan.side(left=True).dtype, plan.side(left=False).dtype)
     assert mma
     widths = [plan.fold.cols, plan.subtile] if plan.terms.scaling else [plan.fold.cols]
     source.mma_shapes = [MmaShape(mma, each, in_registers=plan.converts) for each in widths]
@@ -69,9 +62,9 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
     source.constants(
         "plan",
         Mma=plan.problem.gpu.instruction.cuda,
-        Producers="gw::Nobody" if not plan.has_producer else "gw::Warpgroup" if plan.gathers else "gw::Thread",
+        Producers="gw::Nobody" if not plan.has_producer else "gw::Warpgroup" if plan.all_load else "gw::Thread",
         Schedule=schedule,
-        Fold=plan.problem.fold(plan.level.matmuls[0]),
+        Fold=_fold(plan, source),
         Left=tile_type(plan.side(left=True)),
         Right=tile_type(plan.side(left=False)),
         n=plan.level.width,
@@ -136,25 +129,31 @@ def input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Fac
     return f"tiles.template input_sums<{constants}>({to})"
 
 
-def _scales(source: KernelSource, side: Sequence[ScaleSource]) -> str:
-    """The block scales of the accumulators' rows or columns."""
-    parts = []
-    for place, each in enumerate(side):
-        load, rows = each.scales
-        constants = source.constants(
-            source.names.give((load, each.of_rows, place), f"{source.names[load]}_blocks"),
-            Element=load.dtype.cuda,
-            block_rows=rows,
-            k_blocks=each.k_blocks,
-            extent=each.extent,
-            span=None if each.of_rows else each.span,
-        )
-        tensor = source.parameters.gathered(load) if isinstance(load, Gathered) else source.parameters.tensor(load)
-        tile = "tiles.of_group()" if group_count(load) else "tiles.mine()"
-        parts.append(f"{each.cuda}<{constants}>({tensor}, {tile}, tiles.first_k_block())")
-    if len(parts) > 1:
-        return f"gw::beside<{side[0].extent}>({', '.join(parts)})"
-    return parts[0] if parts else "gw::Unscaled()"
+def _fold(plan: GemmPlan, source: KernelSource) -> str:
+    if not plan.scales:
+        return plan.problem.fold(plan.level.matmuls[0])
+    members = {}
+    for side, left in (("left", True), ("right", False)):
+        first = next((each for each in plan.scales if each.left == left), None)
+        members |= {f"{side}_span": first.span if first else 0, f"{side}_offset": first.offset if first else 0}
+    return f"gw::BlockScales<{source.constants(source.names.give(plan.scales, 'stage_scales'), '', **members)}>"
+
+
+def _declare_scales(source: KernelSource, factor: ScaleFactor) -> str:
+    (load, block_rows), parameters = factor.scales, source.parameters
+    is_gathered = isinstance(load, Gathered)
+    constants = source.constants(
+        source.names.give((factor, "factor"), f"{source.names[load]}_factor"),
+        Tile=f"gw::ScaleTile<{load.dtype.cuda}, {factor.lines}, {factor.span}, {block_rows}, {load.width}>",
+        Copy=f"gw::ScaleCopy</*IsGathered=*/{literal(is_gathered)}>",
+        index=0,
+        offset=factor.offset,
+        first_k_block=0,
+        groups=group_count(load) or None,
+        left=factor.left,
+    )
+    table = parameters.gathered(load) if is_gathered else parameters.tensor(load)
+    return f"gw::{'GroupFactor' if group_count(load) else 'Factor'}<{constants}>({table})"
 
 
 def _operand(plan: GemmPlan, source: KernelSource, operand: Load, fetches: list[str]) -> str:

@@ -12,7 +12,7 @@ from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.graph import Graph, Output, group_count
 from gemmweave.ir.nodes import Load
 from gemmweave.ir.scaling import BLOCK, scales_of
-from gemmweave.kernels.gemm.scales import ScaleSource
+from gemmweave.kernels.gemm.scales import ScaleFactor
 from gemmweave.kernels.planning.levels import Level, levels_of
 from gemmweave.kernels.planning.matmul import MatmulPlan
 from gemmweave.kernels.planning.outputs import Reduction, Store, choose_store, sums_an_operand
@@ -127,17 +127,6 @@ class GemmPlan(MatmulPlan):
         return not all(as_they_lie) or sums_an_operand(self.problem.graph)
 
     @cached_property
-    def scales(self) -> tuple[tuple[ScaleSource, ...], tuple[ScaleSource, ...]]:
-        """The block scales of the accumulators' rows, and those of their columns."""
-        assert self.warp_tile
-        pairs = [scales_of(matmul) for matmul in self.level.matmuls]
-        rows, cols = self.oriented([pairs[0][0]], [weight for _, weight in pairs])
-        return (
-            tuple(ScaleSource(each, True, self.warp_tile.strips) for each in rows if each),
-            tuple(ScaleSource(each, False, self.warp_tile.cols) for each in cols if each),
-        )
-
-    @cached_property
     def quantizes(self) -> bool:
         return any(each.is_quantized for each in self.level.outputs)
 
@@ -153,6 +142,11 @@ class GemmPlan(MatmulPlan):
     @cached_property
     def gathers(self) -> bool:
         return any(map(self.problem.gathers, self.level.matmuls[0].inputs[:2]))
+
+    @property
+    def all_load(self) -> bool:
+        """Whether a producer's whole warpgroup loads, and not only the thread that drives TMA."""
+        return self.gathers or bool(self.scales)
 
     def oriented(self, m: Any, n: Any) -> tuple[Any, Any]:
         """What holds for M and N, as it does for rows and columns."""
@@ -249,7 +243,7 @@ class GemmPlan(MatmulPlan):
 
         mainloop = self.subtile // 8 * self.matrix_bytes
         mainloop += sum(8 + 2 * ceil_div(each.tile.rows, 16 * self.warps_per_tile) for each in self.summed.values())
-        mainloop += self._operand_registers + max(sum(each.registers for side in self.scales for each in side) - 8, 0)
+        mainloop += self._operand_registers + self._scale_registers
         if not self.has_producer:
             mainloop += 20 + (16 if self.stream_k else 0)  # the addresses of its copies, and its place in the stream
             mainloop += ceil_div(self.tile_m, 16 * self.warpgroups) if self.gathers else 0
@@ -272,14 +266,20 @@ class GemmPlan(MatmulPlan):
         return part // 2 + (0 if has_wgmma else 8 * strips + cols // 2)  # two steps of both operands
 
     @property
+    def _scale_registers(self) -> int:
+        """A few scales fit among the bookkeeping, but not one for each column. Nor do their addresses."""
+        by_column = any(each.span == 1 and not each.left for each in self.scales)
+        return (self.fold.cols // 4 if by_column else 0) + (0 if self.has_producer else 2 * len(self.scales))
+
+    @property
     def register_split(self) -> RegisterSplit | None:
         """A split, where the consumers need more than an even share of the registers."""
         is_tight = self.registers + 16 > self.launch_registers
         if not (is_tight and self.has_producer and self.blocks_per_sm == 1 and self.warpgroups in REGISTER_SPLITS):
             return None
         *roomy, last = (GATHERING_SPLITS if self.gathers else REGISTER_SPLITS)[self.warpgroups]
-        if self.gathers and self.registers > last.consumer and any(self.scales):
-            return REGISTER_SPLITS[self.warpgroups][0]
+        if self.scales and not self.gathers:
+            return (*roomy, last)[0]
         return next((split for split in roomy if self.registers + 12 <= split.consumer), last)
 
     # Shared memory.
@@ -328,6 +328,21 @@ class GemmPlan(MatmulPlan):
 
     @property
     def stage_bytes(self) -> int:
+        return padded(self._tile_bytes + sum(each.bytes for each in self.scales), 1024)
+
+    @cached_property
+    def scales(self) -> tuple[ScaleFactor, ...]:
+        """The block scales of the input and of each weight, in the order in which they follow a stage's tiles."""
+        pairs, offset, found = [scales_of(matmul) for matmul in self.level.matmuls], self._tile_bytes, []
+        owners = [(pairs[0][0], self.tile_m, not self.swap), *((each, self.tile_n, self.swap) for _, each in pairs)]
+        for scales, lines, left in owners:
+            if scales:
+                found.append(ScaleFactor(scales, lines, left, offset))
+                offset += found[-1].bytes
+        return tuple(found)
+
+    @property
+    def _tile_bytes(self) -> int:
         size = self.level.matmuls[0].weight.dtype.size
         right = self.tile_m if self.swap else self.weights * self.tile_n
         return (self.tile_m + self.weights * self.tile_n + self.planes * right) * self.tile_k * size

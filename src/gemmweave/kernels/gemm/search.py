@@ -48,10 +48,10 @@ def refusal(graph: Graph) -> str | None:
         return "a gemm kernel multiplies one input by weights of one width, or adds matmuls up"
     if any(isinstance(each, Gathered) for each in levels_of(graph)[0].operands):
         return "a gemm kernel gathers only its input"
-    if len({(left, bool(right)) for left, right in map(scales_of, graph.matmuls)}) > 1 or (
+    if len({(left, right and right.block_rows) for left, right in map(scales_of, graph.matmuls)}) > 1 or (
         len(terms.matmuls) > 1 and any(isinstance(each, ScaledContract) for each in graph.matmuls)
     ):
-        return "a gemm kernel has one input with block scales, and weights that all have them or none"
+        return "a gemm kernel has one input with block scales, and weights whose blocks are alike"
     if len(graph.ends) > 1 or len({group_count(each.weight) for each in graph.matmuls}) > 1:
         return "a gemm kernel has one grouping, which all or none of its weights follow"
     if graph.ends and (terms.scaling or any(y.over and y.over.takes_rows for y in graph.outputs)):
@@ -239,7 +239,7 @@ def _obstacle(plan: GemmPlan) -> str | None:
         return f"to quantise, a tile needs whole blocks of {BLOCK} columns"
     if not plan.warp_tile:
         return f"a tile of {plan.tile_m} x {plan.tile_n} does not divide among {plan.warps_per_tile} warps"
-    if plan.run_time_k and any(plan.scales):
+    if plan.run_time_k and plan.scales:
         return "run_time_k does not go with block scales"
     if plan.terms.scaling and plan.converts:
         return "a sum of fp32 matmuls cannot scale one of them"

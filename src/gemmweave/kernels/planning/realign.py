@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from gemmweave.errors import UnsupportedError
-from gemmweave.ir.dtypes import TF32
+from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.graph import group_count
 from gemmweave.ir.nodes import Load, Weight
 from gemmweave.ir.routing import Gathered
@@ -51,7 +51,7 @@ def _can_gather(problem: Problem, load: Gathered) -> bool:
 
 def _is_awkward(problem: Problem, load: Load) -> bool:
     order, alignment = problem.layouts[load]
-    is_worth_turning = load.dtype.is_fp8 or (isinstance(load, Weight) and problem.operand_type(load) is TF32)
+    is_worth_turning = load.dtype.is_fp8 or (isinstance(load, Weight) and load.dtype is FP32)
     is_scattered = order == "any" or (order == "col" and is_worth_turning)
     return load.width > 0 and (is_scattered or alignment < 16 or problem.splits_sectors(load))
 
