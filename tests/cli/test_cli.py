@@ -310,6 +310,41 @@ def test_tune_keeps_an_empty_module_and_a_file_with_its_locks_name(cli, reader):
     assert_kept(cli, "tune net.lock --emulator --budget 0.01 --output net", "net.lock", "in the way")
 
 
+# fp32
+
+
+@pytest.fixture
+def fp32_net():
+    Path("fp32.json").write_text('[{"mnk": [64, 16, 16], "A_tp": "fp32", "B_tp": "fp32", "C_tp": "fp32"}]')
+    return "fp32.json"
+
+
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+@pytest.mark.parametrize(("flag", "wanted"), [("", 1 + 2**-12), ("--tf32", 1)])
+def test_run_rounds_fp32_operands_only_under_tf32(cli, fp32_net, device, flag, wanted):
+    np.savez("in.npz", x=np.full((64, 16), 1 + 2**-12), w0=np.eye(16))
+    assert cli(f"run {fp32_net} --device {device} --inputs in.npz --output y.npy {flag}").status == 0
+    assert (np.load("y.npy") == wanted).all()
+
+
+def test_explain_generate_and_tune_take_tf32(cli, fp32_net, tuning_file):
+    specs = gw.Spec((64, 16), "fp32"), gw.Spec((16, 16), "fp32")
+    for flag, tf32 in (("", False), ("--tf32", True)):
+        source = gw.load(fp32_net, tf32=tf32).compile(*specs).source
+        assert cli(f"explain {fp32_net} --source {flag}").out.strip() == source.strip()
+        assert cli(f"generate {fp32_net} out --target onednn {flag}").status == 0
+        assert ("as_tf32(" in Path("out/fp32_api.cpp").read_text()) == tf32
+    assert cli(f"tune {fp32_net} --emulator --budget 0.01 --tf32").status == 0
+    (entry,) = json.loads(tuning_file.read_text())["entries"]
+    assert "v2 = v0 @ v1.T in tf32" in entry["program"]
+    assert_one_message(cli(f"explain {fp32_net} --arch sm_75"), "needs sm_80")
+
+
+def test_without_the_flag_a_python_program_keeps_its_own_tf32(cli):
+    Path("model.py").write_text(MODEL.replace("fp16", "fp32").replace("2.0)", "2.0, tf32=True)"))
+    assert cli("explain model.py:compiled --source") == cli("explain model.py:compiled --source --tf32")
+
+
 # Python programs
 
 

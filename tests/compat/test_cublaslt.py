@@ -7,7 +7,7 @@ import pytest
 
 import gemmweave as gw
 from gemmweave.compat import cublaslt
-from gemmweave.compat.cublaslt import Epilog, matmul
+from gemmweave.compat.cublaslt import Epilog, MatmulComputeType, matmul
 from tests.support.epilogues import ARRAYS, REAL, SCALARS, assert_real, inputs_of, real_results, run_program
 from tests.support.harness import Data, as_tuple, poisoned, wide
 
@@ -33,6 +33,45 @@ def test_each_program_is_one_gemm_with_the_real_results(bench, epilog):
     assert_real(epilog, run_program(bench, epilog, lambda function, *_: function))
     kernels = cublaslt.program(epilog).compile(*ARRAYS, **SCALARS, **inputs_of(epilog)).plan.kernels
     assert [type(each).__name__ for each in kernels] == ["GemmPlan", *["FinishPlan"] * epilog.name.endswith("_BGRAD")]
+
+
+# These have every operation that the others are made of.
+QUICK_EPILOGS = {"RELU_AUX_BIAS", "DGELU_BGRAD", "BGRADA", "BGRADB"}
+
+
+@pytest.mark.parametrize("tf32", [False, True], ids=["split", "tf32"])
+@pytest.mark.parametrize(
+    "epilog",
+    [each if each.name in QUICK_EPILOGS else pytest.param(each, marks=pytest.mark.sweep) for each in Epilog],
+    ids=lambda each: each.name,
+)
+def test_each_program_takes_fp32(bench, epilog, tf32):
+    data = Data(dtype="fp32")
+    inputs = {
+        name: data.normal(*each.shape) if each.dtype != np.uint8 else each for name, each in inputs_of(epilog).items()
+    }
+    arrays = (data.normal(*each.shape) for each in ARRAYS)
+    results = as_tuple(bench.check(cublaslt.program(epilog), *arrays, keywords=SCALARS | inputs, tf32=tf32))
+    assert {each.dtype.name for each in results} <= {"float32", "uint8"}
+
+
+@pytest.mark.parametrize("epilog", Epilog, ids=lambda each: each.name)
+def test_fp32_operands_give_the_real_results_before_their_rounding(epilog):
+    def converted(array, old, new):
+        return array.astype(new) if array.dtype == old else array
+
+    inputs = {name: converted(each, np.float16, np.float32) for name, each in inputs_of(epilog).items()}
+    results = matmul(*(each.astype(np.float32) for each in ARRAYS), **SCALARS, epilog=epilog, epilog_inputs=inputs)
+    d, extras = results if isinstance(results, tuple) else (results, {})
+    assert d.dtype == np.float32
+    assert_real(epilog, {key: converted(each, np.float32, np.float16) for key, each in {"d": d, **extras}.items()})
+
+
+@pytest.mark.parametrize("device", ["auto", "emulator"])
+def test_the_compute_type_asks_for_tf32(device):
+    a, b = np.full((16, 8), 1 + 2**-12, np.float32), np.eye(8, dtype=np.float32)
+    for compute_type, wanted in ((None, a), (68, a), (77, 1), (MatmulComputeType.COMPUTE_32F_FAST_TF32, 1)):
+        assert (matmul(a, b, options={"compute_type": compute_type, "device": device}) == wanted).all()
 
 
 @pytest.mark.gpu
@@ -206,6 +245,7 @@ class Options:
     ("arguments", "message"),
     [
         ({"options": {"block_scaling": True}}, "option 'block_scaling' has no meaning"),
+        ({"options": {"compute_type": 75}}, "option 'compute_type' is 75; use .*COMPUTE_32F_FAST_TF32"),
         ({"options": Options(sm_count_target=4)}, "'sm_count_target'"),
         ({"algorithm": object()}, "argument 'algorithm'"),
         ({"preferences": {"limit": 4}}, "preference 'limit'"),

@@ -167,6 +167,20 @@ def test_each_layer_rounds_to_its_c_tp_and_sums_in_fp32_whatever_acc_tp_says(wri
     assert gw.load(write([layer(1, 4099, Acc_tp="fp16", C_tp="fp32")]))(x, x).item() == 4099
 
 
+@pytest.mark.parametrize("tf32", [False, True])
+def test_any_layer_may_be_fp32(bench, write, data, tf32):
+    layers = [
+        layer(24, 16, "Relu", "vec", types="fp16 fp16 fp32"),
+        layer(32, 24, "Swiglu", "vec", types="fp32 fp32 fp32"),
+        layer(16, 32, types="float float32 bf16"),
+        layer(8, 16, types="bf16 bf16 fp32"),
+    ]
+    path = write(layers)
+    arrays = [data.weight(*each.shape, dtype=each.dtype) for each in read_config(path).specs().values()]
+    assert [each.dtype.name for each in arrays[1:]] == ["float16", *["float32"] * 6, "bfloat16"]
+    assert bench.check(gw.load(path), *arrays, tf32=tf32).dtype == np.float32
+
+
 def test_formats(write, data):
     path = write([layer(A_format="Col", B_format="Row", C_format="Col")])
     assert read_config(path).specs() == {"x": gw.Spec((5, 8), "fp16", "col"), "w0": gw.Spec((8, 6), "fp16")}
@@ -279,8 +293,8 @@ WRONG_FILES = {
     r"0.mnk\[2\]: found NaN": {"0": layer(k=math.nan)},
     r"1.mnk\[2\]: K is 7, but the previous layer's N is 6": {"0": layer(), "1": layer(k=7)},
     "1.A_tp: fp16 differs from the previous layer's C_tp, bf16": {"0": layer(C_tp="bf16"), "1": layer(k=6)},
-    "0.C_tp: only the last layer's C_tp can be fp32": {"0": layer(C_tp="fp32"), "1": layer(k=6)},
-    "0.A_tp: only the last": {"0": layer(A_tp="fp32")},
+    "1.A_tp: fp16 differs from the previous layer's C_tp, fp32": {"0": layer(C_tp="fp32"), "1": layer(k=6)},
+    "0.B_tp: fp16 does not go with A_tp fp32": {"0": layer(A_tp="fp32")},
     "0.B_tp: fp16 does not go with A_tp bf16": {"0": layer(A_tp="bf16")},
     r"args\[0\]: found \"float\"; expected \[C type, name, value\]": [layer(args=["float", "a", 1])],
     "two parameters would be called w0": [layer(args=[["float", "w", 1]])],

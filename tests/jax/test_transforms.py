@@ -8,7 +8,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import gemmweave as gw
 from gemmweave.runtime.executable import Executable
-from tests.support.harness import Data
+from tests.support import scaling
+from tests.support.harness import Data, wide
 
 DX, DA, DB = [[3, 1], [3, 1]], [[8, 2], [4, 1]], [[4, 5]]
 
@@ -103,6 +104,33 @@ def test_each_example_may_have_a_gradient_of_its_own(fuse):
 
     x, a, b = (each.clip(-1, 1) for each in integers((3, 4, 16), (8, 16), (3, 8)))
     assert lists(each(fuse(two_layers))(a, x)) == lists(each(two_layers)(a, x))
+
+
+@pytest.mark.parametrize("tf32", [False, True], ids=["split", "tf32"])
+def test_fp32_operands_keep_their_precision_in_jit_grad_and_vmap(fuse, tf32):
+    fused, fine = fuse(lambda x, w: x @ w.T, tf32=tf32), 1 + 2**-12
+    x, w, seen = jnp.full((2, 8), fine, "float32"), fine * jnp.eye(8, dtype="float32"), 1 if tf32 else fine
+    y, pullback = jax.vjp(jax.jit(jax.vmap(fused, (0, None))), x, w)
+    dx, dw = pullback(jnp.ones_like(y))
+    np.testing.assert_allclose(y, seen**2, rtol=2**-22)
+    assert (dx == seen).all() and (dw == 2 * seen).all()
+
+
+def test_block_scales_in_jit_grad_and_vmap(fuse):
+    data, fused = Data(dtype="bf16"), fuse(scaling.linear)
+    x, (w, scales) = data.normal(2, 5, 144), scaling.uneven(data, 136, 144)
+    direct = wide(fused(x, w, scales))
+    mapped = jax.jit(jax.vmap(fused, (0, None, None)))
+    np.testing.assert_allclose(wide(np.asarray(mapped(x, w, scales))), direct, rtol=2**-7, atol=2**-7)
+
+    quantize = jax.jit(jax.vmap(fuse(lambda x: gw.quantize(x, "e4m3", scaling.ROWS))))
+    for got, wanted in zip(quantize(x), scaling.quantized(x, scaling.ROWS), strict=True):
+        np.testing.assert_array_equal(wide(np.asarray(got)), wide(wanted))
+
+    # The gradient passes straight through the quantising of x, and so is a row of the weight.
+    dx = jax.jit(jax.grad(lambda x: mapped(x, w, scales)[..., 130].astype("float32").sum()))(jnp.asarray(x))
+    row = scaling.restored(w, scales, scaling.TILES)[130]
+    np.testing.assert_allclose(wide(np.asarray(dx)), np.broadcast_to(row, x.shape), rtol=2**-8)
 
 
 def test_no_rows_give_zeros(fuse):

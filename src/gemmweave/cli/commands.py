@@ -29,6 +29,7 @@ Rows = Annotated[int | None, typer.Option("--m", min=0, help="Rows of x, in plac
 Batch = Annotated[int | None, typer.Option(min=1, help="For a config: this many problems, each with its own weights.")]
 Arch = Annotated[str | None, typer.Option(help=f"{', '.join(GPUS)}. By default the GPU's, or else sm_90.")]
 Copy = Annotated[str | None, typer.Option(help=f"How operands reach shared memory: {', '.join(COPIES)}.")]
+Tf32 = Annotated[bool | None, typer.Option("--tf32", help="Round fp32 operands to TF32: faster, and less accurate.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -55,6 +56,7 @@ def run(
     device: Annotated[Device, typer.Option(help="auto: a GPU, or else the emulator, or else NumPy.")] = Device.auto,
     arch: Arch = None,
     copy: Copy = None,
+    tf32: Tf32 = None,
     inputs: Annotated[
         Path | None, typer.Option(help="An .npz file with x, w0, bias0, ... in place of random data.")
     ] = None,
@@ -64,7 +66,7 @@ def run(
 
     Example: gemmweave run config.json --m 4096 --batch 2
     """
-    job = load_job(program, m, batch, arch=arch, copy=copy)
+    job = load_job(program, m, batch, arch=arch, copy=copy, tf32=tf32)
     if not run_job(job, device.value, inputs, output, sized=m is not None or batch is not None):
         raise typer.Exit(1)
 
@@ -76,13 +78,14 @@ def explain(
     batch: Batch = None,
     arch: Arch = None,
     copy: Copy = None,
+    tf32: Tf32 = None,
     source: Annotated[bool, typer.Option("--source", help="Print the generated CUDA C++ instead.")] = False,
 ) -> None:
     """Show what is fused, and how. Needs no GPU.
 
     Example: gemmweave explain config.json --arch sm_80 --source
     """
-    compiled = load_job(program, m, batch, arch=arch, copy=copy).compile()
+    compiled = load_job(program, m, batch, arch=arch, copy=copy, tf32=tf32).compile()
     print(compiled.source.rstrip() if source else compiled.explain())
 
 
@@ -100,12 +103,13 @@ def generate(
     ] = None,
     batch: Annotated[int | None, typer.Option(min=1, help="For a config: the batch to plan for.")] = None,
     copy: Copy = None,
+    tf32: Tf32 = None,
 ) -> None:
     """Write a standalone C++ project. Needs no GPU.
 
     Example: gemmweave generate config.json out --arch sm_80 --arch sm_90
     """
-    compiled = load_job(program, m=None, batch=batch, arch=arch[-1] if arch else None, copy=copy).compile()
+    compiled = load_job(program, m=None, batch=batch, arch=arch[-1] if arch else None, copy=copy, tf32=tf32).compile()
     compiled.export(out_dir, target, name=name, arch=arch, m=m or None)
     print(f"Wrote {out_dir}. Its README.md says how to build it.")
 
@@ -122,6 +126,7 @@ def tune(
     batch: Batch = None,
     arch: Arch = None,
     copy: Copy = None,
+    tf32: Tf32 = None,
     emulator: Annotated[
         bool, typer.Option("--emulator", help="Only to try the steps: its times mean nothing.")
     ] = False,
@@ -135,7 +140,7 @@ def tune(
     if (m_min and not m_max) or (m_max and (m_min or 1) > m_max):
         raise ArgumentError("--m-min needs an --m-max that is at least as large")
     sizes = [*(m or ()), *(more or ()), *(sizes_between(m_min or 1, m_max) if m_max else ())]
-    job = load_job(program, m=None, batch=batch, arch=arch, copy=copy).on("emulator" if emulator else "auto")
+    job = load_job(program, m=None, batch=batch, arch=arch, copy=copy, tf32=tf32).on("emulator" if emulator else "auto")
     job.compile().tune(sizes or None, budget=budget, output=output)
 
 

@@ -86,7 +86,7 @@ class Job:
         return self.given(cut)
 
 
-def load_job(program: str, m: int | None, batch: int | None, **given: str | None) -> Job:
+def load_job(program: str, m: int | None, batch: int | None, **given: str | bool | None) -> Job:
     """`program` is a config's path or `file.py:name`. `given` has options of `gw.fuse`, or None for each default."""
     changes = {name: value for name, value in given.items() if value is not None}
     options = Options().changed(**changes)  # a bad option is reported before the program is read

@@ -20,7 +20,7 @@ from gemmweave.errors import suggest
 from gemmweave.ir.dtypes import BF16, FP16, DType, as_dtype
 from gemmweave.runtime.libraries import library_of
 
-__all__ = ["Epilog", "MatmulEpilog", "matmul", "program"]
+__all__ = ["Epilog", "MatmulComputeType", "MatmulEpilog", "matmul", "program"]
 
 
 class Epilog(IntEnum):
@@ -44,11 +44,25 @@ class Epilog(IntEnum):
 
 MatmulEpilog = Epilog
 
+
+class MatmulComputeType(IntEnum):
+    """The values of cublasComputeType_t that gemmweave has."""
+
+    COMPUTE_32F = 68
+    COMPUTE_32F_FAST_TF32 = 77
+
+
 _CUDA_TYPES = {0: "fp32", 2: "fp16", 14: "bf16", 28: "e4m3", 29: "e5m2"}  # cudaDataType_t
 _INPUTS = {"BIAS": "bias", "DRELU": "relu_aux", "DGELU": "gelu_aux"}  # by a word of the epilogue's name
 _EPILOG_INPUTS = dict.fromkeys((*_INPUTS.values(), "aux_quantization_scale"))
 _IN_ANY_ORDER = (Epilog.DEFAULT, Epilog.RELU, Epilog.GELU, Epilog.BGRADA)  # the others ask for a column-major D
-_OPTIONS = {"result_type": None, "result_amax": False, "fast_accumulation": False, "inplace": False}
+_OPTIONS = {
+    "compute_type": None,
+    "result_type": None,
+    "result_amax": False,
+    "fast_accumulation": False,
+    "inplace": False,
+}
 
 
 def program(
@@ -148,6 +162,7 @@ def matmul(
     chosen = nvmath.settings(options, _OPTIONS | {"device": "auto", "arch": None}, "the option", nvmath.NEUTRAL_OPTIONS)
     preferred = nvmath.settings(preferences, {"epilog": None}, "the preference", nvmath.NEUTRAL_PREFERENCES)["epilog"]
     chosen |= nvmath.settings(preferred, {"aux_type": None, "aux_amax": False}, "the epilog preference")
+    chosen["tf32"] = _asks_for_tf32(chosen.pop("compute_type"))
     scales = nvmath.settings(quantization_scales, dict.fromkeys("abcd"), "the scale")
     inputs = nvmath.settings(epilog_inputs, _EPILOG_INPUTS, "the epilog input")
     inputs |= {"scale_aux": inputs.pop("aux_quantization_scale")} | {f"scale_{key}": scales[key] for key in scales}
@@ -264,6 +279,13 @@ def _epilog(epilog: Epilog | int | str | None) -> Epilog:
         return Epilog[epilog.upper()] if isinstance(epilog, str) else Epilog(1 if epilog is None else epilog)
     except (KeyError, ValueError):
         raise gw.ArgumentError(f"epilog is {epilog!r}; {suggest(epilog, Epilog.__members__)}") from None
+
+
+def _asks_for_tf32(compute_type: Any) -> bool:
+    if compute_type not in (None, *MatmulComputeType):
+        known = " or ".join(f"MatmulComputeType.{each.name} ({each.value})" for each in MatmulComputeType)
+        raise gw.ArgumentError(f"the option 'compute_type' is {compute_type!r}; use {known}")
+    return bool(compute_type == MatmulComputeType.COMPUTE_32F_FAST_TF32)
 
 
 def _type(given: Any, name: str) -> DType | None:

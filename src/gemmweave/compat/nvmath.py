@@ -11,8 +11,7 @@ from gemmweave.runtime.libraries import library_of
 
 # Settings that gemmweave lacks, with the value of each that asks for nothing. None never does either.
 NEUTRAL_OPTIONS = {
-    "compute_type": 68,  # CUBLAS_COMPUTE_32F, which None stands for
-    "scale_type": 0,  # CUDA_R_32F, likewise
+    "scale_type": 0,  # CUDA_R_32F, which None stands for
     "block_scaling": False,
     "sm_count_target": 0,
     "device_id": 0,

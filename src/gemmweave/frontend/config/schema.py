@@ -8,7 +8,7 @@ from pathlib import Path
 from gemmweave.errors import ConfigError
 from gemmweave.frontend.config.chain import ACTIVATIONS, Chain, EpilogueArg, Layer
 from gemmweave.frontend.config.document import Entry, read_document
-from gemmweave.ir.dtypes import DTYPE_NAMES, DTYPES, FP32, DType
+from gemmweave.ir.dtypes import DTYPE_NAMES, DTYPES, DType
 
 VERSION = 1
 MAX_LAYERS = 64
@@ -50,7 +50,7 @@ def _layers(entries: list[Entry]) -> tuple[Layer, ...]:
     layers: list[Layer] = []
     taken: set[str] = set()
     for entry in entries:
-        layers.append(_layer(entry, layers, taken, last=entry is entries[-1]))
+        layers.append(_layer(entry, layers, taken))
     return tuple(layers)
 
 
@@ -86,7 +86,7 @@ def _layer_entries(document: Entry) -> list[Entry]:
     return [next(in_order) if id(entry) in places else entry for entry in members.values()]
 
 
-def _layer(entry: Entry, before: list[Layer], taken: set[str], last: bool) -> Layer:
+def _layer(entry: Entry, before: list[Layer], taken: set[str]) -> Layer:
     """Reads a layer, and checks it against those before. Its parameters' names are added to `taken`."""
     fields = entry.fields(LAYER_KEYS)
     if fields["mnk"].value is None:
@@ -112,7 +112,7 @@ def _layer(entry: Entry, before: list[Layer], taken: set[str], last: bool) -> La
         bias=bias_kind if bias["addbias"].flag() else None,
         args=tuple(map(_epilogue_arg, arg_entries)),
     )
-    _check_types(layer, fields, last)
+    _check_types(layer, fields)
     if before and layer.k != before[-1].n:
         k.fail(f"K is {layer.k}, but the previous layer's N is {before[-1].n}; they must be equal")
     if before and layer.input_type is not (given := before[-1].output_type):
@@ -128,13 +128,10 @@ def _dtype(entry: Entry) -> DType:
     return entry.word(DTYPE_NAMES, [dtype.name for dtype in DTYPES])
 
 
-def _check_types(layer: Layer, fields: dict[str, Entry], last: bool) -> None:
+def _check_types(layer: Layer, fields: dict[str, Entry]) -> None:
     a, b = layer.input_type, layer.weight_type
-    for key, dtype in (("A_tp", a), ("B_tp", b), ("C_tp", a if last else layer.output_type)):
-        if dtype is FP32:
-            fields[key].fail("only the last layer's C_tp can be fp32; use fp16, bf16, e4m3 or e5m2")
     if a is not b and not (a.is_fp8 and b.is_fp8):
-        fields["B_tp"].fail(f"{b} does not go with A_tp {a}; they share one 16-bit type or are both FP8")
+        fields["B_tp"].fail(f"{b} does not go with A_tp {a}; they share one type or are both FP8")
 
 
 def _epilogue_arg(entry: Entry) -> EpilogueArg:
