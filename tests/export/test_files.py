@@ -51,7 +51,15 @@ def test_every_architecture_that_has_the_types_is_included(few_kernels, tmp_path
     assert architectures(tmp_path / "one") == ["sm_80"]
     with pytest.raises(gw.UnsupportedError, match="needs sm_89"):
         compiled("e4m3").export(tmp_path / "none", arch="sm_80")
+    with pytest.raises(gw.UnsupportedError, match="needs sm_80"):
+        compiled("fp32").export(tmp_path / "none", arch="sm_75")
     assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.sweep
+def test_fp32_leaves_out_the_architecture_without_tf32(few_kernels, tmp_path):
+    compiled("fp32").export(tmp_path)
+    assert architectures(tmp_path) == sorted(set(GPUS) - {"sm_75"})
 
 
 def test_the_ranges_of_every_case_cover_all_sizes_once(tmp_path):

@@ -56,7 +56,8 @@ def emulated_sample(source, version):
         "-I.",
         "-Isupport/device",
     ]
-    units = *source.glob("*_api.cu"), "sample/unfused.cu", "sample/sample.cpp"
+    (library,) = (path.with_suffix(".cu") for path in source.glob("*_api.h") if path.name != "cuda_runtime_api.h")
+    units = library, "sample/unfused.cu", "sample/sample.cpp"
     flags = "-std=c++17", "-w", "-fno-strict-aliasing", *card, "-pthread", f"-Wl,-rpath,{source}"
     run("c++", "-x", "c++", *units, *flags, "-L.", "-lmachine", "-o", "emulated", cwd=source)
     return source / "emulated"

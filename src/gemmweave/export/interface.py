@@ -7,9 +7,9 @@ as "m", and a stride is an expression, such as `a.x.strides[0]`. So the offset o
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any, NamedTuple, cast
 
 from gemmweave.errors import UnsupportedError
@@ -219,7 +219,15 @@ class Interface:
 
 
 def _views(graph: Graph, arguments: Any, outs: Sequence[Any]) -> list[Strided]:
-    return [port_view(graph, port, arguments, outs) for port in graph.ports]
+    def view(port: Port) -> Strided:
+        if not isinstance(port, Output) or port.merged is None:
+            return port_view(graph, port, arguments, outs)
+        # Undoing a merge takes real sizes. An export's only add axes of 1, so those are dropped here.
+        out, unmerged = outs[graph.outputs.index(port)], replace(port, merged=None)
+        squeezed = Strided(0, tuple(compress(out.shape, port.merged)), tuple(compress(out.strides, port.merged)))
+        return port_view(replace(graph, outputs=(unmerged,)), unmerged, arguments, [squeezed])
+
+    return list(map(view, graph.ports))
 
 
 def _leading_sizes(graph: Graph, views: Sequence[Strided]) -> tuple[Any, ...]:

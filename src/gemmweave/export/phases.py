@@ -17,6 +17,8 @@ class _Rows(str):
     def __mul__(self, factor: Any) -> str:
         return self if factor == 1 else f"{self} * {factor}"
 
+    __rmul__ = __mul__
+
 
 class PhasedInterface(Interface):
     """Its one run-time size, m, is the tokens of its first route, or else the rows of its first matmul."""

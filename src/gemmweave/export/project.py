@@ -11,9 +11,10 @@ from gemmweave.export.example44 import example44_context
 from gemmweave.export.folder import write_folder
 from gemmweave.export.interface import Interface
 from gemmweave.export.phases import PhasedInterface
-from gemmweave.export.program import Statements, check_exportable
+from gemmweave.export.program import Statements, check_exportable, has_block_scales
 from gemmweave.export.rendering import render_folder
 from gemmweave.export.subject import Subject
+from gemmweave.ir.graph import Graph
 from gemmweave.kernels.codegen.names import comment, identifier
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.target.architectures import GPUS
@@ -32,7 +33,7 @@ def export(subject: Subject, folder: Path, target: str, name: str | None, reques
     name = _checked_name(name, subject.graph.name)
     interface = (PhasedInterface if subject.phases else Interface)(general, name)
     formulas = (line for graph in graphs for line in Outline(graph).formulas())
-    fp8_accumulation = "" if not for_cuda else "fast_fp8" if request.options.fast_accum else "fp8"
+    precision = request.options.precision
     context: dict[str, Any] = {
         "name": name,
         "NAME": name.upper(),
@@ -45,8 +46,8 @@ def export(subject: Subject, folder: Path, target: str, name: str | None, reques
         "stream_type": "struct CUstream_st*" if for_cuda else "void*",
         "stream": "stream" if for_cuda else "queue",
         "suffixes": [f"_phase{index}" for index in range(len(graphs))] if subject.phases else [""],
-        "programs": [Statements(graph, fp8_accumulation=fp8_accumulation) for graph in graphs],
-        "repeats": "m" in interface.sizes and not (subject.phases or graphs[0].is_routed),  # the sample's rows
+        "programs": [Statements(graph, precision, for_cuda=for_cuda) for graph in graphs],
+        "repeats": "m" in interface.sizes and not subject.phases and _rows_repeat(graphs[0]),
     }
     files = {"support/numbers.hpp": NUMBERS.read_text()}
     if for_cuda:
@@ -63,8 +64,13 @@ def export(subject: Subject, folder: Path, target: str, name: str | None, reques
         if subject.config:
             files |= render_folder("example44", context | example44_context(general, interface))
     else:
-        context["recorded"] = Statements(general.graph, recorded=True)
+        context["recorded"] = Statements(general.graph, precision, recorded=True)
     write_folder(folder, files | render_folder("common", context) | render_folder(target, context))
+
+
+def _rows_repeat(graph: Graph) -> bool:
+    """Whether the results' rows repeat as those of the sample's data do. Groups and blocks of rows break the period."""
+    return not (graph.is_routed or has_block_scales(graph))
 
 
 def _checked_name(name: object, program: str) -> str:

@@ -44,14 +44,15 @@ inline double spacing(double value, Type type) {
   return std::ldexp(std::max(std::fabs(value), std::ldexp(1.0, 1 - format.bias)), -format.fraction_bits);
 }
 
-inline double nearest(double value, Type type) {
-  const Format format = format_of(type);
+inline double nearest(double value, Format format) {
   if (format.bytes == 1) value = smaller(larger(value, -format.largest), format.largest);
   if (value == 0 || !std::isfinite(value)) return value;
   const double unit = std::ldexp(1.0, std::max(std::ilogb(value), 1 - format.bias) - format.fraction_bits);
   const double result = std::nearbyint(value / unit) * unit;
   return std::fabs(result) > format.largest ? result * infinity : result;
 }
+
+inline double nearest(double value, Type type) { return nearest(value, format_of(type)); }
 
 // An elementwise function. Each operand adds to the slack the most that the result changes when that operand alone
 // moves to either end of its own slack.
@@ -88,8 +89,23 @@ inline Value rounded(Value x, Type type) {
   return x;
 }
 
-// How the tensor cores accumulate. FP8 products are promoted to fp32 every 128 terms, or with fast_fp8 never.
-enum class Accumulation { fp32, fp8, fast_fp8 };
+inline Value as_tf32(Value x) {
+  constexpr Format tf32 = {4, 10, 127, 0x1.FFCp127f};
+  for (Estimate& each : x.elements) {
+    each.value = nearest(each.value, tf32);
+    if (each.slack > 0) each.slack += 0x1p-10 * std::fabs(each.value);
+  }
+  return x;
+}
+
+// How the tensor cores accumulate. tf32 is for fp32 operands, split or rounded. FP8 products are promoted to fp32 every
+// 128 terms, or with fast_fp8 never.
+enum class Accumulation { fp32, tf32, fp8, fast_fp8 };
+
+// Tensor cores truncate their accumulator once in each step of K.
+inline double truncation(double sum, int64_t depth, Accumulation accumulation) {
+  return 0x1p-23 * depth / (accumulation == Accumulation::tf32 ? 8 : 16) * std::fabs(sum);
+}
 
 inline Estimate dot(const Estimate* x, const Estimate* w, int64_t depth, Accumulation accumulation) {
   double value = 0, magnitudes = 0, squares = 0, errors = 0;
@@ -97,10 +113,12 @@ inline Estimate dot(const Estimate* x, const Estimate* w, int64_t depth, Accumul
     const double term = x[k].value * w[k].value, error = x[k].slack * w[k].value;
     value += term, magnitudes += std::fabs(term), squares += term * term, errors += error * error;
   }
-  // Tensor cores truncate their accumulator every 16 terms. FP8 ones also cut each term to 14 bits of the largest.
-  double slack = 0x1p-23 * (depth / 16.0 * std::fabs(value) + 8 * magnitudes) + std::sqrt(errors);
-  const double blocks = accumulation == Accumulation::fast_fp8 ? std::max(depth / 128.0, 1.0) : 1;
-  if (accumulation != Accumulation::fp32) slack += 0x1p-9 * (std::sqrt(blocks * squares) + blocks * std::fabs(value));
+  double slack = truncation(value, depth, accumulation) + 8 * 0x1p-23 * magnitudes + std::sqrt(errors);
+  if (accumulation == Accumulation::fp8 || accumulation == Accumulation::fast_fp8) {
+    // FP8 tensor cores also cut each term to 14 bits of the largest.
+    const double blocks = accumulation == Accumulation::fast_fp8 ? std::max(depth / 128.0, 1.0) : 1;
+    slack += 0x1p-9 * (std::sqrt(blocks * squares) + blocks * std::fabs(value));
+  }
   return {value, slack};
 }
 
@@ -149,6 +167,19 @@ inline Value norm(Value x, const Value& eps, bool centered) {
 inline Value layer_norm(const Value& x, const Value& eps) { return norm(x, eps, true); }
 inline Value rms_norm(const Value& x, const Value& eps) { return norm(x, eps, false); }
 
+// The largest of each row.
+inline Value amax(const Value& x) {
+  Value result(x.rows, 1);
+  result.all_rows = x.all_rows;
+  for (int64_t row = 0; row < x.rows; ++row) {
+    Estimate& most = result.at(row, 0) = {-infinity, 0};
+    for (int64_t col = 0; col < x.cols; ++col) {
+      most = {larger(most.value, x.at(row, col).value), larger(most.slack, x.at(row, col).slack)};
+    }
+  }
+  return result;
+}
+
 inline void add_term(Estimate& sum, const Estimate& term, double times = 1) {
   sum.value += times * term.value;
   sum.slack += times * (term.slack + 4 * arithmetic.relative * std::fabs(term.value));
@@ -168,7 +199,7 @@ inline Value column_sums(const Value& x) {
   return sums;
 }
 
-inline Value outer_sum(const Value& left, const Value& right) {
+inline Value outer_sum(const Value& left, const Value& right, Accumulation accumulation = Accumulation::fp32) {
   Value sums(left.cols, right.cols);
   const int64_t rows = std::max(left.rows, right.rows), all_rows = std::max(left.all_rows, right.all_rows);
   for (int64_t i = 0; i < left.cols * right.cols; ++i) {
@@ -177,7 +208,7 @@ inline Value outer_sum(const Value& left, const Value& right) {
       const double slack = a.slack * std::fabs(b.value) + b.slack * std::fabs(a.value);
       add_term(sums.elements[i], {a.value * b.value, slack}, (all_rows - row + rows - 1) / rows);
     }
-    sums.elements[i].slack += 0x1p-23 * all_rows / 16 * std::fabs(sums.elements[i].value);  // as in `dot`
+    sums.elements[i].slack += truncation(sums.elements[i].value, all_rows, accumulation);
   }
   return sums;
 }

@@ -39,15 +39,16 @@ inline Value gathered(const Ports& ports, int table, int index) {
   return rows;
 }
 
-// The rows that fill(matrix, first, count) gives for each group's own, and zeros past the last end.
+// The rows that fill(group, first, count) gives for each group's own, and zeros past the last end. `group` loads that
+// group's matrices.
 template <class Fill>
-Value by_groups(const Ports& ports, int matrices, int ends, int groups, int64_t cols, Fill fill) {
+Value by_groups(const Ports& ports, int ends, int groups, int64_t cols, Fill fill) {
   Value rows(ports.all[ends].rows, cols);
   rows.all_rows = rows.rows;
   for (int64_t group = 0, first = 0; group < groups; ++group) {
     const auto end = int64_t(ports.element(ports.all[ends], 0, group));
     if (end == first) continue;
-    const Value own = fill(Ports{ports.all, group, false}.load(matrices), first, end - first);
+    const Value own = fill(Ports{ports.all, group, false}, first, end - first);
     for (int64_t i = 0; i < (end - first) * cols; ++i) rows.elements[first * cols + i] = own.at(i / cols, i % cols);
     first = end;
   }
@@ -55,17 +56,20 @@ Value by_groups(const Ports& ports, int matrices, int ends, int groups, int64_t 
 }
 
 inline Value of_group(const Ports& ports, int table, int ends, int groups) {
-  return by_groups(ports, table, ends, groups, ports.all[table].cols, [](Value row, int64_t, int64_t) { return row; });
+  const auto row = [=](const Ports& group, int64_t, int64_t) { return group.load(table); };
+  return by_groups(ports, ends, groups, ports.all[table].cols, row);
 }
 
-inline Value matmul(const Ports& ports, const Value& x, int weights, int ends, int groups,
-                    Accumulation accumulation = Accumulation::fp32) {
-  const auto product = [&](const Value& w, int64_t first, int64_t count) {
+// Each group's rows of x, times the transpose of weight(group), which has `cols` rows.
+template <class Weight>
+Value matmul(const Ports& ports, int ends, int groups, int64_t cols, const Value& x, Weight weight,
+             Accumulation accumulation = Accumulation::fp32) {
+  const auto product = [&](const Ports& group, int64_t first, int64_t count) {
     Value own(count, x.cols);
     for (int64_t i = 0; i < count * x.cols; ++i) own.elements[i] = x.at(first + i / x.cols, i % x.cols);
-    return matmul(own, w, accumulation);
+    return matmul(own, weight(group), accumulation);
   };
-  return by_groups(ports, weights, ends, groups, ports.all[weights].rows, product);
+  return by_groups(ports, ends, groups, cols, product);
 }
 
 }  // namespace reference

@@ -39,6 +39,15 @@ inline Value absmax(const Value& x) {
   return map([](float most, float nan) { return nan != 0 ? not_a_number : most; }, size, any_nan);
 }
 
+// The largest of each row, or its NaN.
+inline Value amax(const Value& x) {
+  return gathered(x, 1, [count = x.dims().cols](auto read, int64_t) {
+    float most = -infinity;
+    for (int64_t col = 0; col < count; ++col) most = larger(most, read(col));
+    return most;
+  });
+}
+
 // The mean of term(read(col)) over `count` columns. oneDNN adds a row up in one run, which loses the small terms after
 // a large one. This adds runs of eight, and carries each run's rounding error into the next (Kahan's sum).
 template <class Read, class Term>

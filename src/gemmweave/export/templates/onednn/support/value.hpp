@@ -155,6 +155,15 @@ inline Value kept(const Value& x) { return x.view(*x.steps()), x; }
 
 inline Value rounded(const Value& x, Type type) { return looped(*x.steps(), type, x.dims(), Value::Same(), x); }
 
+// Rounds to nearest, and ties to even. oneDNN's own TF32 mode only allows a device to round, and most do not.
+inline Value as_tf32(const Value& x) {
+  const auto nearest = [](float each) {
+    const uint32_t bits = same_bits<uint32_t>(each);
+    return each != each ? each : same_bits<float>((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000u);
+  };
+  return map(nearest, x);
+}
+
 inline Value eltwise(const Value& x, algorithm kind, float alpha = 0) {
   if (x.dims().count() == 0) return x;
   // oneDNN's ReLU turns NaN into 0. Its ELU with an alpha of 0 does not, and 1 x + 0 then turns that one's -0 into +0.
@@ -210,8 +219,8 @@ inline Value matmul(const Value& x, const Value& w) {
     return {describe, {{DNNL_ARG_SRC, left}, {DNNL_ARG_WEIGHTS, right}}};
   };
   const View left = x.view(steps), right = w.view(steps).transposed();
-  if (left.type == right.type && size_of(left.type) == 2 && left.is_plain() && right.is_plain()) {
-    if (const Pending narrow = product(left, right); narrow.is_fast(dims)) return {steps, dims, narrow};
+  if (left.type == right.type && size_of(left.type) >= 2 && left.is_plain() && right.is_plain()) {
+    if (const Pending direct = product(left, right); direct.is_fast(dims)) return {steps, dims, direct};
   }
   const View wide = x.wide(steps);
   return {steps, dims, product(wide, w.wide(steps).transposed())};
