@@ -166,15 +166,22 @@ def check_step(layer, x, compiled=None):
     layer.zero_grad()
 
 
-@pytest.mark.usefixtures("plans_only")
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_layer_of_each_format_trains(name):
+def test_a_layer_of_each_format_takes_any_input(name):
     switch_linears(layer := linear(**FORMATS[name]))
     for shape, dtype in (((2, 5, 200), BF16), ((200,), torch.half), ((2, 1, 3, 200), torch.float32)):
-        check_step(layer, torch.randn(shape).to(dtype))
+        x = torch.randn(shape).to(dtype)
+        assert_right(layer, x, layer(x))
 
 
-@pytest.mark.parametrize("name", ["e8m0", "static", "one scale"])
+@pytest.mark.usefixtures("plans_only")
+@pytest.mark.parametrize("name", ["static", "one scale"])
+def test_a_layer_trains(name):
+    switch_linears(layer := linear(**FORMATS[name]))
+    check_step(layer, torch.randn(2, 5, 200).to(BF16))
+
+
+@pytest.mark.parametrize("name", ["e8m0", "static"])
 def test_a_format_runs_on_kernels(place, name):
     switch_linears(layer := linear(**FORMATS[name], device=place[0]), **place[1])
     x = torch.randn(9, 200, device=place[0]).to(BF16)

@@ -1,6 +1,7 @@
 """Experts in PyTorch: autograd, compiled graphs, the back end, and transformers' models."""
 
 import copy
+import inspect
 import io
 import itertools
 
@@ -175,7 +176,9 @@ def experts_with(torch, **flags):
         def forward(self, rows, ids):
             return torch.nn.functional.rms_norm(rows, (32,), eps=1e-3) * self.weight[ids]
 
-    @use_experts_implementation(**flags)
+    known = inspect.signature(use_experts_implementation).parameters  # older releases lack some
+
+    @use_experts_implementation(**{name: value for name, value in flags.items() if name in known})
     class Experts(torch.nn.Module):
         def __init__(self, config):
             super().__init__()

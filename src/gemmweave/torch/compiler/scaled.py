@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from gemmweave.frontend.quantization import Block
-from gemmweave.ir.scaling import BLOCK
-from gemmweave.torch.compiler.axes import equal
+from gemmweave.ir.scaling import BLOCK, blocks_in
 from gemmweave.torch.compiler.effects import example
 from gemmweave.torch.compiler.steps import MATMUL_TYPES, Kind, Scaling, Step, scaled_product
+from gemmweave.torch.operator import hint_of
 
 WHOLE, BY_ROW, ROW_BLOCKS, TILES = (None, None), (1, None), (1, BLOCK), (BLOCK, BLOCK)
 _RECIPES: dict[str, Block] = {
@@ -81,21 +81,21 @@ def scaled_mm_v2(
 
 
 def _fits(scales: Node, scaling: Scaling, shape: Any, is_padded: bool = False) -> bool:
-    """Whether there is an fp32 scale for each block of codes that are (rows, K)."""
-    tensor = example(scales)
-    if tensor.dtype is not torch.float32:
+    """Whether there is an fp32 scale for each block of codes that are (rows, K).
+
+    This call's sizes decide, since PyTorch's own check of them guards the kind.
+    """
+    given = [hint_of(each) for each in example(scales).shape]
+    if example(scales).dtype is not torch.float32:
         return False
     if scaling.block == WHOLE:
-        return equal([tensor.numel()], [1])
-    if tensor.ndim != 2:
+        return set(given) <= {1}
+    if len(given) != 2:
         return False
-    rows, depth = (
-        1 if each is None else (size + each - 1) // each for size, each in zip(shape, scaling.block, strict=True)
-    )
-    given_rows, given_depth = tensor.shape[::-1] if scaling.is_transposed else tensor.shape
-    return bool(
-        statically_known_true((given_rows == rows) & (given_depth >= depth if is_padded else given_depth == depth))
-    )
+    sides = zip(shape, scaling.block, strict=True)
+    rows, depth = (blocks_in(hint_of(size), block) if block else 1 for size, block in sides)
+    given_rows, given_depth = given[::-1] if scaling.is_transposed else given
+    return bool(given_rows == rows and (given_depth >= depth if is_padded else given_depth == depth))
 
 
 def _step(x: Node, w: Node, left: _Side, right: _Side, bias: Any, out_dtype: Any, fast_accum: Any) -> Step:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
+from torch._dynamo.comptime import comptime
 from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -24,13 +24,16 @@ def register(name: str = "gemmweave", **options: Any) -> None:
     Options().changed(**options)
     attribute = f"_fused_{name}_{id(options)}"
 
-    @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
     def prepare(module: Any) -> None:
         if attribute not in vars(module):
             vars(module)[attribute] = gw.fuse(_Layer(module).experts, **options)
 
+    def prepare_in_dynamo(context: Any) -> None:
+        """Dynamo cannot trace `gw.fuse`, and before PyTorch 2.13 it may refuse a module as a constant argument."""
+        prepare(context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value)
+
     def experts(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-        prepare(module)
+        comptime(prepare_in_dynamo, lambda: prepare(module))
         arrays = dict(module.named_parameters()) | dict(module.named_buffers())
         if is_quantized(module.down_proj):
             arrays = {name: frozen(each) if name.endswith(_FROZEN_IN_FP8) else each for name, each in arrays.items()}
