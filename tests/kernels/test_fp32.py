@@ -1,5 +1,7 @@
 """fp32 operands: split into three products by default, and rounded to TF32 by choice."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -142,6 +144,13 @@ def test_the_error_is_that_of_fp32_over_its_whole_range(bench, data, options, le
     for k in range(256):
         by_fma = (by_fma + np.outer(wide(x[:, k]), w[:, k])).astype(np.float32)
     assert error(bench.check(product, x, w, **options), exact) < 1.5 * error(by_fma, exact)
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, 4])
+def test_gelu_is_as_accurate_as_the_products(bench, data, scale):
+    x = data.normal(64, 32, scale=scale)
+    exact = wide(x) * np.vectorize(math.erfc)(-wide(x) / math.sqrt(2)) / 2
+    assert error(bench.check(lambda x, w: gw.gelu(x @ w.T), x, np.eye(32, dtype=np.float32)), exact) < 2e-7
 
 
 def test_turing_refuses_it_by_name(data):

@@ -35,9 +35,11 @@ class Op:
     special: int = 0  # how many of those go to the special-function units
     accuracy: Accuracy = ARITHMETIC
     onednn: str = ""  # oneDNN's algorithm, if it has one. The export's value.hpp mends its special cases
+    has_precise: bool = False  # its function has a slower form, for kernels that round nothing to 16 bits
 
-    def in_cuda(self, *operands: str) -> str:
-        return self.cuda.format(*operands) or f"gw::{self.name}({', '.join(operands)})"
+    def in_cuda(self, *operands: str, precise: bool = False) -> str:
+        form = "</*Precise=*/true>" if precise and self.has_precise else ""
+        return self.cuda.format(*operands) or f"gw::{self.name}{form}({', '.join(operands)})"
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         try:
@@ -160,14 +162,16 @@ log1p = _approximate("log1p", lambda x: np.log1p(x), "std::log1p({0})", cost=8)
 power = _approximate("power", lambda x, exponent: x**exponent, "std::pow({0}, {1})", cost=9, special=2)  # not an int
 sin = Op("sin", lambda x: np.sin(x), "std::sin({0})", cuda="angles.sin({0})", cost=7, special=1, accuracy=PERIODIC)
 cos = Op("cos", lambda x: np.cos(x), "std::cos({0})", cuda="angles.cos({0})", cost=7, special=1, accuracy=PERIODIC)
-erf = _approximate("erf", _erf, "std::erf({0})", cost=19)
+erf = _approximate("erf", _erf, "std::erf({0})", cost=19, has_precise=True)
 elu = _approximate("elu", _elu, "{0} > 0 ? {0} : {1} * std::expm1({0})", cost=12)
 
 _SILU = "larger({0}, -1e30f) / (1 + std::exp(-{0}))"
 _GELU = "larger({0}, -1e30f) / 2 * std::erfc({0} * -0.70710678f)"
 _GELU_TANH = "larger({0}, -1e30f) / (1 + std::exp({0} * -1.59576912f * (1 + 0.044715f * {0} * {0})))"
 silu = _approximate("silu", lambda x: _gated(x, _sigmoid(x)), _SILU, cost=8, special=2, onednn="eltwise_swish, 1")
-gelu_erf = _approximate("gelu", lambda x: _gated(x, _normal_cdf(x)), _GELU, cost=12, onednn="eltwise_gelu_erf")
+gelu_erf = _approximate(
+    "gelu", lambda x: _gated(x, _normal_cdf(x)), _GELU, cost=12, onednn="eltwise_gelu_erf", has_precise=True
+)
 gelu_tanh = _approximate("gelu_tanh", _gelu_tanh, _GELU_TANH, cost=9, special=2, onednn="eltwise_gelu_tanh")
 
 # For quantising, whose codes must be those of a division that is rounded to nearest.
@@ -177,7 +181,9 @@ next_power_of_two = Op("next_power_of_two", _next_power_of_two, _NEXT_POWER, cos
 
 # The factors of x in the two GELUs, which their slopes need. Beside the GELU itself they cost next to nothing.
 _GELU_TANH_GATE = "1 / (1 + std::exp({0} * -1.59576912f * (1 + 0.044715f * {0} * {0})))"
-normal_cdf = _approximate("normal_cdf", _normal_cdf, "std::erfc({0} * -0.70710678f) / 2", cost=3, special=0)
+normal_cdf = _approximate(
+    "normal_cdf", _normal_cdf, "std::erfc({0} * -0.70710678f) / 2", cost=3, special=0, has_precise=True
+)
 gelu_tanh_gate = _approximate("gelu_tanh_gate", _gelu_tanh_gate, _GELU_TANH_GATE, cost=2, special=0)
 
 _SOFTPLUS = "{0} * {1} > {2} ? {0} : (larger({0} * {1}, 0) + std::log1p(std::exp(-std::fabs({0} * {1})))) / {1}"

@@ -110,32 +110,44 @@ GW_DEVICE float tanh(float x) {
   return ptx::magnitude(x) < 0.06f ? x * (1.0f - x * x * (1.0f / 3.0f)) : far;  // near 0, `far` cancels
 }
 
-// The normal distribution's tail beyond t, for t from 0 to 15, as 2 to the power of a minimax polynomial. The relative
-// error is under 1.5e-5 up to 4, and the absolute error under 1e-8 beyond. The polynomial is fitted to reach -128 at
-// 15, where exp2 flushes to 0.
-GW_DEVICE float normal_tail(float t) {
-  float log_tail = 2.60357865e-5f;
-  log_tail = log_tail * t - 6.73893897e-4f;
-  log_tail = log_tail * t + 7.62096234e-3f;
-  log_tail = log_tail * t - 5.24276532e-2f;
-  log_tail = log_tail * t - 4.59688514e-1f;
-  log_tail = log_tail * t - 1.15091109f;
-  return ptx::exp2(log_tail * t - 1.0f);
+// The coefficients come lowest first.
+template <class... Higher>
+GW_DEVICE float polynomial(float x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) return lowest;
+  if constexpr (sizeof...(higher) > 0) return polynomial(x, higher...) * x + lowest;
 }
 
+// The normal distribution's tail beyond t, for t from 0 to 15, as 2 to the power of a minimax polynomial. The relative
+// error is under 1.5e-5 up to 4, and the absolute error under 1e-8 beyond. The polynomial is fitted to reach -128 at
+// 15, where exp2 flushes to 0. A kernel that stays in fp32 takes the Precise one, whose error is fp32's own.
+template <bool Precise>
+GW_DEVICE float normal_tail(float t) {
+  if constexpr (Precise) {
+    return ptx::exp2(polynomial(t, -1.0f, -1.15110433f, -4.59221750e-1f, -5.24303056e-2f, 6.91458443e-3f,
+                                4.33863424e-5f, -3.10851756e-4f, 8.91858363e-5f, -1.39169761e-5f, 1.21996675e-6f,
+                                -4.69587356e-8f));
+  }
+  return ptx::exp2(polynomial(t, -1.0f, -1.15091109f, -4.59688514e-1f, -5.24276532e-2f, 7.62096234e-3f, -6.73893897e-4f,
+                              2.60357865e-5f));
+}
+
+template <bool Precise = false>
 GW_DEVICE float normal_cdf(float x) {
-  const float tail = normal_tail(minimum(abs(x), 15.0f));
+  const float tail = normal_tail<Precise>(minimum(abs(x), 15.0f));
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
 // From -15 down this is -0, with no instruction spent on it.
+template <bool Precise = false>
 GW_DEVICE float gelu(float x) {
   const float t = minimum(abs(x), 15.0f);
-  return maximum(x, -0.0f) - t * normal_tail(t);
+  return maximum(x, -0.0f) - t * normal_tail<Precise>(t);
 }
 
+template <bool Precise = false>
 GW_DEVICE float erf(float x) {
-  const float s = x * x, far = 1.0f - 2.0f * normal_tail(minimum(abs(x) * 1.41421356f, 15.0f));  // near 0 it cancels
+  const float s = x * x,
+              far = 1.0f - 2.0f * normal_tail<Precise>(minimum(abs(x) * 1.41421356f, 15.0f));  // near 0 it cancels
   const float near = x * (1.12837917f + s * (-0.376126389f + s * (0.112837917f + s * (s * 0.00522f - 0.0268662f))));
   return s < 0.25f ? near : x < 0.0f ? -far : far;
 }

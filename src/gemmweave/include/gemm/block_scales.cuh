@@ -1,7 +1,7 @@
 // Block-scaled FP8: each k-block's sums are multiplied by the scales of their row and of their column.
 //
-// The scales ride in the stage, as fp32. They have any strides, so threads copy them, and never TMA. A side has one for
-// each span of its tile's lines that is sure to lie within one block.
+// The scales ride with the stage, as fp32. They have any strides, so threads copy them, and never TMA. A side has one
+// for each span of its tile's lines that is sure to lie within one block.
 #pragma once
 
 #include <gemm/stage.cuh>
@@ -9,11 +9,17 @@
 
 namespace gw {
 
-// One operand's scales in one stage. A column of their array is a k-block, of which it has KBlocks.
-template <class T, int Lines, int Span, int BlockRows, int KBlocks>
-struct ScaleTile {
-  using Element = T;
-  static constexpr int rows = Lines / Span, cols = 1, span = Span, block_rows = BlockRows, k_blocks = KBlocks;
+// Each stage's scales have Ring::scale_bytes, from Ring::scales on. Within the stages they would be padded to a
+// kilobyte.
+template <class Ring>
+GW_DEVICE u32 scales_of_stage(u32 stage) {
+  return ptx::shared_base() + Ring::scales + (stage - ptx::shared_base()) / Ring::stage_bytes * Ring::scale_bytes;
+}
+
+// One operand's scales in one stage, from Own::place on. A column of their array is a k-block.
+template <class Own>
+struct ScaleTile : Own {
+  static constexpr int rows = Own::lines / Own::span, cols = 1;
   static constexpr int bytes = 0;  // of those that the barrier counts
 };
 
@@ -46,7 +52,8 @@ struct ScaleCopy : CpAsync<4> {
       for (const T*& source : sources_) source += source ? table_->col_stride : 0;
     }
 
-    GW_DEVICE void issue(u32 to, u32) const {
+    GW_DEVICE void issue(u32 stage, u32) const {
+      const u32 to = scales_of_stage<Tile>(stage) + Tile::place;
 #pragma unroll
       for (int round = 0; round < rounds; ++round) {
         if (entry(round) >= Tile::rows) continue;
@@ -75,14 +82,14 @@ struct ScaleCopy : CpAsync<4> {
   };
 };
 
-// The fold. Own says where each side's scales lie in a stage, and their span, which is 0 for a side that has none.
+// The fold. Own says where each side's scales lie among a stage's, and their span, which is 0 for a side that has none.
 template <class Own>
 struct BlockScales {
   static constexpr bool waits = true;
 
   template <class Left, class Right>
   struct OfStage {
-    u32 stage;
+    u32 scales;
     Left left;
     Right right;
 
@@ -91,10 +98,10 @@ struct BlockScales {
       constexpr Patch<Rows, Cols> own = {};
       const int warp_row = same<Mma, Wgmma> ? ptx::thread_index() % 128 / 32 * 16 : 0;
       const auto by_row = RowValues<Rows>::from([&](int down, int i) {
-        return scale<Own::left_span>(stage + Own::left_offset, left(strip + down) + warp_row, own.row_of(0, i));
+        return scale<Own::left_span>(scales + Own::left_place, left(strip + down) + warp_row, own.row_of(0, i));
       });
       const auto by_column = Values<16, Cols>::from([&](int, int i) {
-        return scale<Own::right_span>(stage + Own::right_offset, right(col + i / 4 * 8), own.col_of(i % 2));
+        return scale<Own::right_span>(scales + Own::right_place, right(col + i / 4 * 8), own.col_of(i % 2));
       });
       Values<Rows, Cols> part = {};
       multiply(part);
@@ -108,7 +115,7 @@ struct BlockScales {
 
   template <class Tiles, class Left, class Right>
   static GW_DEVICE OfStage<Left, Right> of(const Tiles& tiles, Left left, Right right) {
-    return {tiles.left.address(), left, right};
+    return {scales_of_stage<Own>(tiles.left.address()), left, right};
   }
 
  private:

@@ -1,5 +1,5 @@
 // Hopper's pipeline: one producer thread loads by TMA, ahead of the warpgroups that multiply, and on across tiles.
-// Its whole warpgroup loads a factor that is gathered, and block scales. The one thread still loads the others.
+// Its warp loads block scales, and its whole warpgroup a factor that is gathered. The one thread still loads the rest.
 //
 // Cooperative warpgroups share each tile. In ping-pong, two take alternate tiles and take turns at the tensor cores,
 // so that one's epilogue is hidden by the other's mainloop.
@@ -11,17 +11,17 @@
 namespace gw {
 
 // A factor's share of the work of the producer's threads in one unit, which is none if TMA loads it.
-template <class Factor, bool ByTma = Factor::Copy::is_tma>
+template <class Team, class Factor, bool ByTma = Factor::Copy::is_tma>
 struct Copying {
-  typename Factor::Copy::template Reader<typename Factor::Tile, Warpgroup> reader;
+  typename Factor::Copy::template Reader<typename Factor::Tile, Team> reader;
 
   GW_DEVICE Copying(const Factor& factor, Window at) : reader(factor.from, at) {}
   GW_DEVICE void issue(u32 stage) { reader.issue(stage + Factor::offset, 0); }
   GW_DEVICE void advance() { reader.advance(); }
 };
 
-template <class Factor>
-struct Copying<Factor, true> {
+template <class Team, class Factor>
+struct Copying<Team, Factor, true> {
   GW_DEVICE Copying(const Factor&, Window) {}
   GW_DEVICE void issue(u32) {}
   GW_DEVICE void advance() {}
@@ -61,7 +61,8 @@ class Specialized : Factors... {
         (load<Factors>(*this, stage, barrier, Factors::window(schedule, unit, block), strips), ...);
       };
       if constexpr (all_load) {
-        copy_unit(unit, next, by_tma, Copying<Factors>(*this, Factors::window(schedule, unit, 0))...);
+        copy_unit(unit, next, by_tma,
+                  Copying<typename Plan::Producers, Factors>(*this, Factors::window(schedule, unit, 0))...);
       } else {
 #pragma unroll 1
         for (int block = 0; block < unit.k_blocks; ++block) {
@@ -107,7 +108,7 @@ class Specialized : Factors... {
   }
 
  private:
-  // All stages of a unit, where the whole warpgroup loads.
+  // All stages of a unit, where all of the producers load.
   template <class ByTma, class... Copies>
   static GW_DEVICE void copy_unit(const Unit& unit, typename Stages::Place& next, ByTma by_tma, Copies... copies) {
     const bool is_first_warp = warp_index() == Plan::warps;

@@ -1,6 +1,6 @@
 // Warp specialisation. A block's first Plan::warps warps are consumers, which multiply. A further warpgroup may
-// follow to do the loading: Plan::Producers says whether Nobody loads, one Thread of it, or the whole Warpgroup. It
-// needs few registers, so with setmaxnreg it may give the rest to the consumers.
+// follow to do the loading: Plan::Producers says whether Nobody loads, one Thread of it, one Warp, or the whole
+// Warpgroup. It needs few registers, so with setmaxnreg it may give the rest to the consumers.
 #pragma once
 
 #include <team.cuh>
@@ -24,6 +24,7 @@ GW_DEVICE void split_roles(int warp, Produce produce, Consume consume) {
     if (warp >= Plan::warps) {
       if constexpr (trades_registers) ptx::shrink_registers<Plan::producer_registers>();
       if (Plan::Producers::size == 1 && !leads_producers<Plan>(warp)) return;
+      if (Plan::Producers::size == 32 && warp > Plan::warps) return;
       ptx::wait_for_earlier_kernels();
       return produce();
     }

@@ -16,14 +16,19 @@ LONGEST_INLINE = 70
 
 
 def epilogue_function(
-    name: str, level: Level, inputs: Mapping[Node, str], statistics: Mapping[Statistics, str], names: Names
+    name: str,
+    level: Level,
+    inputs: Mapping[Node, str],
+    statistics: Mapping[Statistics, str],
+    names: Names,
+    precise: bool,
 ) -> list[str]:
     """The function takes `level.inputs` and `level.statistics`, and returns `level.results`."""
     texts = dict(inputs)
     uses = Counter([*(child for node in level.computed for child in elementwise_inputs(node)), *level.results])
     lines = []
     for node in level.computed:
-        texts[node] = _expression(node, [texts[child] for child in elementwise_inputs(node)], statistics)
+        texts[node] = _expression(node, [texts[child] for child in elementwise_inputs(node)], statistics, precise)
         long = len(texts[node]) > LONGEST_INLINE and node not in level.results
         if node.inputs and (uses[node] > 1 or long):
             temporary = names.give((level, node), "t")
@@ -39,10 +44,10 @@ def epilogue_function(
     return [f"GW_DEVICE {returned} {name}({', '.join(parameters)}) {{", *lines, f"  return {value};", "}"]
 
 
-def _expression(node: Node, operands: list[str], statistics: Mapping[Statistics, str]) -> str:
+def _expression(node: Node, operands: list[str], statistics: Mapping[Statistics, str], precise: bool) -> str:
     match node:
         case Apply() | Rescaled():
-            return node.op.in_cuda(*operands)
+            return node.op.in_cuda(*operands, precise=precise)
         case Cast():
             return operands[0] if node.dtype is FP32 else f"gw::rounded<{node.dtype.cuda}>({bare(operands[0])})"
         case Composite():

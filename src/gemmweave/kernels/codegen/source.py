@@ -70,7 +70,9 @@ class KernelSource:
         inputs = {node: self.names.give(node, "term") for node in level.inputs if node not in level.matmuls}
         inputs |= {matmul: self.names[matmul, "accumulators"] for matmul in level.matmuls}
         statistics = {each: self.name_of(each) for each in level.statistics}
-        self._epilogues.append(epilogue_function(function, level, inputs, statistics, self.names))
+        self._epilogues.append(
+            epilogue_function(function, level, inputs, statistics, self.names, self.problem.stays_in_fp32)
+        )
 
         arguments = [inputs[matmul] for matmul in level.matmuls]
         arguments += [reads[node] for node in (*level.earlier, *level.operands)]

@@ -21,6 +21,7 @@ from gemmweave.target.costs import Clocks, Costs
 
 NEIGHBOURS = 16  # the SMs that reach L2 together
 DRIFT = 1 / 3  # of the weights, measured on an H200
+SPLIT_WAITS = 1.3  # what converting and folding add to split products, measured on an H100
 LONG_TILE = 6  # times L2's size: stream-K's workers share nothing of such operands, as of a vocabulary's
 
 
@@ -69,7 +70,8 @@ def clocks(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
 
 def _tensor_clocks(plan: GemmPlan) -> float:
     """What the tensor cores take for one stage."""
-    flops = 2 * plan.tile_m * plan.tile_n * plan.weights * plan.tile_k * _products(plan)
+    flops: float = 2 * plan.tile_m * plan.tile_n * plan.weights * plan.tile_k * _products(plan)
+    flops *= SPLIT_WAITS if plan.splits else 1
     return flops * plan.factors[0].load.dtype.size / 2 / plan.problem.gpu.flops_per_clock
 
 

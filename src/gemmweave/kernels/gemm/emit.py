@@ -7,11 +7,14 @@ from gemmweave.ir.graph import Output, group_count
 from gemmweave.ir.nodes import Load, Node
 from gemmweave.ir.routing import Gathered
 from gemmweave.kernels.codegen.access import declare_reduction, declare_store, load_patch, vector_length
+from gemmweave.kernels.codegen.names import type_name
 from gemmweave.kernels.codegen.source import KernelSource
 from gemmweave.kernels.codegen.text import call_with, closure, copy_type, indent, literal, tile_type
 from gemmweave.kernels.codegen.wgmma import MmaShape
 from gemmweave.kernels.gemm.plan import Factor, GemmPlan
 from gemmweave.kernels.gemm.scales import ScaleFactor
+
+_STAGE_SCALES = "stage_scales"
 
 
 def emit(plan: GemmPlan, source: KernelSource) -> None:
@@ -25,7 +28,7 @@ def emit(plan: GemmPlan, source: KernelSource) -> None:
         declare_plan(plan, source, schedule)
     factors = [declare_factor(plan, source, factor, factor.load) for factor in plan.factors]
     factors += [_declare_scales(source, each) for each in plan.scales]
-    sinks = [declare_store(source, *placed) for placed in zip(plan.stores, plan.offsets[2:-1], strict=True)]
+    sinks = [declare_store(source, *placed) for placed in zip(plan.stores, plan.offsets[2:-2], strict=True)]
     sinks += [declare_reduction(source, each) for each in plan.reductions]
 
     fetches: list[str] = []
@@ -55,14 +58,14 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
     mma = plan.problem.gpu.instruction.row_for(plan.side(left=True).dtype, plan.side(left=False).dtype)
     assert mma
     widths = [plan.fold.cols, plan.subtile] if plan.terms.scaling else [plan.fold.cols]
-    source.mma_shapes = [MmaShape(mma, each, in_registers=plan.converts) for each in widths]
+    source.mma_shapes = [MmaShape(mma, each, in_registers=plan.converts or plan.holds_left) for each in widths]
 
     assert plan.warp_tile
     producer, consumer = plan.register_split or (0, 0)
     source.constants(
         "plan",
         Mma=plan.problem.gpu.instruction.cuda,
-        Producers="gw::Nobody" if not plan.has_producer else "gw::Warpgroup" if plan.all_load else "gw::Thread",
+        Producers=plan.producers,
         Schedule=schedule,
         Fold=_fold(plan, source),
         Left=tile_type(plan.side(left=True)),
@@ -94,6 +97,7 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
         consumer_registers=consumer,
         swap=plan.swap,
         converts=plan.converts,
+        holds_left=plan.holds_left,
         skips_rows=plan.skips_rows if plan.has_producer else None,
         pingpong=plan.schedule == "pingpong",
         **of_schedule,
@@ -132,22 +136,32 @@ def input_sums(plan: GemmPlan, source: KernelSource, output: Output, factor: Fac
 def _fold(plan: GemmPlan, source: KernelSource) -> str:
     if not plan.scales:
         return plan.problem.fold(plan.level.matmuls[0])
-    members = {}
+    members = {"scales": plan.offsets[-2], "scale_bytes": plan.scale_bytes, "stage_bytes": plan.stage_bytes}
     for side, left in (("left", True), ("right", False)):
         first = next((each for each in plan.scales if each.left == left), None)
-        members |= {f"{side}_span": first.span if first else 0, f"{side}_offset": first.offset if first else 0}
-    return f"gw::BlockScales<{source.constants(source.names.give(plan.scales, 'stage_scales'), '', **members)}>"
+        members |= {f"{side}_span": first.span if first else 0, f"{side}_place": first.place if first else 0}
+    return f"gw::BlockScales<{source.constants(source.names.give(_STAGE_SCALES, _STAGE_SCALES), '', **members)}>"
 
 
 def _declare_scales(source: KernelSource, factor: ScaleFactor) -> str:
     (load, block_rows), parameters = factor.scales, source.parameters
     is_gathered = isinstance(load, Gathered)
+    tile = source.constants(
+        source.names.give((factor, "tile"), f"{source.names[load]}_tile"),
+        type_name(source.names[_STAGE_SCALES]),
+        Element=load.dtype.cuda,
+        lines=factor.lines,
+        span=factor.span,
+        block_rows=block_rows,
+        k_blocks=load.width,
+        place=factor.place,
+    )
     constants = source.constants(
         source.names.give((factor, "factor"), f"{source.names[load]}_factor"),
-        Tile=f"gw::ScaleTile<{load.dtype.cuda}, {factor.lines}, {factor.span}, {block_rows}, {load.width}>",
+        Tile=f"gw::ScaleTile<{tile}>",
         Copy=f"gw::ScaleCopy</*IsGathered=*/{literal(is_gathered)}>",
         index=0,
-        offset=factor.offset,
+        offset=0,
         first_k_block=0,
         groups=group_count(load) or None,
         left=factor.left,

@@ -22,6 +22,7 @@ from gemmweave.kernels.planning.terms import Terms, terms_of
 from gemmweave.kernels.planning.tiles import BARRIER_BYTES, Tile, ceil_div, choose_copy, padded, place
 from gemmweave.target.copies import GATHER, Copy
 
+X = int(__import__("os").environ.get("GW_X", 0))
 SCHEDULES = ("cooperative", "pingpong", "multistage")
 # By the number of consumer warpgroups, the roomiest for the producer first.
 REGISTER_SPLITS = {2: [RegisterSplit(40, 232), RegisterSplit(24, 240)], 3: [RegisterSplit(32, 160)]}
@@ -144,9 +145,23 @@ class GemmPlan(MatmulPlan):
         return any(map(self.problem.gathers, self.level.matmuls[0].inputs[:2]))
 
     @property
-    def all_load(self) -> bool:
-        """Whether a producer's whole warpgroup loads, and not only the thread that drives TMA."""
-        return self.gathers or bool(self.scales)
+    def producers(self) -> str:
+        """Those of the further warpgroup that load, as a type of include/team.cuh."""
+        if not self.has_producer:
+            return "gw::Nobody"
+        return (
+            "gw::Warpgroup"
+            if self.gathers or (self.scales and not X & 1)
+            else "gw::Warp"
+            if self.scales
+            else "gw::Thread"
+        )
+
+    @property
+    def holds_left(self) -> bool:
+        return (
+            bool(X & 2) and self.problem.gpu.has_wgmma and self.fold.cols < self.accumulators.cols and not self.converts
+        )
 
     def oriented(self, m: Any, n: Any) -> tuple[Any, Any]:
         """What holds for M and N, as it does for rows and columns."""
@@ -327,13 +342,14 @@ class GemmPlan(MatmulPlan):
         return replace(tiles[0], rows=len(tiles) * tiles[0].rows, slice=tiles[0].inner)
 
     @property
-    def stage_bytes(self) -> int:
-        return padded(self._tile_bytes + sum(each.bytes for each in self.scales), 1024)
+    def scale_bytes(self) -> int:
+        """Those of one stage."""
+        return sum(each.bytes for each in self.scales)
 
     @cached_property
     def scales(self) -> tuple[ScaleFactor, ...]:
-        """The block scales of the input and of each weight, in the order in which they follow a stage's tiles."""
-        pairs, offset, found = [scales_of(matmul) for matmul in self.level.matmuls], self._tile_bytes, []
+        """The block scales of the input and of each weight, in the order in which they lie."""
+        pairs, offset, found = [scales_of(matmul) for matmul in self.level.matmuls], 0, []
         owners = [(pairs[0][0], self.tile_m, not self.swap), *((each, self.tile_n, self.swap) for _, each in pairs)]
         for scales, lines, left in owners:
             if scales:
@@ -342,7 +358,7 @@ class GemmPlan(MatmulPlan):
         return tuple(found)
 
     @property
-    def _tile_bytes(self) -> int:
+    def stage_bytes(self) -> int:
         size = self.level.matmuls[0].weight.dtype.size
         right = self.tile_m if self.swap else self.weights * self.tile_n
         return (self.tile_m + self.weights * self.tile_n + self.planes * right) * self.tile_k * size
@@ -368,11 +384,11 @@ class GemmPlan(MatmulPlan):
         barriers = 2 * self.stages + 2 if self.has_producer else (1 + self.weights) * self.stages
         regions = [(self.stages * self.stage_bytes, 1024), (barriers * BARRIER_BYTES, BARRIER_BYTES)]
         regions += [store.region(4 * self.warpgroups) for store in self.stores]
-        return place([*regions, (8 * (self.groups + 2) if self.groups else 0, 4)])
+        return place([*regions, (self.stages * self.scale_bytes, 4), (8 * (self.groups + 2) if self.groups else 0, 4)])
 
     @property
     def offsets(self) -> list[int]:
-        """The places in shared memory of the ring, of the barriers, of each store's staging, and of the groups."""
+        """The places in shared memory of the ring, the barriers, each store's staging, the scales, and the groups."""
         return self._shared_memory[0]
 
     @property

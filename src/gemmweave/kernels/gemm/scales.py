@@ -10,7 +10,7 @@ class ScaleFactor(NamedTuple):
     scales: Scales
     lines: int  # of its operand's tile
     left: bool  # it scales the accumulators' rows
-    offset: int  # within a stage
+    place: int  # among a stage's scales, in bytes
 
     @property
     def span(self) -> int:

@@ -211,7 +211,7 @@ def _with_buffers(lean: GemmPlan, stages: list[int], stagings: list[int]) -> Gem
 
     def stages_beside(staging: int) -> int:
         left = room - (staging - lean.staging) * 4 * lean.warpgroups * len(lean.stores)
-        return min(lean.stages + left // lean.stage_bytes, stages[0], max(useful, lean.stages))
+        return min(lean.stages + left // (lean.stage_bytes + lean.scale_bytes), stages[0], max(useful, lean.stages))
 
     wanted = max(min(4, stages_beside(lean.staging)), lean.stages)
     staging = next((each for each in stagings if stages_beside(each) >= wanted), lean.staging)

@@ -57,6 +57,15 @@ class Problem:
         """The type that a kernel holds an operand of a product in."""
         return TF32 if operand.dtype is FP32 and self.options.tf32 else operand.dtype
 
+    @property
+    def stays_in_fp32(self) -> bool:
+        """Whether no operand of a product, and no result, has fewer bits."""
+        types = [
+            *map(self.operand_type, self.graph.factors),
+            *(y.dtype for y in self.graph.outputs if y.dtype.is_float),
+        ]
+        return set(types) == {FP32}
+
     def mma(self, matmul: Contract) -> Mma:
         row = self.gpu.instruction.row_for(self.operand_type(matmul.left), self.operand_type(matmul.right))
         assert row  # lowering has checked the pair

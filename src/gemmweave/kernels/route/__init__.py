@@ -77,7 +77,9 @@ def plans(problem: Problem, pins: Pins) -> list[RoutePlan]:
     while most.shortage():
         most = replace(most, warps=most.warps // 2)
     (warps,) = pins.integer("warps", usual=[most.warps], legal=range(1, most.warps + 1))
-    return [replace(most, blocks=each, warps=warps) for each in pins.integer("blocks", (1, 16, 64, 128), range(1, 1025))]
+    return [
+        replace(most, blocks=each, warps=warps) for each in pins.integer("blocks", (1, 16, 64, 128), range(1, 1025))
+    ]
 
 
 def clocks(plan: RoutePlan, rows: Numbers, cost: Costs) -> Clocks:
