@@ -138,6 +138,56 @@ def test_experts(bench, data, arch, hidden):
     bench.check(experts, data.normal(45, 144), *weights, ids, data.normal(45, 2), arch=arch)
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, w, by: fake_quantized(x) @ w[1, 128:].T,
+        lambda x, w, by: fake_quantized(x) @ w[1].T[:, 128:],
+        lambda x, w, by: (fake_quantized(x.view(2, 10, 256)).reshape(20, 256) @ w.transpose(1, 2))[1, :, 128:],
+        lambda x, w, by: fake_quantized(x) @ w[:, 128:][by].T,
+        lambda x, w, by: (
+            fake_quantized(x)[:, :128] @ w[1, 128:, :128].T + fake_quantized(x)[:, 128:] @ w[by][128:, 128:].T
+        ),
+    ],
+    ids=["a slice", "of a transpose", "reshaped", "of experts", "along K"],
+)
+def test_views_take_their_scales_along(data, program):
+    def of_arrays(x, codes, scales, ends):
+        return program(x, gw.dequantize(codes, scales, TILES), gw.groups(ends)).float()
+
+    x, w = data.normal(20, 256), uneven(data, 2, 256, 256)
+    wanted = restored(*quantized(x, ROWS), ROWS) @ restored(*w, TILES)[1, 128:].T
+    np.testing.assert_allclose(gw.fuse(of_arrays)(x, *w, np.array([0, 20], np.int32)), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("message", "program"),
+    [
+        ("block is \\(1, 64\\); use one of", lambda x, w, s: gw.quantize(x, "e4m3", (1, 64))),
+        ("dtype is bf16; use 'e4m3' or 'e5m2'", lambda x, w, s: gw.quantize(x, "bf16", ROWS)),
+        ("the codes `s` are fp32", lambda x, w, s: gw.dequantize(s, w, TILES)),
+        ("its scales must have \\(256, 2\\); `s` has \\(2, 2\\)", lambda x, w, s: gw.dequantize(w, s, ROWS)),
+        ("`s` must have \\(256, 1\\)", lambda x, w, s: gw.dequantize(w, s, (1, None))),
+        ("slice starts within a block", lambda x, w, s: fake_quantized(x) @ gw.dequantize(w, s, TILES)[100:].T),
+        ("change within 128 of K", lambda x, w, s: fake_quantized(x).T @ fake_quantized(x)),
+        ("e8m0 can only be read", lambda x, w, s: s.to("e8m0")),
+    ],
+)
+def test_mistakes_are_refused_by_name(data, message, program):
+    with pytest.raises(gw.ProgramError, match=message):
+        gw.fuse(program)(data.normal(8, 256), *uneven(data, 256, 256))
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_gradients_pass_through_quantising_and_not_into_block_scales(data, block):
+    x, w, dy = data.normal(20, 256), data.weight(136, 256, dtype="fp32"), data.normal(20, 136)
+    (dw,) = gw.vjp(lambda x, w: fake_quantized(x) @ fake_quantized(w, block).T, "w")(x, w, grad=dy)
+    wanted = wide(dy).T @ restored(*quantized(x, ROWS), ROWS)
+    assert np.linalg.norm(dw - wanted) < 2**-8 * np.linalg.norm(wanted)
+    with pytest.raises(gw.ProgramError, match="the block scales `w_scales` have no gradient; detach them"):
+        gw.vjp(linear, "w_scales")(x, *quantized(w, TILES), grad=dy)
+
+
 def test_lora_trains_on_a_quantised_weight(bench, data):
     def lora(x, w, w_scales, a, b):
         return x @ gw.dequantize(w, w_scales, TILES).T + (x @ a.T) @ b.T

@@ -10,6 +10,7 @@ import pytest
 import gemmweave as gw
 from gemmweave.runtime.nvrtc import INCLUDE, compile_kernel
 from gemmweave.target.architectures import GPUS
+from tests.support import scaling
 from tests.support.experts import moe
 from tests.support.harness import packaged
 from tests.support.programs import block, chain_specs, gated, linear, relu_chain
@@ -77,6 +78,12 @@ ON_HOPPER = {
     "a vocabulary": (head, [*specs("fp16", (8192, 2048), (50257, 2048)), gw.Spec((8192,), "int64")]),
     "gated": (gated, specs("bf16", (4096, 4096), (14336, 4096), (14336, 4096), (14336,), (14336,))),
     "a crowded epilogue": (everything, specs("bf16", (8192, 2048), (2048, 2048), (2048,), (8192, 2048), (8192, 1))),
+    "block scales": (
+        scaling.swiglu,
+        [*specs("bf16", (4096, 2048), (2048,)), *[(*specs("e4m3", (2048, 2048)), *specs("fp32", (16, 16)))] * 3],
+    ),
+    "fp32": (block, specs("fp32", (1 << 16, 96), (128, 96), (128,), (96, 128), (96,))),
+    "fp32 gemm": (linear, specs("fp32", (4096, 1024), (4096, 1024), (4096,))),
     "promoted FP8": (fp8_gated, [*specs("e4m3", (4096, 4096), (14336, 4096), (14336, 4096)), 0.5]),
     "promoted FP8, few rows": (fp8_gated, [*specs("e4m3", (16, 4096), (14336, 4096), (14336, 4096)), 0.5]),
 }
@@ -87,6 +94,7 @@ CASES = [
     ("three wide layers", "sm_80"),
     ("a router", "sm_75"),
     ("a vocabulary", "sm_80"),
+    ("fp32 gemm", "sm_80"),
     ("promoted FP8", "sm_89"),
     ("promoted FP8", "sm_120"),
 ]

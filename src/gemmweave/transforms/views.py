@@ -150,7 +150,8 @@ def _move(node: Node, view: View) -> _Move:
         case Merge():
             return (), lambda _: _of_merge(node, view)
         case Rescaled():
-            return [(node.values, view), (node.scales, _of_scales(node, view))], node.with_inputs
+            of_scales = _of_scales(node, view)
+            return (), lambda _: node.with_inputs([viewed(node.values, view), viewed(node.scales, of_scales)])
         case GroupMatrix(table=Dequantized()) if len(view.axes) == 2:  # which a Viewed would have to form
             return [(node.table, view.behind_an_axis())], lambda new: replace(node, table=new[0])
         case GroupMatrix() if len(view.axes) == 2:
