@@ -64,6 +64,7 @@ def test_one_api_compiles_on_its_own(few_kernels, example44, tmp_path, run_it):
 
 
 @needs_nvcc
+@pytest.mark.sweep
 def test_two_cuda_exports_link_into_one_program(few_kernels, tmp_path):
     def first(x, w):  # its kernel has a table of constants
         return gw.concat([x[:, :2], x[:, 2:4] * 2]) @ w[:, :4].T

@@ -214,7 +214,7 @@ def test_a_random_program(exports, kind, seed):
 
 
 # These have every operation that the others are made of.
-QUICK_EPILOGS = {"RELU_AUX_BIAS", "DRELU_BGRAD", "BGRADA", "BGRADB"}
+QUICK_EPILOGS = {"DRELU_BGRAD", "BGRADA"}
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,8 @@ ON_HOPPER = {
     "promoted FP8, few rows": (fp8_gated, [*specs("e4m3", (16, 4096), (14336, 4096), (14336, 4096)), 0.5]),
 }
 CASES = [
-    *((name, arch) for name in ANYWHERE for arch in ("sm_75", "sm_80", "sm_90")),
+    *((name, arch) for name in ANYWHERE for arch in ("sm_75", "sm_90")),
+    *(pytest.param(name, "sm_80", marks=pytest.mark.sweep) for name in ANYWHERE),
     *((name, arch) for name in ("narrow chain", "linear") for arch in ("sm_86", "sm_89", "sm_100", "sm_120")),
     *((name, "sm_90") for name in ON_HOPPER),
     ("three wide layers", "sm_80"),
@@ -145,7 +146,7 @@ def test_the_gate_sees_a_kernel_that_is_short_of_registers():
         "gw::ptx::mma<float, float>(nullptr, nullptr, nullptr);",
         "gw::ptx::mma<gw::f16, gw::bf16>(nullptr, nullptr, nullptr);",
         "gw::ptx::Wgmma<64, gw::e4m3, gw::f16> instruction;",
-        "gw::Fragment<float, 16, 32> left;",
+        "gw::Fragment<gw::int32, 16, 32> left;",
     ],
 )
 def test_types_without_an_instruction_do_not_compile(use):

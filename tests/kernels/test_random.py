@@ -6,7 +6,7 @@ import gemmweave as gw
 from tests.support.harness import poisoned
 from tests.support.random_programs import random_chain, random_gemm, random_program, seeds
 
-CHAINS, GEMMS, PROGRAMS = 36, 54, 6  # outside the sweep
+CHAINS, GEMMS, PROGRAMS = 24, 30, 3  # outside the sweep
 
 
 @pytest.mark.parametrize("seed", seeds(CHAINS, 700))

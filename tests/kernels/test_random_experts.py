@@ -24,7 +24,7 @@ def test_a_layer_and_its_derivatives_mean_what_a_loop_does(seed):
             np.testing.assert_allclose(got, wanted, rtol=1e-5, atol=1e-5 * max(np.abs(wanted).max(), 1))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 200))
+@pytest.mark.parametrize("seed", seeds(1, 200))
 def test_the_kernels_of_a_layer_and_its_gradients_are_right(bench, seed):
     layer, arch = RandomLayer(seed), [*ARCHS, "sm_90", "sm_120"][seed % 5]
     bench.check(layer.forward, layer.floats, layer.index, arch=arch)

@@ -47,7 +47,9 @@ def test_no_cell_straddles_two_ranges_and_no_range_two_bands():
 
 
 @pytest.mark.parametrize(
-    ("program", "widths", "most"), [(linear, (4096, 4096), 12), (mlp, (768, 3072, 768), 20)], ids=["linear", "mlp"]
+    ("program", "widths", "most"),
+    [(linear, (4096, 4096), 12), pytest.param(mlp, (768, 3072, 768), 20, marks=pytest.mark.sweep)],
+    ids=["linear", "mlp"],
 )
 def test_a_few_kernels_serve_every_m_up_to_8192(program, widths, most):
     one_row, more = (gw.fuse(program, arch="sm_90").compile(*arguments(m, *widths)) for m in (1, 2))

@@ -193,4 +193,8 @@ def seeds(in_ci, in_all):
 
 def every_other(cases):
     """The others run only in the sweep."""
-    return [pytest.param(each, marks=[pytest.mark.sweep] * (place % 2)) for place, each in enumerate(cases)]
+    params = [each if hasattr(each, "marks") else pytest.param(each) for each in cases]
+    return [
+        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.sweep] * (place % 2)])
+        for place, each in enumerate(params)
+    ]

@@ -40,7 +40,7 @@ def test_each_slope_is_the_limit_of_differences(name):
         function, keywords = derivative, keywords | more
 
 
-@pytest.mark.parametrize("seed", seeds(40, 1500))
+@pytest.mark.parametrize("seed", seeds(20, 1500))
 def test_random_functions_have_pytorchs_first_and_second_derivatives(seed):
     case = RandomGradient(seed)
     if any(each is not None for each in case.grad):

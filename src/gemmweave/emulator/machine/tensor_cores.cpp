@@ -11,13 +11,21 @@ int bytes_of(Format format) {
   return format == Format::tf32 ? 4 : format == Format::f16 || format == Format::bf16 ? 2 : 1;
 }
 
+// Decoding takes much of the emulator's time, so the narrow formats are looked up.
+template <class Bits>
+void decode_all(float* to, const void* from, int count, Format format) {
+  static std::vector<float> tables[4];
+  std::vector<float>& table = tables[int(format)];
+  while (table.size() < 1u << 8 * sizeof(Bits)) table.push_back(decode(format, table.size()));
+  for (int i = 0; i < count; ++i) to[i] = table[static_cast<const Bits*>(from)[i]];
+}
+
 void decode_into(Row& row, int first_byte, const void* from, int bytes, Format format) {
   const int size = bytes_of(format);
-  for (int byte = 0; byte < bytes; byte += size) {
-    u32 bits = 0;
-    std::memcpy(&bits, static_cast<const u8*>(from) + byte, size);
-    row[(first_byte + byte) / size] = decode(format, bits);
-  }
+  float* const to = &row[first_byte / size];
+  if (size == 1) decode_all<u8>(to, from, bytes, format);
+  if (size == 2) decode_all<u16>(to, from, bytes / 2, format);
+  for (int i = 0; size == 4 && i < bytes / 4; ++i) to[i] = decode(format, static_cast<const u32*>(from)[i]);
 }
 
 struct Operands {
@@ -34,14 +42,17 @@ Rows left_from_registers(const Operands* const* lanes, Format format) {
   return rows;
 }
 
-float exact_step(double sum, const Row& a, const Row& b, int depth) {
-  for (int k = 0; k < depth; ++k) sum += double(a[k]) * b[k];
-  return sum;
+inline double exact_step(double sum, const Row& a, const Row& b, int depth) {
+  double parts[4] = {sum, -0.0, -0.0, -0.0};  // which do not wait for each other
+  for (int k = 0; k < depth; k += 4) {
+    for (int j = 0; j < 4; ++j) parts[j] += double(a[k + j]) * b[k + j];
+  }
+  return (parts[0] + parts[1]) + (parts[2] + parts[3]);
 }
 
 // All steps truncate their sum. It shows only in TF32, whose split products are meant to keep every bit.
 float tf32_step(double sum, const Row& a, const Row& b) {
-  for (int k = 0; k < 8; ++k) sum += double(a[k]) * b[k];
+  sum = exact_step(sum, a, b, 8);
   const float nearest = sum;
   return std::isfinite(nearest) && std::fabs(nearest) > std::fabs(sum) ? std::nextafter(nearest, 0.0f) : nearest;
 }
