@@ -69,8 +69,8 @@ def _operand(value: Node, is_transposed: bool) -> _Operand | None:
             return _Operand(codes, scales) if scales.shape[-1] == 1 else None
         case Transpose():
             return _operand(value.value, not is_transposed)
-        case Viewed(value=Viewed() as inner):
-            return _operand(Viewed(inner.value, inner.view.then(value.view)), is_transposed)
+        case Viewed(value=Viewed() as first):
+            return _operand(Viewed(first.value, first.view.then(value.view)), is_transposed)
         case Viewed() if value.view.is_transposed:
             return _operand(Viewed(value.value, value.view.transposed()), not is_transposed)
         case Viewed():
