@@ -13,31 +13,18 @@ GW_DEVICE void mainloop(Wgmma, Fold fold, Values<Rows, Cols>& acc, Pipeline& pip
                         Right right, Look look, bool ends) {
   constexpr int steps = Plan::Left::cols / Plan::Left::step, in_flight = Fold::waits ? 0 : Pipeline::in_flight;
   constexpr int across = Cols / Plan::fold_cols, folds = Rows / 16 / Plan::fold_strips * across;
-  // By a shuffle, or ptxas works this place out again for each stage, while the tensor cores wait.
-  const u32 own_place =
-      Plan::holds_left ? ptx::shuffle(Plan::Left::matrices(left(0) + warp_index() % 4 * 16, 0), lane()) : 0;
 #pragma unroll 1
   for (int block = 0; block < blocks; ++block) {
     const auto tiles = pipeline.acquire();
-    [[maybe_unused]] Fragment<typename Plan::Left::Element, 16, Plan::Left::cols> held;
     // While one share of the accumulators is folded, another warpgroup has the tensor cores.
 #pragma unroll
     for (int index = 0; index < folds; ++index) {
       const int strip = index / across * Plan::fold_strips, col = index % across * Plan::fold_cols;
       if (index > 0) ptx::stop_hoisting(index);
-      if constexpr (Plan::holds_left) {
-#pragma unroll
-        for (int step = 0; step < steps && col == 0; ++step) {
-          const u32 rows = tiles.left.address() + Plan::Left::unswizzled(left(strip) - left(0), 0);
-          ptx::load_matrices<false>(held.at[0] + 4 * step, rows + (own_place ^ 32 * step));
-        }
-      }
       fold.of(tiles, left, right)
           .template add<Wgmma, 16 * Plan::fold_strips, Plan::fold_cols>(acc, strip, col, [&](auto& target) {
             const auto a = [&](int down) { return tiles.left.from(left(strip + down), 0); };
-            const auto b = tiles.right.from(right(col), 0);
-            if constexpr (Plan::holds_left) Wgmma::multiply(target, held, {0, steps}, b, /*accumulate=*/false);
-            if constexpr (!Plan::holds_left) Wgmma::multiply<steps>(target, a, b, /*accumulate=*/!Fold::waits);
+            Wgmma::multiply<steps>(target, a, tiles.right.from(right(col), 0), /*accumulate=*/!Fold::waits);
             Wgmma::commit();
             if (index == 0) pipeline.refill(), look(tiles);
           });

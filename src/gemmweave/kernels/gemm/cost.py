@@ -22,6 +22,7 @@ from gemmweave.target.costs import Clocks, Costs
 NEIGHBOURS = 16  # the SMs that reach L2 together
 DRIFT = 1 / 3  # of the weights, measured on an H200
 SPLIT_WAITS = 1.3  # what converting and folding add to split products, measured on an H100
+COLUMN_SCALE = 1.1  # the clocks for which a strip waits for one column's block scale, measured on an H200
 LONG_TILE = 6  # times L2's size: stream-K's workers share nothing of such operands, as of a vocabulary's
 
 
@@ -96,6 +97,7 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     """
     gpu, (strips, cols), factors = plan.problem.gpu, plan.accumulators, plan.stage_factors
     tensor, read = _tensor_clocks(plan), _shared_reads(plan)
+    tensor += COLUMN_SCALE * strips * cols if plan.scales_columns else 0
     alone: Clocks = tensor * 4 / plan.warps_per_tile
     if gpu.has_wgmma and (plan.promote or plan.converts or not plan.has_producer):  # nothing is queued behind a wgmma
         folds = strips * cols // (plan.fold.strips * plan.fold.cols)

@@ -58,7 +58,7 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
     mma = plan.problem.gpu.instruction.row_for(plan.side(left=True).dtype, plan.side(left=False).dtype)
     assert mma
     widths = [plan.fold.cols, plan.subtile] if plan.terms.scaling else [plan.fold.cols]
-    source.mma_shapes = [MmaShape(mma, each, in_registers=plan.converts or plan.holds_left) for each in widths]
+    source.mma_shapes = [MmaShape(mma, each, in_registers=plan.converts) for each in widths]
 
     assert plan.warp_tile
     producer, consumer = plan.register_split or (0, 0)
@@ -97,7 +97,6 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
         consumer_registers=consumer,
         swap=plan.swap,
         converts=plan.converts,
-        holds_left=plan.holds_left,
         skips_rows=plan.skips_rows if plan.has_producer else None,
         pingpong=plan.schedule == "pingpong",
         **of_schedule,

@@ -22,7 +22,6 @@ from gemmweave.kernels.planning.terms import Terms, terms_of
 from gemmweave.kernels.planning.tiles import BARRIER_BYTES, Tile, ceil_div, choose_copy, padded, place
 from gemmweave.target.copies import GATHER, Copy
 
-X = int(__import__("os").environ.get("GW_X", 0))
 SCHEDULES = ("cooperative", "pingpong", "multistage")
 # By the number of consumer warpgroups, the roomiest for the producer first.
 REGISTER_SPLITS = {2: [RegisterSplit(40, 232), RegisterSplit(24, 240)], 3: [RegisterSplit(32, 160)]}
@@ -149,19 +148,9 @@ class GemmPlan(MatmulPlan):
         """Those of the further warpgroup that load, as a type of include/team.cuh."""
         if not self.has_producer:
             return "gw::Nobody"
-        return (
-            "gw::Warpgroup"
-            if self.gathers or (self.scales and not X & 1)
-            else "gw::Warp"
-            if self.scales
-            else "gw::Thread"
-        )
-
-    @property
-    def holds_left(self) -> bool:
-        return (
-            bool(X & 2) and self.problem.gpu.has_wgmma and self.fold.cols < self.accumulators.cols and not self.converts
-        )
+        if self.gathers:
+            return "gw::Warpgroup"
+        return "gw::Warp" if self.scales else "gw::Thread"
 
     def oriented(self, m: Any, n: Any) -> tuple[Any, Any]:
         """What holds for M and N, as it does for rows and columns."""
@@ -283,8 +272,7 @@ class GemmPlan(MatmulPlan):
     @property
     def _scale_registers(self) -> int:
         """A few scales fit among the bookkeeping, but not one for each column. Nor do their addresses."""
-        by_column = any(each.span == 1 and not each.left for each in self.scales)
-        return (self.fold.cols // 4 if by_column else 0) + (0 if self.has_producer else 2 * len(self.scales))
+        return (self.fold.cols // 4 if self.scales_columns else 0) + (0 if self.has_producer else 2 * len(self.scales))
 
     @property
     def register_split(self) -> RegisterSplit | None:
@@ -356,6 +344,11 @@ class GemmPlan(MatmulPlan):
                 found.append(ScaleFactor(scales, lines, left, offset))
                 offset += found[-1].bytes
         return tuple(found)
+
+    @property
+    def scales_columns(self) -> bool:
+        """Whether each column of the accumulators has a block scale of its own."""
+        return any(each.span == 1 and not each.left for each in self.scales)
 
     @property
     def stage_bytes(self) -> int:
