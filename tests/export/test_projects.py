@@ -55,7 +55,9 @@ def test_example_44s_steps_and_its_callers_build_for_several_architectures(reque
 
 
 @needs_nvcc
-@pytest.mark.parametrize("run_it", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "run_it", [pytest.param(False, marks=pytest.mark.sweep), pytest.param(True, marks=pytest.mark.gpu)]
+)
 def test_one_api_compiles_on_its_own(few_kernels, example44, tmp_path, run_it):
     example44.export(tmp_path, arch="sm_80")
     shutil.copy(USER, tmp_path)

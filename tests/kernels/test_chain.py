@@ -60,7 +60,7 @@ def test_any_number_of_rows(bench, m):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("sm_80", marks=pytest.mark.sweep)])
 def test_pinned_plans(bench, arch, plan):
     bench.check(biased_chain, *biased_integers(Data(), 1100, [24, 136, 72, 48]), exact=True, arch=arch, plan=plan)
 
