@@ -12,7 +12,6 @@ from gemmweave.ir.dtypes import FP32
 from gemmweave.ir.graph import Graph, Output, group_count
 from gemmweave.ir.nodes import Load
 from gemmweave.ir.scaling import BLOCK, scales_of
-from gemmweave.kernels.gemm.registers import register_split, registers
 from gemmweave.kernels.gemm.scales import ScaleFactor
 from gemmweave.kernels.planning.levels import Level, levels_of
 from gemmweave.kernels.planning.matmul import MatmulPlan
@@ -24,7 +23,11 @@ from gemmweave.kernels.planning.tiles import BARRIER_BYTES, Tile, ceil_div, choo
 from gemmweave.target.copies import GATHER, Copy
 
 SCHEDULES = ("cooperative", "pingpong", "multistage")
+# By the number of consumer warpgroups, the roomiest for the producer first.
+REGISTER_SPLITS = {2: [RegisterSplit(40, 232), RegisterSplit(24, 240)], 3: [RegisterSplit(32, 160)]}
+GATHERING_SPLITS = {2: [RegisterSplit(56, 224)], 3: [RegisterSplit(56, 152)]}
 MAX_PREFETCH_REGISTERS = 32
+BOOKKEEPING_REGISTERS = 28
 MAX_SPLIT_SCRATCH = 64_000_000
 MAX_STREAMED_PARTS = 16
 
@@ -232,11 +235,55 @@ class GemmPlan(MatmulPlan):
 
     @cached_property
     def registers(self) -> int:
-        return registers(self)
+        """The accumulators and the epilogue's vectors live throughout. The mainloop and the epilogue take turns."""
+        strips, cols = self.accumulators
+        vectors = 0
+        for operand in self.level.operands:
+            by_row, by_col = self.oriented(operand.by_row, operand.width != 1)
+            if by_row:
+                vectors += 2 * strips
+            else:
+                vectors += ceil_div(cols * operand.dtype.size, 128) if by_col else 1
+
+        mainloop = self.subtile // 8 * self.matrix_bytes
+        mainloop += sum(8 + 2 * ceil_div(each.tile.rows, 16 * self.warps_per_tile) for each in self.summed.values())
+        mainloop += self._operand_registers + self._scale_registers
+        if not self.has_producer:
+            mainloop += 20 + (16 if self.stream_k else 0)  # the addresses of its copies, and its place in the stream
+            mainloop += ceil_div(self.tile_m, 16 * self.warpgroups) if self.gathers else 0
+        epilogue = self.subtile // 4 * (len(self.level.results) - 1 + self.matrix_bytes)
+        if not self.matrix_bytes:
+            epilogue += 8
+        return (
+            strips * cols // 2 + vectors + max(mainloop, epilogue) + BOOKKEEPING_REGISTERS + (4 if self.groups else 0)
+        )
+
+    @property
+    def _operand_registers(self) -> int:
+        """What the mainloop holds of the operands, and of sums on their way to the accumulators."""
+        (strips, cols), has_wgmma = self.accumulators, self.problem.gpu.has_wgmma
+        if self.splits and not has_wgmma:
+            return strips * (self.tile_k + 16) + 8
+        part = self.fold.strips * self.fold.cols if self.promote else self.subtile if self.terms.scaling else 0
+        if self.converts:
+            return part // 2 + self.fold.strips * self.tile_k // (1 if self.splits else 2) + 16
+        return part // 2 + (0 if has_wgmma else 8 * strips + cols // 2)  # two steps of both operands
+
+    @property
+    def _scale_registers(self) -> int:
+        """A few scales fit among the bookkeeping, but not one for each column. Nor do their addresses."""
+        return (self.fold.cols // 4 if self.scales_columns else 0) + (0 if self.has_producer else 2 * len(self.scales))
 
     @property
     def register_split(self) -> RegisterSplit | None:
-        return register_split(self)
+        """A split, where the consumers need more than an even share of the registers."""
+        is_tight = self.registers + 16 > self.launch_registers
+        if not (is_tight and self.has_producer and self.blocks_per_sm == 1 and self.warpgroups in REGISTER_SPLITS):
+            return None
+        *roomy, last = (GATHERING_SPLITS if self.gathers else REGISTER_SPLITS)[self.warpgroups]
+        if self.scales and not self.gathers:
+            return (*roomy, last)[0]
+        return next((split for split in roomy if self.registers + 12 <= split.consumer), last)
 
     # Shared memory.
 
