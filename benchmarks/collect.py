@@ -45,7 +45,7 @@ def problem_of(workload: Workload, gpu: Gpu) -> Problem:
     """What the planner is given for the band that the workload's M lies in."""
     fused = gw.fuse(workload.program, **workload.options)
     values = fused._read(workload.specs(), {})
-    _, graph, outs = fused._traces.choose(values)
+    graph, outs = fused._traces.choose(values)
     executable, geometry = fused._kernels.prepare(graph, values, outs, lead=None)
     low, high = band_of(geometry.rows)
     return replace(executable.problem(geometry), gpu=gpu, rows=high, fewest_rows=low)

@@ -1,5 +1,6 @@
 """What gw.fuse takes, when it traces again, and what it returns."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -223,3 +224,23 @@ def test_a_block_names_its_own_arguments_in_explain():
     text = gw.fuse(block).compile(*(gw.Spec(shape, "fp16") for shape in shapes)).explain()
     assert "fused into 1 kernel" in text
     assert "gelu(x @ w1.T + b1)" in text
+
+
+def test_threads_that_make_the_first_call_together_trace_once(data):
+    traced, x = [], data.integers(8, 8)
+
+    @gw.fuse
+    def slow(x):
+        traced.append(time.sleep(0.05))
+        return x @ x.T
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(slow, [x] * 4))
+    assert len(traced) == 1
+
+
+def test_a_fused_function_is_fused_again_with_other_options():
+    x, w = np.full((1, 1024), 1 + 3 * 2**-12, np.float32), np.ones((1, 1024), np.float32)
+    exact = gw.fuse(lambda x, w: x @ w.T)
+    rounded = gw.fuse(exact, tf32=True)
+    assert (exact(x, w), rounded(x, w), gw.fuse(arch="sm_80")(rounded)(x, w)) == (1024.75, 1025, 1025)

@@ -82,3 +82,25 @@ def test_a_compiled_program_of_phases(data, tmp_path):
 def test_max_m_leaves_out_a_phase_that_makes_a_weight(plans_only):
     compiled = gw.fuse(scaled).compile(gw.Spec((4, 64), "fp16"), gw.Spec((5000, 64), "fp16"), max_m=300)
     assert [rows_per_m for _, rows_per_m in compiled._parts] == [0, 1]
+
+
+def test_max_m_is_refused_where_every_phase_has_a_fixed_m(plans_only):
+    with pytest.raises(gw.ArgumentError, match=r"M cannot change in .*mean\(0\)"):
+        gw.fuse(lambda x, w: (x @ w.T).mean(0)).compile(gw.Spec((4, 64), "fp16"), gw.Spec((8, 64), "fp16"), max_m=9)
+
+
+def test_compile_checks_out_and_plans_for_its_layout(plans_only, data):
+    fused, x, w = gw.fuse(scaled), data.integers(40, 16), data.integers(24, 16)
+    with pytest.raises(gw.ArgumentError, match=r"out is fp16 of shape \(3, 3\)"):
+        fused.compile(x, w, out=np.ones((3, 3), np.float16))
+    compiled = fused.compile(x, w, out=np.ones((24, 40), np.float16).T)
+    for each in (compiled, copy.deepcopy(compiled)):
+        problem = each.plan.problem
+        assert problem.layouts[problem.graph.outputs[0]].order == "col"
+
+
+def test_results_are_of_the_first_arrays_library(torch, data):
+    fused, x, w = gw.fuse(lambda w, x: scaled(x, w)), data.integers(40, 16), data.integers(24, 16)
+    assert isinstance(fused(torch.from_numpy(w), x), torch.Tensor)
+    assert_same(fused(w, torch.from_numpy(x)), 2 * wide(x) @ wide(w).T)
+    assert isinstance(fused(w, torch.from_numpy(x)), np.ndarray)

@@ -198,3 +198,26 @@ def test_scales_that_an_export_cannot_hold_are_named(tmp_path):
         linear.compile(X, *W).export(tmp_path, "onednn")
     with pytest.raises(gw.UnsupportedError, match="scales of e8m0.*convert them to fp32"):
         linear.compile(X, W[0], E8M0.round(W[1])).export(tmp_path)
+
+
+FOLDING = """
+#include <cstdio>
+#include "support/arguments.hpp"
+int main() {
+  Args args = default_args(2);
+  args.scales.strides[0] = 0;
+  const auto call = call_of(args).folded();
+  std::printf("%ld x %ld", call.batches(), call.rows());
+}
+"""
+
+
+def test_batches_that_share_blocks_of_128_rows_keep_their_rows(tmp_path, plans_only, few_kernels):
+    """As 512 rows, they would read four rows of the two rows of scales."""
+    fused = gw.fuse(lambda x, scales, w: gw.dequantize(x, scales, TILES) @ w.T, arch="sm_90")
+    specs = gw.Spec((2, 256, 128), "e4m3"), gw.Spec((2, 2, 1), "fp32"), gw.Spec((128, 128), "e4m3")
+    fused.compile(*specs).export(tmp_path, arch="sm_90")
+    (tmp_path / "folding.cpp").write_text(FOLDING)
+    (tmp_path / "cuda_runtime_api.h").write_text("using cudaStream_t = void*;")
+    run("c++", "-std=c++17", "-I.", "folding.cpp", "-o", "folding", cwd=tmp_path)
+    assert run(tmp_path / "folding", cwd=tmp_path) == "2 x 256"

@@ -1,12 +1,15 @@
 """The kernels of a backward pass: the family that keeps weights' gradients on the chip, and the gemm's outer sums."""
 
+import gc
 import random
+import weakref
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave.kernels.backward.schedule import schedule_of
 from gemmweave.partition import plan as plans
 from tests.support.harness import PATHS, Data, laid_out
 from tests.support.programs import layers_with
@@ -140,6 +143,34 @@ def test_the_gemm_sums_the_biass_gradient_too(bench, data, arch, leading, split_
 def test_the_gemm_takes_unaligned_and_column_major_operands(bench, data, plan):
     x, dy = data.integers(304, 13), laid_out(data.integers(304, 200), "col")
     bench.check(WEIGHTS_GRADIENT, x, data.weight(200, 13), keywords={"grad": dy}, exact=True, plan=plan)
+
+
+@pytest.mark.parametrize("pin", [{"schedule": "pingpong"}, {"schedule": "multistage"}, {"staging": 0}], ids=str)
+def test_a_pin_that_a_weights_gradient_cannot_meet_is_refused(plans_only, pin):
+    x, w = gw.Spec((4096, 512), "bf16"), gw.Spec((512, 512), "bf16")
+    with pytest.raises(gw.UnsupportedError, match=f"runs only with {{'{next(iter(pin))}'"):
+        WEIGHTS_GRADIENT.compile(x, w, grad=x, plan={"tile_k": 64, **pin})
+
+
+def test_a_tied_weights_plan_is_not_remembered_for_two_weights(plans_only, monkeypatch, tmp_path):
+    """A weight and its transpose share a tile, so the first plan would not fit the second program."""
+    monkeypatch.setenv("GEMMWEAVE_CACHE", str(tmp_path))
+    x, u, w, dy = (gw.Spec(shape, "bf16") for shape in [(65536, 128), (96, 128), (128, 96), (65536, 96)])
+
+    def layers(x, u, w, last):
+        return gw.relu(gw.relu(x @ u.T) @ w.T) @ (u if last is None else last).T
+
+    tied, apart = (gw.vjp(layers, "w").compile(x, u, w, last, grad=dy).plan for last in (None, u))
+    assert tied.choices != apart.choices
+
+
+def test_a_planned_graph_is_freed_with_what_was_derived_from_it():
+    x = gw.Spec((1000, 32), "bf16")
+    graph = gw.vjp(lambda x, w: gw.relu(x @ w.T), "w")._graph(x, gw.Spec((32, 32), "bf16"), grad=x)
+    assert schedule_of(graph).levels
+    graph = weakref.ref(graph)
+    gc.collect()
+    assert graph() is None
 
 
 @pytest.mark.gpu

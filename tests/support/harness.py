@@ -120,7 +120,7 @@ def as_tuple(results):
 def problem_of(fused, *args):
     """What the planner is given for these arguments. Nothing is compiled."""
     values = read_arguments(fused._signature, fused._signature.flatten(args, {}))
-    _, graph, outputs = fused._traces.choose(values)
+    graph, outputs = fused._traces.choose(values)
     geometry = fold(graph, values, outputs)
     layouts = geometry.layouts([getattr(each, "address", 0) for each in (*values, *outputs)])
     return fused._kernels.executable(graph, layouts, Target()).problem(geometry)
@@ -159,9 +159,9 @@ class Bench:
         """Judges each phase on what the earlier ones gave. The whole program must then give those very bits."""
         ours, theirs = (each._phases_of(each._traces.find(each._read(args, {}))) for each in (fused, meaning))
         slots = dict(enumerate(fused._signature.flatten(args, {})))
-        for phase, twin in zip(ours._phases, theirs.functions, strict=True):
-            inputs = [slots.get(slot) for slot in phase.reads]
-            slots.update(zip(phase.targets, as_tuple(self._check(phase.function, twin, inputs, exact)), strict=True))
+        for phase, twin in zip(ours._phases, theirs._phases, strict=True):
+            results = self._check(phase.function, twin.function, phase.function.inputs(slots), exact)
+            slots.update(zip(phase.targets, as_tuple(results), strict=True))
         outs = tuple(poisoned(slots[slot].shape, slots[slot].dtype) for slot in ours._returned)
         self.run(fused, args, outs)
         for got, slot in zip(outs, ours._returned, strict=True):

@@ -39,7 +39,8 @@ def _read(argument: Any, name: str) -> Value:
     if isinstance(argument, np.bool_):
         return bool(argument)
     wanted = "an array, a number, or a plain list, tuple or dict of those, with strings or ints for keys"
-    raise ArgumentError(f"{name} is a {type(argument).__name__}; pass {wanted}")
+    hint = ". To compile without arrays, use gw.Spec(shape, dtype)" if hasattr(argument, "shape") else ""
+    raise ArgumentError(f"{name} is a {type(argument).__name__}; pass {wanted}{hint}")
 
 
 def wanting_gradients(arguments: Sequence[Any]) -> tuple[int, ...]:

@@ -19,9 +19,10 @@ from gemmweave.ir.dtypes import BF16, FP16, FP32
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.spec import Spec
 from gemmweave.partition.plan import PhasedPlan, Plan
+from gemmweave.progress import progress
 from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.variants import Variant
-from gemmweave.tune.data import Blank
+from gemmweave.tune.data import Blank, fixed_m
 from gemmweave.tune.tuner import Tuning
 
 
@@ -80,8 +81,10 @@ class Compiled(Dispatcher):
         With `backward`, the same for a training step. It has the gradients of the arguments that required one, or else
         of all that can have one.
         """
-        if not backward:
-            return self._explain()
+        with progress(self._function._signature.name):
+            return self._explain_step() if backward else self._explain()
+
+    def _explain_step(self) -> str:
         function, values = self._function, self._arguments
         floats = (at for at, each in enumerate(values) if isinstance(each, Spec) and each.dtype in (FP16, BF16, FP32))
         trace = function._traces.find(values, self._caller._replace(trains=True))
@@ -135,7 +138,8 @@ class Compiled(Dispatcher):
         for each in archs:
             function._options.changed(arch=each or "")  # raises for an unknown one, and for None
         subject, request = self._to_export(archs, read_sizes(m))
-        export(subject, Path(folder), target, name, request)
+        with progress(f"{function._signature.name}: exporting"):
+            export(subject, Path(folder), target, name, request)
 
     def _to_export(self, archs: Sequence[str], rows: Sequence[int]) -> tuple[Any, Any]:
         from gemmweave.export import Request, Subject
@@ -148,14 +152,25 @@ class Compiled(Dispatcher):
 class CompiledPhases(Compiled):
     """The same for a program of several phases, each of which is compiled by itself."""
 
-    def __init__(self, function: Any, values: Sequence[Value], lead: Array | None, caller: Caller, max_m: object):
+    def __init__(
+        self,
+        function: Any,
+        values: Sequence[Value],
+        outs: Sequence[Any],
+        lead: Array | None,
+        caller: Caller,
+        max_m: object,
+    ):
         self._function, self._arguments, self._caller = function, list(map(described, values)), _frozen(caller)
         self._kernels, self._trace = function._kernels, function._traces.find(values, caller)
-        calls = list(function._phases_of(self._trace).calls(values))
+        self._outs = [Blank.of(each) if isinstance(each, Array) else each for each in outs]
+        calls = list(function._phases_of(self._trace).calls(values, outs))
+        if max_m is not None and not any(call.rows_per_m for call in calls):
+            raise fixed_m(self._trace.graph)
         self._parts: list[tuple[Compiled, int]] = []
         for call in calls:
             most = call.rows_per_m * int(max_m) if call.rows_per_m > 1 and isinstance(max_m, Integral) else max_m
-            compiled = call.function._compile(call.values, lead, None, most if call.rows_per_m else None)
+            compiled = call.function._compile(call.values, lead, call.outs, most if call.rows_per_m else None)
             self._parts.append((compiled, call.rows_per_m))
         self._chunks = [each.chunks for each in calls]
         self.tunings = []
@@ -164,11 +179,11 @@ class CompiledPhases(Compiled):
         return f"<compiled {self._trace.graph.name}: {self.plan}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._function, self._arguments, self._caller
+        return self._function, self._arguments, self._outs, self._caller
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        function, arguments, caller = state
-        CompiledPhases.__init__(self, function, arguments, None, caller, max_m=None)
+        function, arguments, outs, caller = state
+        CompiledPhases.__init__(self, function, arguments, outs, None, caller, max_m=None)
 
     @property
     def plan(self) -> Plan:

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, fields
 from typing import Any, overload
@@ -32,6 +33,7 @@ from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import evaluate
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
+from gemmweave.progress import progress
 from gemmweave.runtime.aliasing import check_overlap
 from gemmweave.runtime.arrays import HOST, Array, Library
 from gemmweave.runtime.launcher import native
@@ -54,6 +56,7 @@ class Fused(Dispatcher):
         self._traces, self._kernels = Traces(self._signature), Kernels(options)
         self._phases: Callable[[str], list[Phases]] = lists()  # by a trace's fingerprint
         self._steps: Callable[[Hashable], list[Step]] = lists()  # by a trace, and the arguments that need a gradient
+        self._lock = threading.RLock()  # so that threads share those, and their kernels
 
     def __repr__(self) -> str:
         return f"<fused {self._signature.name}{self._signature.python}>"
@@ -64,7 +67,8 @@ class Fused(Dispatcher):
         for argument in self._signature.flatten(args, kwargs):
             if (library := library_of(argument)) and library.is_recording(argument, self._is_part):
                 return library.record(self, args, kwargs | {"out": out})
-        return self._run(args, kwargs, out)
+        with progress(self._signature.name):
+            return self._run(args, kwargs, out)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         """Checks everything, with the reasons, computes the results, and learns a route if it can."""
@@ -78,8 +82,14 @@ class Fused(Dispatcher):
         places, names = self._signature.places(arguments, len(args), kwargs), self._signature.names(values)
         example = Example(trace, trace.graph, arguments, places, values, names, defaults=self._signature.defaults)
         runs_in_numpy = lead.device == HOST and self._options.device == "auto"
+        is_mixed = any(isinstance(each, Array) and each.library is not lead.library for each in values)
+        like = next(argument for argument, value in zip(arguments, values, strict=True) if value is lead)
+
+        def allocated(specs: Sequence[Spec]) -> tuple[Any, ...]:
+            return tuple(lead.library.allocator(like, spec)(like, *spec.shape) for spec in specs)
+
         if wanted:
-            if any(isinstance(each, Array) and each.library is not lead.library for each in values):
+            if is_mixed:
                 raise ArgumentError(f"{names[wanted[0]]} requires a gradient, so all arrays must be of its library")
             step = self._step(trace, wanted, values)
             train = functools.partial(_train, lead.library, step, names[wanted[0]])
@@ -90,15 +100,16 @@ class Fused(Dispatcher):
         if trace.phases:
             phases = self._phases_of(trace)
             phases.check(values, out)
+            if is_mixed and out is None:  # a phase would allocate like its own first array
+                return trace.returned(phases.run(arguments, allocated(phases.outputs(values))))
             results = phases.run(arguments, None if out is None else given_outs(trace.graph, out))
             if not runs_in_numpy:
                 self._kernels.remember(route_to_phases(example, phases.run))
             return trace.returned(results)
 
-        _, graph, specs = self._traces.choose(values, trace)
+        graph, specs = self._traces.choose(values, trace)
         if out is None:
-            like = next(argument for argument, value in zip(arguments, values, strict=True) if value is lead)
-            results = tuple(lead.library.allocator(like, spec)(like, *spec.shape) for spec in specs)
+            results = allocated(specs)
             outs = [lead.library.read(result, "the output") for result in results]
         else:
             outs = read_outs(graph, out, specs, lead)
@@ -133,16 +144,20 @@ class Fused(Dispatcher):
             return self._with_options(**changes).compile(*args, **kwargs)
         out, max_m = kwargs.pop("out", None), None if "max_m" in parameters else kwargs.pop("max_m", None)
         values = self._read(args, kwargs)
-        compiled = self._compile(values, lead_array(self._signature, values), out, max_m)
+        with progress(self._signature.name):
+            lead, trace = lead_array(self._signature, values), self._traces.find(values)
+            outs = read_outs(trace.graph, out, self._outputs(values, trace), lead) if out is not None and lead else ()
+            compiled = self._compile(values, lead, outs, max_m)
         compiled._wanted = wanting_gradients(self._signature.flatten(args, kwargs))
         return compiled
 
-    def _compile(self, values: Sequence[Value], lead: Array | None, out: Any, max_m: object) -> Compiled:
+    def _compile(self, values: Sequence[Value], lead: Array | None, outs: Sequence[Any], max_m: object) -> Compiled:
+        """`outs` has the layouts of the results, or is empty for those that a call would allocate."""
         trace = self._traces.find(values)
         if trace.phases:
-            return CompiledPhases(self, values, lead, caller_of(values), max_m)
-        _, graph, specs = self._traces.choose(values, trace)
-        outs = specs if out is None or lead is None else read_outs(graph, out, specs, lead)
+            return CompiledPhases(self, values, outs, lead, caller_of(values), max_m)
+        graph, specs = self._traces.choose(values, trace)
+        outs = outs or specs
         if max_m is not None:
             self._kernels.build_ahead(graph, values, outs, lead, max_m)
         return Compiled(self, graph, values, outs, lead)
@@ -158,15 +173,15 @@ class Fused(Dispatcher):
         return list(self._traces.choose(values, trace).outputs)
 
     def _phases_of(self, trace: Trace) -> Phases:
-        phases = self._phases(trace.fingerprint)
-        if not phases:
-            phases.append(Phases(trace, self._options, self._part))
-        return phases[0]
+        with self._lock:
+            phases = self._phases(trace.fingerprint)
+            return phases[0] if phases else remember(phases, Phases(trace, self._options, self._part))
 
     def _step(self, trace: Trace, wanted: tuple[int, ...], values: Sequence[Value]) -> Step:
-        steps = self._steps((trace, wanted))
-        step = next((each for each in steps if each.trace.takes(values)), None)
-        return step or remember(steps, Step(trace, wanted, values, self._options, self._part))
+        with self._lock:
+            steps = self._steps((trace, wanted))
+            step = next((each for each in steps if each.trace.takes(values)), None)
+            return step or remember(steps, Step(trace, wanted, values, self._options, self._part))
 
     def _part(self, trace: Trace, options: Options) -> "TracedFunction":
         """A function for a phase or a pass of this one. It takes this one's tunings."""
@@ -180,7 +195,7 @@ class Fused(Dispatcher):
         if trace.phases:
             calls = self._phases_of(trace).calls(values)
             return float(sum(each.chunks * each.function._clocks(each.values, lead) for each in calls))
-        _, graph, specs = self._traces.choose(values, trace)
+        graph, specs = self._traces.choose(values, trace)
         executable, geometry = self._kernels.prepare(graph, values, specs, lead)
         problem = executable.problem(geometry).at(max(geometry.rows, 1), max(geometry.batches, 1))
         return len(geometry.launches) * remembered_clocks(problem)
@@ -231,6 +246,12 @@ class TracedFunction(Fused):
     def __init__(self, trace: Trace, options: Options) -> None:
         super().__init__(lambda *arguments: None, options)
         self.trace, self._traces = trace, FixedTrace(self._signature, trace)
+        read = (trace.written or trace.graph).slots_read
+        self._reads = [slot if slot in read else None for slot in range(max(read) + 1)]
+
+    def inputs(self, slots: Any) -> list[Any]:
+        """Its arguments, from a list or a dict of the numbered arrays that it shares with other parts."""
+        return [None if slot is None else slots[slot] for slot in self._reads]
 
 
 @overload
@@ -243,7 +264,9 @@ def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     The options are `arch`, `copy`, `fast_accum`, `tf32`, `recompute`, `device` and `plan`.
     """
     chosen = Options().changed(**options)
-    return functools.partial(Fused, options=chosen) if function is None else Fused(function, chosen)
+    if isinstance(function, Dispatcher):  # one that is fused already keeps the options that are not given
+        return function._fused()._with_options(**options)
+    return functools.partial(fuse, **options) if function is None else Fused(function, chosen)
 
 
 def vjp(function: Callable[..., Any], wrt: str | Sequence[str], grad_name: str = "grad") -> Fused:

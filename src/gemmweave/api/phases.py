@@ -20,12 +20,8 @@ from gemmweave.runtime.libraries import library_of
 
 class _Phase(NamedTuple):
     function: Any
-    reads: tuple[int | None, ...]  # for each slot up to the last that it reads: that slot, or None
     targets: tuple[int, ...]
     chunked: ChunkedPhase | None
-
-    def inputs(self, slots: Mapping[int, Any]) -> list[Any]:
-        return [None if slot is None else slots[slot] for slot in self.reads]
 
     def chunk_count(self, inputs: Sequence[Any], library: Library | None) -> int:
         return len(self.chunked.chunks(inputs)) if self.chunked and (not library or library.has_views) else 1
@@ -51,6 +47,7 @@ class Call(NamedTuple):
 
     function: Any
     values: list[Value]
+    outs: Sequence[Any]  # the layouts of its results. Empty for the usual ones
     rows_per_m: int  # 0 if its rows do not change with a call's, as a weight's do not. Routed rows are several a token
     chunks: int = 1  # if there are several, this is the call for the first
 
@@ -59,18 +56,13 @@ class Phases:
     def __init__(self, trace: Trace, options: Options, fused: Callable[[Trace, Options], Any]) -> None:
         self._graph, self._phases = trace.graph, list[_Phase]()
         for phase, pins in zip(trace.phases, _pins(trace, options.plan), strict=True):
-            graph, own = phase.graph, options.changed(plan=pins)
-            reads = tuple(slot if slot in graph.slots_read else None for slot in range(max(graph.slots_read) + 1))
+            own = options.changed(plan=pins)
             chunked = ChunkedPhase(phase, own, fused) if phase.chunks else None
-            self._phases.append(_Phase(fused(Trace(graph), own), reads, phase.targets, chunked))
+            self._phases.append(_Phase(fused(Trace(phase.graph), own), phase.targets, chunked))
         first = min(slot for phase in self._phases for slot in phase.targets)
         self._returned = range(first, first + len(trace.graph.outputs))
         self._lead = trace.graph.arguments[0].index
         self._writes_last = self._phases[-1].targets == tuple(self._returned) and not self._phases[-1].chunked
-
-    @property
-    def functions(self) -> list[Any]:
-        return [phase.function for phase in self._phases]
 
     def run(self, arguments: Sequence[Any], outs: tuple[Any, ...] | None) -> tuple[Any, ...]:
         """Makes a call whose flat arguments select this program's trace."""
@@ -82,14 +74,15 @@ class Phases:
         if given and not self._writes_last:
             self.check([self._read(each) for each in arguments], outs)
         for phase in self._phases:
-            slots.update(zip(phase.targets, phase.run(phase.inputs(slots), given, library, like), strict=True))
+            results = phase.run(phase.function.inputs(slots), given, library, like)
+            slots.update(zip(phase.targets, results, strict=True))
         return tuple(slots[slot] for slot in self._returned)
 
     def run_by(self, call: Callable[[Any, list[Any]], Sequence[Any]], arguments: Sequence[Any]) -> list[Any]:
         """The results, where `call` gives those of a phase's function for its inputs. No phase runs in chunks."""
         slots = dict(enumerate(arguments))
         for phase in self._phases:
-            slots.update(zip(phase.targets, call(phase.function, phase.inputs(slots)), strict=True))
+            slots.update(zip(phase.targets, call(phase.function, phase.function.inputs(slots)), strict=True))
         return [slots[slot] for slot in self._returned]
 
     def check(self, values: Sequence[Any], out: Any) -> None:
@@ -105,8 +98,10 @@ class Phases:
         slots, _ = self._choose(values)
         return [slots[slot] for slot in self._returned]
 
-    def calls(self, values: Sequence[Value]) -> Iterator[Call]:
+    def calls(self, values: Sequence[Value], outs: Sequence[Any] = ()) -> Iterator[Call]:
+        """`outs` has the layouts of the program's results, unless the call allocates those."""
         slots, graphs = self._choose(values)
+        written = slots | dict(zip(self._returned, outs, strict=False))
         weights = {load.argument.index for graph in graphs for load in graph.loads if isinstance(load, Weight)}
         shapes = shapes_of(values)
         ids = (concrete(node.ids.shape, shapes) for node in self._graph.nodes if isinstance(node, Routed))
@@ -114,19 +109,20 @@ class Phases:
         for phase, graph in zip(self._phases, graphs, strict=True):
             rows = {slots[each.index].shape[axis] for each, axis in graph.row_axes.items()}
             follows_m = bool(rows) and weights.isdisjoint(phase.targets)
-            inputs, lead = phase.inputs(slots), values[self._lead]
+            inputs, lead = phase.function.inputs(slots), values[self._lead]
             count = phase.chunk_count(inputs, lead.library if isinstance(lead, Array) else None)
             if phase.chunked and count > 1:
-                yield Call(*phase.chunked.first_call(inputs, [slots[slot] for slot in phase.targets]), 0, count)
+                yield Call(*phase.chunked.first_call(inputs, [slots[slot] for slot in phase.targets]), (), 0, count)
             else:
-                yield Call(phase.function, inputs, follows_m * choices.get(max(rows, default=0), 1))
+                own = [written[slot] for slot in phase.targets]
+                yield Call(phase.function, inputs, own, follows_m * choices.get(max(rows, default=0), 1))
 
     def _choose(self, values: Sequence[Value]) -> tuple[dict[int, Any], list[Graph]]:
         """What each slot holds, with a Spec for an array that a phase makes, and each phase's lowered graph."""
         slots: dict[int, Any] = dict(enumerate(values))
         graphs = []
         for phase in self._phases:
-            choice = phase.function._traces.choose(phase.inputs(slots))
+            choice = phase.function._traces.choose(phase.function.inputs(slots))
             slots.update(zip(phase.targets, choice.outputs, strict=True))
             graphs.append(choice.graph)
         return slots, graphs

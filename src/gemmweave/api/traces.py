@@ -1,5 +1,6 @@
 """The traces of one function, and the choice among them for a call."""
 
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -29,7 +30,6 @@ CHANGES_BEFORE_A_WARNING = 8
 class Choice(NamedTuple):
     """What follows from a call's types and shapes."""
 
-    trace: Trace
     graph: Graph  # lowered
     outputs: list[Spec]
 
@@ -44,16 +44,18 @@ class Traces:
         self._lowered: Callable[[Hashable], list[Graph]] = lists()
         self._outputs = lru_cache(REMEMBERED)(lambda graph, shapes: specs_for(graph, dict(shapes)))
         self._changes: Counter[str] = Counter()
+        self._lock = threading.RLock()  # so that threads which call at once share one graph, and so its kernels
 
     def find(self, values: Sequence[Value], caller: Caller | None = None) -> Trace:
         """Traces the function, unless an earlier trace still holds. The caller is by default the arrays' library."""
         caller = caller or caller_of(values)
-        traces = self._traces_of_kind((caller.autocast(), caller.trains, *map(_kind, values)))
-        taking = [each for each in traces if each.dialect in (None, caller.dialect) and each.takes(values)]
-        chosen = next((each for each in taking if not each.changed()), None)
-        if chosen is None:
-            self._count_change(taking[0].changed() if taking else None)
-            chosen = remember(traces, trace(self._signature, list(map(described, values)), caller))
+        with self._lock:
+            traces = self._traces_of_kind((caller.autocast(), caller.trains, *map(_kind, values)))
+            taking = [each for each in traces if each.dialect in (None, caller.dialect) and each.takes(values)]
+            chosen = next((each for each in taking if not each.changed()), None)
+            if chosen is None:
+                self._count_change(taking[0].changed() if taking else None)
+                chosen = remember(traces, trace(self._signature, list(map(described, values)), caller))
         return chosen
 
     def choose(self, values: Sequence[Value], chosen: Trace | None = None) -> Choice:
@@ -61,10 +63,11 @@ class Traces:
         chosen, shapes = chosen or self.find(values), shapes_of(values)
         if chosen.phases:
             raise UnsupportedError(several_phases(chosen))
-        graphs = self._lowered(chosen.fingerprint)
-        graph = next((each for each in graphs if each.accepts(shapes)), None)
-        graph = graph or remember(graphs, lower(chosen.graph, shapes))
-        return Choice(chosen, graph, self._outputs(graph, tuple(shapes.items())))
+        with self._lock:
+            graphs = self._lowered(chosen.fingerprint)
+            graph = next((each for each in graphs if each.accepts(shapes)), None)
+            graph = graph or remember(graphs, lower(chosen.graph, shapes))
+        return Choice(graph, self._outputs(graph, tuple(shapes.items())))
 
     def _count_change(self, guard: Guard | None) -> None:
         if guard:
@@ -86,9 +89,16 @@ class FixedTrace(Traces):
 
     def find(self, values: Sequence[Value], caller: Caller | None = None) -> Trace:
         graph = self._fixed.graph
-        alike = all(_kind(values[each.index]) == (each.dtype, len(each.shape)) for each in graph.arguments)
-        if not (alike and self._fixed.takes(values)):
-            raise ArgumentError(f"{graph.name} was traced for other types or widths than these; trace it again")
+        for each in graph.arguments:
+            given = values[each.index]
+            if _kind(given) != (each.dtype, len(each.shape)) or not each.accepts(getattr(given, "shape", ())):
+                sizes = ", ".join(str(size) if isinstance(size, int) else "any" for size in each.shape)
+                raise ArgumentError(
+                    f"{graph.name} was traced for other types or widths: `{each.name}` was {each.dtype} of shape "
+                    f"({sizes}), and is now {described(given)}; trace it again"
+                )
+        if not self._fixed.takes(values):
+            raise ArgumentError(f"{graph.name} was traced for other numbers, or for sizes above 1; trace it again")
         return self._fixed
 
 

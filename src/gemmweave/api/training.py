@@ -42,15 +42,11 @@ class Pass(NamedTuple):
     """A fused function on numbered slots."""
 
     function: Any
-    reads: tuple[int | None, ...]  # for each slot up to the last that it reads: that slot, or None
     targets: Sequence[int]  # forward: the saved values among its results. Backward: the argument of each result
     passed_on: Sequence[int] = ()  # the slots that follow the function's results, as a residual's gradient does
 
-    def inputs(self, slots: Any) -> list[Any]:
-        return [None if slot is None else slots[slot] for slot in self.reads]
-
     def __call__(self, slots: Any) -> tuple[Any, ...]:
-        return *self.function(*self.inputs(slots)), *(slots[slot] for slot in self.passed_on)
+        return *self.function(*self.function.inputs(slots)), *(slots[slot] for slot in self.passed_on)
 
 
 class Step:
@@ -118,13 +114,13 @@ class Step:
     def _pass(self, graph: Graph, slot_count: int, targets: Sequence[int], keeps_pins: bool = False) -> Pass:
         trace = Trace.of(graph, slot_count, is_gradient=True)
         function = self._fused(trace, self._options if keeps_pins else self._options.changed(plan={}))
-        return Pass(function, tuple(slot if slot in graph.slots_read else None for slot in range(slot_count)), targets)
+        return Pass(function, targets)
 
     def _passes(self, forward: Pass, backward: Pass | None, values: Sequence[Value]) -> list[tuple[Pass, list[Value]]]:
         slots: list[Value] = list(map(described, values))
-        arrays = forward.function.outputs(*forward.inputs(slots))
+        arrays = forward.function.outputs(*forward.function.inputs(slots))
         slots += [*arrays[: len(self.differentiable)], *(arrays[place] for place in forward.targets)]
-        return [(each, each.inputs(slots)) for each in (forward, backward) if each]
+        return [(each, each.function.inputs(slots)) for each in (forward, backward) if each]
 
     def _fastest(self, values: Sequence[Value]) -> Saving:
         """What to save, by the cost model's time for the whole step."""

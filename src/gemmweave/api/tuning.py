@@ -5,7 +5,6 @@ import numbers
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from gemmweave.errors import ArgumentError, DeviceError
 from gemmweave.ir.graph import Graph
 from gemmweave.kernels.planning.options import Options
 from gemmweave.partition.sizes import ROW_RANGES
+from gemmweave.progress import progress
 from gemmweave.runtime import cuda
 from gemmweave.runtime.device import Device, Target
 from gemmweave.tune import saved
@@ -59,8 +59,9 @@ def tune_each(
             seconds, tuner = (deadline - time.monotonic()) / len(tuners), tuners.pop(0)
             earlier = saved.saved_plan(path, tuner.problem, tuner.device.name)
             try:
-                with _progress(f"{tuner.problem.graph.name}, M={tuner.geometry.rows}", quiet) as on_progress:
-                    tuner.run(seconds if budget else min(seconds, SECONDS_PER_SIZE), earlier, on_progress)
+                title = f"{tuner.problem.graph.name}, M={tuner.geometry.rows}: timing plans"
+                with progress(title, shown="never" if quiet else "always") as task:
+                    tuner.run(seconds if budget else min(seconds, SECONDS_PER_SIZE), earlier, task)
             except KeyboardInterrupt:
                 yield from _keep(tuner, path, found)
                 raise
@@ -75,17 +76,6 @@ def _keep(tuner: Tuner, path: Path, found: list[Tuning]) -> Iterator[tuple[Tunin
         found.append(outcome[0])
         saved.save(path, outcome[1])
         yield outcome
-
-
-@contextmanager
-def _progress(title: str, quiet: bool) -> Iterator[Any]:
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
-        task = progress.add_task(title, total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
 
 
 def _table(found: Sequence[Tuning], path: Path) -> str:

@@ -23,7 +23,7 @@ from gemmweave.ir.shapes import Dim
 from gemmweave.ir.views import Strided, View
 from gemmweave.kernels.codegen.names import Names, comment, identifier
 from gemmweave.partition.steps import may_overwrite
-from gemmweave.runtime.geometry import has_own_rows, output_shapes, port_view, shared_axes, stride_along
+from gemmweave.runtime.geometry import has_own_rows, keeps_rows, output_shapes, port_view, shared_axes, stride_along
 from gemmweave.tune.data import Blank
 
 MAX_RANK = 8  # Extents in arrays.hpp
@@ -72,6 +72,7 @@ class PortText(NamedTuple):
 class PhaseText(NamedTuple):
     leading: Sequence[str]
     ports: Sequence[PortText]
+    keeps_rows: bool
 
 
 class Interface:
@@ -187,7 +188,7 @@ class Interface:
             {y: each.name for y, each in zip(graph.outputs, outputs, strict=True)},
         )
         ports = [self._port(port, view, len(leading), names) for port, view in zip(graph.ports, views, strict=True)]
-        return PhaseText(list(map(_member, leading)), ports)
+        return PhaseText(list(map(_member, leading)), ports, keeps_rows(graph))
 
     def _port(self, port: Port, view: Strided, axes: int, names: Mapping[Output, str]) -> PortText:
         if isinstance(port, Scalar):

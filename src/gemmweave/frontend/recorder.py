@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from gemmweave.errors import ProgramError
+from gemmweave.errors import ProgramError, UnsupportedError
 from gemmweave.frontend.answers import TypeName, is_torch_type
 from gemmweave.frontend.guards import Watcher
 from gemmweave.frontend.reads import identity_questions
@@ -22,6 +22,8 @@ from gemmweave.ir.shapes import ArgumentAxis, Dim, Shapes, Size, concrete
 from gemmweave.ir.spec import Shape
 from gemmweave.transforms.arguments import specializing
 from gemmweave.transforms.rewrite import rewrite_nodes
+
+MOST_OPERATIONS = 10_000  # so that a training loop which is fused by mistake ends in seconds
 
 
 class Spelling(Protocol):
@@ -48,6 +50,7 @@ class Recorder:
         self.spelling, self._caller = spelling, caller
         self.asked_for_autocast = self.asked_for_dialect = False
         self.watcher = Watcher(self._refuse_identity_questions)
+        self._operations = 0
         self.first_matmul: Contract | None = None
         self.read_axes: set[ArgumentAxis] = set()  # those whose size was read
         self.typed: set[int] = set()  # the numbers whose Python type was read, by their index
@@ -61,6 +64,12 @@ class Recorder:
     def checked(self, node: Node) -> Node:
         """Raises at once if the node's inputs do not go together, so that the traceback shows the user's line."""
         check_shapes(node, self.shapes)
+        self._operations += 1
+        if self._operations > MOST_OPERATIONS:
+            raise UnsupportedError(
+                f"the function has more than {MOST_OPERATIONS} operations, since its loops are unrolled; "
+                "fuse the loop's body, and call that in the loop"
+            )
         self.changed_grad_mode |= _grad_mode() != self._grad_mode
         if isinstance(node, Contract):
             self.first_matmul = self.first_matmul or node

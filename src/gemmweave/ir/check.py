@@ -4,11 +4,12 @@ from typing import NoReturn
 
 from gemmweave.errors import ProgramError
 from gemmweave.ir.formula import formula
-from gemmweave.ir.nodes import Apply, Contract, Load, Node
+from gemmweave.ir.nodes import Apply, Contract, Load, Node, ancestors
 from gemmweave.ir.routing import Grouped
 from gemmweave.ir.scaling import BLOCK, Rescaled, blocks_in
 from gemmweave.ir.shapes import Shapes, can_broadcast, concrete
 from gemmweave.ir.shaping import Concat
+from gemmweave.ir.spec import swap_last
 
 
 def check_shapes(node: Node, shapes: Shapes) -> None:
@@ -17,7 +18,9 @@ def check_shapes(node: Node, shapes: Shapes) -> None:
             given = {each: concrete(each.shape, shapes) for each in node.inputs if each.shape}
             if not can_broadcast(*given.values()):
                 listed = " and ".join(f"`{formula(each)}` of shape {shape}" for each, shape in given.items())
-                raise ProgramError(f"{node.op.name}: {listed} do not broadcast")
+                is_routed = any(isinstance(each, Grouped) for each in ancestors(node.inputs))
+                hint = "; for each expert's own, index it as in `bias[by]`" if is_routed else ""
+                raise ProgramError(f"{node.op.name}: {listed} do not broadcast{hint}")
         case Concat():
             given = {each: concrete(each.shape, shapes) for each in node.inputs}
             if len({shape[:-1] for shape in given.values()}) > 1:
@@ -30,9 +33,10 @@ def check_shapes(node: Node, shapes: Shapes) -> None:
             own = (BLOCK,) if node.block_rows == 1 else (node.block_rows, BLOCK)
             wanted = (*values[: -len(own)], *map(blocks_in, values[-len(own) :], own))
             if scales != wanted:
+                hint = "; is a .mT missing?" if len(scales) > 1 and swap_last(scales) == wanted else ""
                 raise ProgramError(
                     f"`{formula(node.values)}` has shape {values}, so with blocks of ({node.block_rows}, {BLOCK}) its "
-                    f"scales must have {wanted}; `{formula(node.scales)}` has {scales}"
+                    f"scales must have {wanted}; `{formula(node.scales)}` has {scales}{hint}"
                 )
         case Grouped():
             (entries, *_), (groups,) = (concrete(each.shape, shapes) for each in node.inputs)

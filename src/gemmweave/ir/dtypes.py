@@ -100,6 +100,9 @@ _ALIASES = {"half": FP16, "f16": FP16, "float": FP32, "f32": FP32, "float8_e4m3"
 DTYPE_NAMES = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.long_name)} | _ALIASES
 
 
+_NOT_TYPES = {"tf32": "use fp32, with the option tf32=True", "fp8": "say which: 'e4m3' or 'e5m2'"}
+
+
 def as_dtype(dtype: object, what: str = "dtype") -> DType:
     """The type that a name or a framework's dtype object stands for."""
     if isinstance(dtype, DType):
@@ -114,5 +117,5 @@ def as_dtype(dtype: object, what: str = "dtype") -> DType:
     if found is None:
         known = ", ".join(known.name for known in (*DTYPES, BOOL, *INTEGERS))
         advice = suggest(name, known.split(", ")) if isinstance(dtype, str) else f"convert it to one of {known}"
-        raise ArgumentError(f"{what}: the type {name!r} is not supported; {advice}")
+        raise ArgumentError(f"{what}: the type {name!r} is not supported; {_NOT_TYPES.get(name, advice)}")
     return found

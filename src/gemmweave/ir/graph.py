@@ -194,13 +194,17 @@ class Graph:
         sizes = ((each.index, axis, size) for each in loaded for axis, size in enumerate(each.shape))
         return tuple((index, axis) for index, axis, size in sizes if isinstance(size, Dim))
 
+    @cached_property
+    def derived(self) -> dict[object, Any]:
+        """What later stages have worked out from the graph. It is kept here, so that it is freed with the graph."""
+        return {}
+
     def name_of(self, output: Output) -> str:
         return output.name or (f"y{self.outputs.index(output)}" if len(self.outputs) > 1 else "y")
 
     def accepts(self, shapes: Shapes) -> bool:
         """Whether arrays of these shapes have each size that the graph fixes. Their ranks must agree."""
-        sizes = (pair for each in self.arguments for pair in zip(each.shape, shapes[each.index], strict=True))
-        return all(isinstance(wanted, Dim) or wanted == size for wanted, size in sizes)
+        return all(each.accepts(shapes[each.index]) for each in self.arguments)
 
 
 def fingerprint(graph: Graph) -> str:

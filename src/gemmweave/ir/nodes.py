@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from gemmweave.ir.dtypes import FP32, DType, Numbers
 from gemmweave.ir.ops import Op
 from gemmweave.ir.shapes import Dim, SymbolicShape, broadcast
-from gemmweave.ir.spec import swap_last
+from gemmweave.ir.spec import Shape, swap_last
 from gemmweave.ir.views import View
 
 
@@ -33,6 +33,10 @@ class Argument:
     @classmethod
     def of_any_size(cls, index: int, name: str, dtype: DType, rank: int) -> Self:
         return cls(index, name, dtype, tuple(Dim.of(index, axis) for axis in range(rank)))
+
+    def accepts(self, shape: Shape) -> bool:
+        """Whether an array of this shape has each size that is fixed. The ranks must agree."""
+        return all(isinstance(wanted, Dim) or wanted == size for wanted, size in zip(self.shape, shape, strict=True))
 
 
 class Over(Enum):
@@ -100,9 +104,11 @@ class Node(metaclass=_Interning):
     dtype: DType = field(init=False)
     shape: SymbolicShape = field(init=False)
     inputs: tuple["Node", ...] = field(init=False)  # the members that are nodes, or else the `operands`
+    _member_names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False, repr=False)(cls)
+        cls._member_names = tuple(each.name for each in fields(cls) if each.init)
 
     def __post_init__(self) -> None:
         nodes = tuple(each for each in self.members.values() if isinstance(each, Node))
@@ -116,10 +122,12 @@ class Node(metaclass=_Interning):
     @property
     def members(self) -> dict[str, Any]:
         """What the node was built from."""
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+        return {name: getattr(self, name) for name in self._member_names}
 
     def with_inputs(self, inputs: Iterable["Node"]) -> "Node":
         """The same operation on other values."""
+        if (inputs := tuple(inputs)) == self.inputs:
+            return self
         rest = iter(inputs)
         changes: dict[str, Any] = {name: next(rest) for name, each in self.members.items() if isinstance(each, Node)}
         if "operands" in self.members:
@@ -350,3 +358,17 @@ def ancestors(
             stack.append((node, True))
             stack.extend((child, False) for child in reversed(inputs_of(node)))
     return tuple(ordered)
+
+
+def descendants(nodes: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+    """The sources among the nodes, and all that are computed from one. Each node must come after its inputs."""
+    found: set[Node] = set()
+    for node in nodes:
+        if is_source(node) or not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
+
+
+def from_matmuls(nodes: Iterable[Node]) -> set[Node]:
+    """The matmuls among the nodes, and all that are computed from one."""
+    return descendants(nodes, lambda node: isinstance(node, Contract))

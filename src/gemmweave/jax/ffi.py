@@ -92,7 +92,7 @@ def _in_numpy(text: str, arrays: Sequence[Any]) -> list[Any]:
 
 def _phase(devices: Sequence[int], function: Any, inputs: Sequence[_Buffer | None]) -> list[_Buffer]:
     values = [each and each.spec for each in inputs]
-    _, graph, outputs = function._traces.choose(values)
+    graph, outputs = function._traces.choose(values)
     specs = [Spec(each.shape, each.dtype) for each in outputs]  # XLA takes them by rows
     geometry, types = fold(graph, values, specs), list(map(_type_of, specs))
     if geometry.is_empty:

@@ -85,7 +85,7 @@ class _Listing:
                 batch = "batch, " if node.by_batch else ""
                 if node.lookups:
                     batch = f"{group_count(node)} groups, " if group_count(node) else "gathered, "
-                return f"{node.dtype}[{batch}{rows}, {node.width}], {_layout(self._layouts[node])}"
+                return f"{node.dtype}[{batch}{rows}, {node.width}], {_layout(self._layouts[node])}{self._tie(node)}"
             case Routed():
                 return f"{node.part.value} of {inputs[0]} among {node.experts}"
             case ScaledContract():
@@ -110,6 +110,13 @@ class _Listing:
                 return f"{'columns' if isinstance(node, Iota) else 'numbers'}[{node.width}]"
         assert isinstance(node, Scalar | Constant)
         return "number"
+
+    def _tie(self, load: Load) -> str:
+        """A backward kernel holds a weight and its transpose in one tile, so its plans may not fit two arrays."""
+        if not (self._problem.graph.outer_sums and isinstance(load, Weight)):
+            return ""
+        transpose = self._names.get(Weight(load.argument, load.view.transposed()))
+        return f", the transpose of {transpose}" if transpose else ""
 
 
 def _ending(output: Output) -> str:

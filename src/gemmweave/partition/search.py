@@ -27,12 +27,14 @@ from gemmweave.partition.cost import exposed_traffic, optimistic_clocks
 from gemmweave.partition.plan import Plan
 from gemmweave.partition.segment import problem_of
 from gemmweave.partition.steps import steps_of
+from gemmweave.progress import progress
 from gemmweave.target.costs import costs_for
 from gemmweave.target.instructions import WIDEST_MMA, first_architecture_with
 
 # In one kernel. More would save little traffic, take long to compile, and outgrow the instruction cache:
 # twelve GELU layers of 128 take 220 us as one kernel on an H100, and 170 us as two.
 MAX_STEPS, MAX_COLUMNS = 24, 2048
+FEW_ARRAYS = 12  # of one step, which any kernel has room for
 LAST_RESORT = 1e9  # clocks, for a cut that is made only where nothing else fits
 DOUBT_PER_STEP = 0.01  # after each complete path, guesses count this much more, so that the search ends soon
 
@@ -172,10 +174,11 @@ class Search:
         """Whether a kernel can do these steps. If not, it is taken that none can do more."""
         if steps in self._guesses and steps not in self.planned:
             try:
-                self.planned[steps] = self._rated(self._problem, steps, {}, self._rows)
-            except UnsupportedError:
+                with progress(f"planning step {steps.stop} of {self._count}"):
+                    self.planned[steps] = self._rated(self._problem, steps, {}, self._rows)
+            except UnsupportedError as error:
                 if len(steps) == 1:
-                    raise
+                    raise _with_advice(error, problem_of(self._problem, steps).graph) from None
                 self._guesses = {each: guess for each, guess in self._guesses.items() if not _covers(each, steps)}
                 # The cause is mostly two wide layers side by side, and finding them rules out far more.
                 for start in steps[: len(steps) - 2]:
@@ -191,6 +194,13 @@ class Search:
             if steps.stop not in best or clocks < best[steps.stop][0]:
                 best[steps.stop] = clocks, [*path, steps]
         return best[self._count][1]
+
+
+def _with_advice(error: UnsupportedError, step: Graph) -> UnsupportedError:
+    """No cut can help a single step. Each array of its epilogue takes registers, so their number may be the cause."""
+    if (count := len(step.loads) + len(step.outputs)) <= FEW_ARRAYS:
+        return error
+    return UnsupportedError(f"{error}. One step has {count} operands and results; move some to another fused function")
 
 
 def _columns(problem: Problem, steps: range) -> float:

@@ -126,7 +126,7 @@ class CudaDevice(Device):
         self.call("cuStreamSynchronize", stream)
 
     def zero(self, array: Array, stream: int) -> None:
-        """Each line along the last axis is one 2D memset, whose pitch is that axis's stride and whose width is 1."""
+        """Each line along the last axis is one 2D memset, with a row for each element."""
         foreign = int(call("cuCtxGetCurrent")) not in (0, self.driver.context)
         if foreign and stream in _DEFAULT_STREAMS and int(call("cuCtxGetDevice")) == self.driver.device:
             raise DeviceError(OTHER_CONTEXT_REFUSAL)  # as enter_context in native/launcher.c does
@@ -136,7 +136,7 @@ class CudaDevice(Device):
         with self.current():
             for index in np.ndindex(*outer):
                 line = array.address + sum(map(operator.mul, index, steps)) + min(0, step * (count - 1))
-                call(f"cuMemsetD2D{8 * size}Async", line, max(abs(step), size), 0, 1, count, stream)
+                call("cuMemsetD2D8Async", line, max(abs(step), size), 0, size, count, stream)
 
     def _load(self, kernel: Kernel, binary: Binary) -> int:
         with self.current():

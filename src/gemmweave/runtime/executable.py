@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple, NoReturn
 
-from gemmweave.errors import ArgumentError, CompileError, DeviceError
+from gemmweave.errors import ArgumentError, CompileError, DeviceError, UnsupportedError
 from gemmweave.ir.graph import Graph
 from gemmweave.kernels.planning.options import Options
 from gemmweave.kernels.planning.problem import Layout, Problem
@@ -17,7 +17,7 @@ from gemmweave.partition.search import Ranked, partition
 from gemmweave.partition.sizes import BATCH_RANGES, ROW_RANGES, Sizes, band_of, sizes_of
 from gemmweave.runtime.device import OTHER_CONTEXT_REFUSAL, Device, Target
 from gemmweave.runtime.geometry import Geometry
-from gemmweave.runtime.launcher import OTHER_CONTEXT, TOO_LARGE, Recipe, native
+from gemmweave.runtime.launcher import MAX_PORTS, OTHER_CONTEXT, TOO_LARGE, Recipe, native
 from gemmweave.runtime.remembered import remembered_repertoire, replayed
 from gemmweave.runtime.variants import Variant, compile_each
 
@@ -47,6 +47,11 @@ class Executable:
         target: Target,
         recall: Callable[[Problem, str | None], Tuned | None] = lambda problem, gpu: None,
     ) -> None:
+        if len(graph.ports) > MAX_PORTS:
+            raise UnsupportedError(
+                f"{graph.name} has {len(graph.ports)} operands and results, and a call takes {MAX_PORTS}; "
+                "fuse a few of its layers at a time"
+            )
         self.graph, self.layouts, self.target, self._options = graph, layouts, target, options
         self._problem, self._stretches = cache(self._problem_for), cache(remembered_repertoire)
         self._tuned = cache(lambda problem: recall(problem, target.name))

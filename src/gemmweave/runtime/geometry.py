@@ -212,15 +212,19 @@ def leading_axes(graph: Graph, views: Sequence[Strided]) -> list[_Axis]:
     ]
 
 
+def keeps_rows(graph: Graph) -> bool:
+    """Whether a row's place in its own matrix matters, so that batches may not be folded into more rows."""
+    return graph.has_tall_blocks or any(output.over is Over.ROWS for output in graph.outputs)
+
+
 def _merge(graph: Graph, axes: list[_Axis]) -> list[_Axis]:
     """Joins neighbouring axes wherever one stride walks both, in every port."""
     groups = axes[:1]
-    keeps_rows = graph.has_tall_blocks or any(output.over is Over.ROWS for output in graph.outputs)
     for axis in (axis for axis in axes[1:] if axis.size != 1):
         inner = groups[-1]
         # A single row's strides say nothing. But what a kernel holds for a whole batch cannot go by row.
         varying = (port for port, stride in zip(graph.ports, axis.strides, strict=True) if stride)
-        if keeps_rows and len(groups) == 1:
+        if len(groups) == 1 and keeps_rows(graph):
             groups.append(axis)
         elif inner.size == 1 and all(map(_has_rows, varying)):
             groups[-1] = axis

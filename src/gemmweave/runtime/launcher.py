@@ -86,8 +86,7 @@ class Recipe(ctypes.Structure):
 
 
 def _pack(kernel: Kernel, function: int) -> _Kernel:
-    ports = (field.port for field in kernel.fields if not field.pitch)
-    if kernel.parameter_bytes > MAX_PARAMETER_BYTES or max(ports) >= MAX_PORTS:
+    if kernel.parameter_bytes > MAX_PARAMETER_BYTES:
         raise UnsupportedError(f"{kernel.name} has too many operands: a launch takes {MAX_PARAMETER_BYTES} bytes")
     fields = (_Field * len(kernel.fields))(*(_Field(*field) for field in kernel.fields))
     return _Kernel(function, fields, len(fields), kernel.threads, kernel.shared_bytes, kernel.dependent, *kernel.grid)

@@ -146,7 +146,7 @@ def _route(example: Example, members: Sequence[dict[str, Any]], key: tuple[Hasha
     """Adds to these fields of a gw_route the slots, and what all routes check."""
     arrays = [each for each in (*example.values, *example.outs) if isinstance(each, Array)]
     if len(members) > MAX_SLOTS or any(len(each.shape) > MAX_RANK for each in arrays):
-        limits = f"at most {MAX_SLOTS} arrays, of at most {MAX_RANK} axes"
+        limits = f"at most {MAX_SLOTS} arrays, numbers and lists with its results, and arrays of {MAX_RANK} axes"
         raise UnsupportedError(f"{example.graph.name}: a call takes {limits}")
     libraries = dict.fromkeys(each.library for each in arrays)
     guards = (*example.trace.guards, *(guard for each in libraries for guard in each.guards))

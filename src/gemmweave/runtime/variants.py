@@ -9,6 +9,7 @@ from gemmweave.kernels.codegen.recipe import Kernel
 from gemmweave.kernels.planning.plan import KernelPlan
 from gemmweave.partition.plan import Plan
 from gemmweave.partition.search import Candidate, Ranked
+from gemmweave.progress import progress
 from gemmweave.runtime.device import Target
 from gemmweave.runtime.nvrtc import Binary
 
@@ -34,8 +35,10 @@ def compile_each(choices: Sequence[Ranked], target: Target) -> list[Variant]:
 
 def _compile(kernels: Iterable[Kernel], target: Target, binaries: dict[str, Binary]) -> None:
     new = {kernel.source: kernel for kernel in kernels if kernel.source not in binaries}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        binaries |= zip(new, pool.map(target.compile, new.values()), strict=True)
+    with progress("compiling kernels", len(new)) as task, ThreadPoolExecutor(os.cpu_count()) as pool:
+        for source, binary in zip(new, pool.map(target.compile, new.values()), strict=True):
+            binaries[source] = binary
+            task.done += 1
 
 
 def _best_without_flaws(ranked: Ranked, target: Target, binaries: dict[str, Binary]) -> Variant:

@@ -164,9 +164,10 @@ def _check_types(matmul: Contract) -> None:
     if not any(row.right is weight.dtype for row in MMAS):
         raise ProgramError(f"the weight `{name}` is {weight.dtype}; convert it to fp32, fp16, bf16, e4m3 or e5m2")
     if not any((row.left, row.right) == (left.dtype, weight.dtype) for row in MMAS):
+        scaled = f". If `{name}` has scales, write gw.dequantize({name}, scales, block)" if weight.dtype.is_fp8 else ""
         raise ProgramError(
             f"`{formula(left)}` is {left.dtype} and `{name}` is {weight.dtype}; a matmul's inputs "
-            f"share one type or are both FP8, so convert the left one with .to({weight.dtype.name!r})"
+            f"share one type or are both FP8, so convert the left one with .to({weight.dtype.name!r}){scaled}"
         )
 
 

@@ -26,6 +26,8 @@ from gemmweave.ir.nodes import (
     Reduce,
     Transpose,
     ancestors,
+    descendants,
+    from_matmuls,
 )
 from gemmweave.ir.routing import GroupMatrix, Routed
 from gemmweave.transforms.arguments import array_at
@@ -67,11 +69,8 @@ class Differentiated:
         if saving in (Saving.NOTHING, Saving.GRADIENTS):
             return [] if saving is Saving.NOTHING else list(dict.fromkeys(self._unit_gradients.values()))
         roots = [each for each in self._gradients(self.differentiable, self.arguments) if each]
-        nodes, of_gradients = ancestors(roots), set[Node]()
-        for node in nodes:
-            is_given = isinstance(node, Load) and node.argument.index >= self._count
-            if is_given or of_gradients.intersection(node.inputs):
-                of_gradients.add(node)
+        nodes = ancestors(roots)
+        of_gradients = descendants(nodes, lambda node: isinstance(node, Load) and node.argument.index >= self._count)
 
         def reached(worthy: Collection[Node]) -> list[Node]:
             return [node for node in ancestors(roots, stop=worthy.__contains__) if node in worthy]
@@ -86,10 +85,7 @@ class Differentiated:
         # A 16-bit copy of each quantised weight would take twice the model's memory.
         rounded = (each for each in weights if isinstance(each, Cast) and not _is_from_codes(each))
         worthy = {*rounded} | set(filter(_takes_a_phase, nodes))
-        multiplied: set[Node] = set()
-        for node in nodes:
-            if isinstance(node, Contract) or multiplied.intersection(node.inputs):
-                multiplied.add(node)
+        multiplied = from_matmuls(nodes)
         large: set[Node] = {each.left for each in matmuls if isinstance(each.left, Cast)}
         large |= {node.rows for node in multiplied if isinstance(node, Composite)}
         # Where two matmuls meet, as in a residual stream, one array stands for both.

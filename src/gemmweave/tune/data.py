@@ -87,10 +87,17 @@ class Blank:
         return np.ndarray(self.shape, self.dtype.numpy, memory, self.extent[0], strides)
 
 
+def fixed_m(graph: Graph) -> ArgumentError:
+    return ArgumentError(
+        f"M cannot change in {graph.name}, which slices its rows or reads their number, as .mean(0) and blocks of "
+        "128 rows do; compile it for each M"
+    )
+
+
 def at_m(graph: Graph, values: Sequence[Any], outs: Sequence[Blank], m: int) -> tuple[list[Any], list[Blank]]:
     """The same arguments and outputs, with `m` rows."""
     if not graph.row_axes:
-        raise ArgumentError(f"M cannot change in {graph.name}, which slices its rows or reads their number")
+        raise fixed_m(graph)
     values = list(values)
     for argument, axis in graph.row_axes.items():
         shape = values[argument.index].shape

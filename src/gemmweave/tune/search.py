@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemmweave.errors import Error
-from gemmweave.kernels.families import FAMILIES
+from gemmweave.kernels.families import FAMILIES, family_of
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.partition.plan import Plan
 from gemmweave.partition.search import Candidate, Ranked, partition
@@ -18,7 +18,6 @@ Choices = dict[str, Any]
 TRUSTED = 10  # of a kernel's best candidates, before those that differ from all of them in some field
 HOPELESS = 1.6  # times the best time, by the cost model
 MAX_TOGGLES = 8
-_BUFFERS = {name: others for family in FAMILIES for name, others in family.buffers.items()}
 
 
 def pinned(problem: Problem, choices: Mapping[str, Any]) -> Problem:
@@ -62,8 +61,10 @@ def neighbours(best: Choices, others: Sequence[Choices], fixed: Mapping[str, Any
         if "kernels" in best and (other.get("cuts"), other["copy"]) == (best["cuts"], best["copy"]):
             yield from (changed(index, fields) for index, fields in enumerate(other["kernels"]))
     for index, kernel in enumerate(kernels):
-        for name in (name for name in _BUFFERS if name in kernel and name not in fixed and "kernels" not in fixed):
-            yield from (changed(index, {name: value}) for value in _BUFFERS[name](kernel[name]))
+        family = next(each for each in FAMILIES if set(each.plan_type.field_names()) == kernel.keys() - {"copy"})
+        for name, values_near in family.buffers.items():
+            if name not in fixed and "kernels" not in fixed:
+                yield from (changed(index, {name: value}) for value in values_near(kernel[name]))
 
 
 def _alternatives(problem: Problem, first: Ranked) -> Iterator[Ranked]:
@@ -90,7 +91,8 @@ def _spread(ranking: Sequence[Candidate]) -> list[Candidate]:
     seen: set[tuple[str, Any]] = set()
     early, late = list[Candidate](), list[Candidate]()
     for place, candidate in enumerate(hopeful):
-        fields = {field for field in candidate.plan.choices.items() if field[0] not in _BUFFERS}
+        buffers = family_of(candidate.plan).buffers
+        fields = {field for field in candidate.plan.choices.items() if field[0] not in buffers}
         (early if place < TRUSTED or fields - seen else late).append(candidate)
         seen |= fields
     return early + late

@@ -4,7 +4,7 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from gemmweave.errors import ArgumentError, DeviceError, Error
 from gemmweave.ir.graph import Graph
 from gemmweave.kernels.planning.options import Options
+from gemmweave.progress import Task
 from gemmweave.runtime.device import Device
 from gemmweave.runtime.executable import Executable
 from gemmweave.runtime.geometry import fold
@@ -65,10 +66,10 @@ class Tuner:
         self._tried: set[str] = set()
         self._has_outcome = False
 
-    def run(self, seconds: float, saved: Choices | None, on_progress: Callable[[int, int], None]) -> None:
+    def run(self, seconds: float, saved: Choices | None, task: Task) -> None:
         """However it ends, `outcome` then has the best that was found. An earlier winner is always timed again."""
         deadline, problem = time.monotonic() + seconds, self.problem.at(self.geometry.rows, self.geometry.batches)
-        self._pool, self._on_progress = ThreadPoolExecutor(len(os.sched_getaffinity(0))), on_progress
+        self._pool, self._task = ThreadPoolExecutor(len(os.sched_getaffinity(0))), task
         try:
             default = self._pool.submit(self._default.variant, self.geometry)
             earlier = self._compile([saved] if saved else [], 1)
@@ -144,7 +145,7 @@ class Tuner:
                 except _WrongResult as error:
                     warnings.warn(f"{error}, so it was dropped", stacklevel=1)
             self._tried.add(_text(choices))
-            self._on_progress(len(self._tried), total)
+            self._task.done, self._task.total = len(self._tried), total
 
     def _final(self, trial: Trial) -> None:
         """The best few and the default take turns, since a card's speed drifts with its power state."""

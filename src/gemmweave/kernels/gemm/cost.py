@@ -34,7 +34,8 @@ def rows_per_sm(anchors: Sequence[Node | Output], rows: Numbers, sms: int) -> Nu
     quantized = sum(isinstance(each, Output) and each.is_quantized for each in anchors)
     if len(matmuls) + quantized < len(anchors) or len({each.width for each in matmuls}) > 1:
         return None
-    return rows / sms if set(matmuls).isdisjoint(ancestors(each.left for each in matmuls)) else None
+    feeding = ancestors((each.left for each in matmuls), stop=lambda node: isinstance(node, Contract))
+    return rows / sms if set(matmuls).isdisjoint(feeding) else None
 
 
 def clocks(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:

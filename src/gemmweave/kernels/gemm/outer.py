@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmweave.errors import UnsupportedError
 from gemmweave.ir.dtypes import FP32, Numbers
 from gemmweave.ir.graph import Graph, Output, Port, group_count
 from gemmweave.ir.nodes import SUM, Argument, Contract, Load, Over, Reduce, Weight
@@ -176,11 +177,13 @@ def refusal(graph: Graph) -> str | None:
 
 def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
     """Each tile is tried with as many parts as fill one wave, two or three."""
-    found = []
+    found, others = [], {}
     own = {name: value for name, value in pins.items() if name not in ("realign", "split_k")}
     for realign, aligned in realignments(problem, pins, _operands(problem.graph)):
         gemm = _transposed(aligned, LONG, 1)
         fixed = _ONE_BLOCK | _pipeline(gemm, has_groups=bool(problem.graph.ends)) | {"realign": "none"}
+        if others := {name: fixed[name] for name in own.keys() & fixed.keys() if own[name] != fixed[name]}:
+            continue
         for block in search.plans(gemm, Pins(own | fixed)):
             if not pins and _loads_slowly(block):
                 continue
@@ -191,6 +194,8 @@ def plans(problem: Problem, pins: Pins) -> list[OuterPlan]:
             parts = {max(min(waves * block.grid.max_blocks // tiles, most), 1) for waves in (1, 2, 3)}
             usual, legal = ([1], [1]) if whole.groups else (sorted(parts), range(1, 1025))
             found += [replace(whole, split_k=each) for each in pins.integer("split_k", usual, legal)]
+    if others and not found:
+        raise UnsupportedError(f"plan: the gemm kernel of this weight's gradient runs only with {others}")
     return found
 
 

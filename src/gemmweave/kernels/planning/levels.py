@@ -10,7 +10,6 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, wraps
 from itertools import permutations
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from gemmweave.ir.composites import Composite, Statistics, elementwise_inputs
 from gemmweave.ir.graph import Graph, Output
@@ -120,11 +119,11 @@ class Level:
 
 def once_per_graph(derive: Callable[[Graph], T]) -> Callable[[Graph], T]:
     """A cache for as long as the graph lives. Levels are compared by identity, so none may be derived twice."""
-    known: WeakKeyDictionary[Graph, T] = WeakKeyDictionary()
 
     @wraps(derive)
     def remembered(graph: Graph) -> T:
-        return known[graph] if graph in known else known.setdefault(graph, derive(graph))
+        known: dict[object, T] = graph.derived
+        return known[derive] if derive in known else known.setdefault(derive, derive(graph))
 
     return remembered
 

@@ -34,6 +34,8 @@ class Options:
     def changed(self, **options: Any) -> Self:
         names = [each.name for each in fields(self)]
         for name in options:
+            if name == "max_m":
+                raise ArgumentError("max_m is no option; give it to compile, as in f.compile(x, w, max_m=4096)")
             if name not in names:
                 raise ArgumentError(f"unknown option {name!r}; {suggest(name, names)}")
         pins = options.pop("plan", self.plan) or {}

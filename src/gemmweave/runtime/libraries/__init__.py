@@ -27,7 +27,7 @@ def _library_of_type(kind: type) -> Library | None:
     if issubclass(kind, Buffer):
         return _instance(Buffers)
     if roots & {"jax", "jaxlib"}:
-        return _instance(Jax) if hasattr(kind, "shape") else None
+        return _instance(Jax) if hasattr(kind, "shape") and kind.__name__ != "ShapeDtypeStruct" else None
     if "paddle" in roots and hasattr(kind, "stop_gradient"):  # an old Paddle has no DLPack, and must be told so
         return _instance(Paddle)
     if not hasattr(kind, "__dlpack__"):

@@ -52,6 +52,7 @@ struct Call {
   Extents sizes;  // of the leading axes, from the rows outwards
   int axes;
   std::array<Port, N> ports;
+  bool keeps_rows;    // a row's place in its own matrix matters, so batches never join the rows
   int64_t depth = 0;  // the first layer's K, where that is a run-time size
 
   int64_t rows() const { return sizes[0]; }
@@ -62,7 +63,6 @@ struct Call {
   // becomes 400 rows. With a weight for each of the 4, it stays 4 batches of 100 rows. Axes that are left beyond those
   // two cost a launch for each index.
   Call folded() const {
-    const bool keeps_rows = has(Port::column_sums);
     Call result = *this;
     result.axes = 1;
     for (int axis = 1; axis < axes; ++axis) {
