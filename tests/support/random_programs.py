@@ -1,5 +1,6 @@
 """Seeded random programs: shapes, types, strides, epilogues and plans. Integers make the results exact."""
 
+import os
 import random
 from contextlib import suppress
 from dataclasses import replace
@@ -188,6 +189,8 @@ def random_program(seed):
 
 
 def seeds(in_ci, in_all):
+    """SWEEP_SCALE=3 makes the sweep three times as long."""
+    in_all *= int(os.environ.get("SWEEP_SCALE", "1"))
     return [*range(in_ci), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(in_ci, in_all))]
 
 
