@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from typing import Any
 
 from gemmweave.ir.dtypes import FP32, UINT8
@@ -15,8 +14,9 @@ from gemmweave.kernels.families import generate
 from gemmweave.kernels.planning.plan import KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.kernels.planning.tiles import padded
-from gemmweave.partition.segment import Intermediate, Segment, spare_ports
-from gemmweave.partition.steps import may_overwrite, steps_of
+from gemmweave.partition.intermediates import Intermediates
+from gemmweave.partition.segment import Segment
+from gemmweave.partition.steps import steps_of
 
 MOST_PARTIAL_BYTES = 128 << 20
 FEW_BYTES = 64  # of a row's partial results, which may grow with M
@@ -60,16 +60,17 @@ class Plan:
     def generate(self) -> tuple[Kernel, ...]:
         return tuple(generate(each, placement=self) for each in self.kernels)
 
-    def locate(self, graph: Graph, port: Port) -> Location:
-        origin = _origin(graph, port)
-        if isinstance(origin, Intermediate) and origin not in self._lodged:
-            return Location(self._intermediates[origin], origin.pitch_bytes)
-        return Location(self.problem.graph.ports.index(self._lodged.get(origin, origin)))
-
     @cached_property
+    def _intermediates(self) -> Intermediates:
+        return Intermediates(self.problem, [main.problem.graph for main in self.main_kernels])
+
+    def locate(self, graph: Graph, port: Port) -> Location:
+        return self._intermediates.locate(graph, port)
+
+    @property
     def intermediate_bytes(self) -> int:
         """The workspace that the intermediates take, for each row of each batch."""
-        return max((start + each.pitch_bytes for each, start in self._intermediates.items()), default=0)
+        return self._intermediates.bytes
 
     @cached_property
     def scratch(self) -> tuple[Scratch, ...]:
@@ -120,60 +121,6 @@ class Plan:
         scratch = (sum(region.bytes(rows, batches) for region in main.scratch) for main in self.main_kernels)
         totals = sum(each.fixed_bytes for each in self._totals.values()) if self.round_rows else 0
         return self.intermediate_bytes * rows * batches + totals + max(scratch)
-
-    @cached_property
-    def _lives(self) -> Mapping[Port | Intermediate, range]:
-        """The segments from the first to the last that reads or writes each array."""
-        lives: dict[Port | Intermediate, range] = {}
-        for index, graph in enumerate(main.problem.graph for main in self.main_kernels):
-            for each in (_origin(graph, port) for port in graph.ports):
-                lives[each] = range(lives[each].start if each in lives else index, index + 1)
-        return lives
-
-    @cached_property
-    def _lodged(self) -> Mapping[Port | Intermediate, Port]:
-        """The intermediates that lie in a spent argument after its last use, or in an output before its first."""
-        lives, lodged = self._lives, dict[Port | Intermediate, Port]()
-        free = {
-            port: range(lives[port].start) if isinstance(port, Output) else range(lives[port].stop, len(self.steps))
-            for port in spare_ports(self.problem)
-        }
-        for each, life in lives.items():
-            hosts = (port for port, span in free.items() if life.start in span and life[-1] in span)
-            if isinstance(each, Intermediate) and (host := next(filter(each.fits_in, hosts), None)):
-                lodged[each], free[host] = host, range(life.stop, free[host].stop)
-        return lodged
-
-    @cached_property
-    def _intermediates(self) -> Mapping[Intermediate, int]:
-        """Where each of the others starts within a row's bytes: at the first place that no live one has."""
-        starts: dict[Intermediate, int] = {}
-        for new, life in self._lives.items():
-            if not isinstance(new, Intermediate) or new in self._lodged:
-                continue
-            start, old = 0, self._overwritten.get(new)
-            for other in sorted((each for each in starts if life.start in self._lives[each]), key=starts.__getitem__):
-                if start + new.pitch_bytes > starts[other]:
-                    start = starts[other] + other.pitch_bytes
-            starts[new] = starts[old] if old and old in starts else start
-        return starts
-
-    @cached_property
-    def _overwritten(self) -> Mapping[Port | Intermediate, Intermediate]:
-        """The intermediates that a kernel can write over one that it is the last to read, each with that one."""
-        found: dict[Port | Intermediate, Intermediate] = {}
-        for index, graph in enumerate(main.problem.graph for main in self.main_kernels):
-            for output, load in product(graph.outputs, graph.loads):
-                new, old = _origin(graph, output), _origin(graph, load)
-                if not isinstance(old, Intermediate) or self._lives[old][-1] > index or old in found.values():
-                    continue
-                if (load.dtype, load.width) == (output.dtype, output.cols) and may_overwrite(graph, output, load):
-                    found.setdefault(new, old)
-        return found
-
-
-def _origin(graph: Graph, port: Port) -> Port | Intermediate:
-    return graph.origins.get(port, port) if isinstance(graph, Segment) else port
 
 
 @dataclass(frozen=True, repr=False)

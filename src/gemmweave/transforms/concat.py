@@ -37,7 +37,7 @@ from gemmweave.ir.shaping import Concat, Merge, Viewed
 from gemmweave.ir.views import Axis, View
 from gemmweave.transforms.views import columns, viewed
 
-NARROW = 16  # columns
+NARROW_COLUMNS = 16
 MOST_SOURCES = 24  # the single columns that a joined value may select from. Each takes two registers of a thread
 MOST_NODES = 12  # in a part that is joined with others
 
@@ -98,7 +98,7 @@ def _joined(parts: Sequence[Node]) -> Node:
     # Each column of a matmul becomes a matmul of its own, which is worth it only for a few, such as a colour.
     is_tiny = sum(each.width for each in flat) <= 4
     joined: list[Node] = []
-    for is_narrow, members in groupby(flat, lambda each: is_tiny or (each.width <= NARROW and _is_cheap(each))):
+    for is_narrow, members in groupby(flat, lambda each: is_tiny or (each.width <= NARROW_COLUMNS and _is_cheap(each))):
         run = list(members)
         one = _as_one(run) if is_narrow and len(run) > 1 else None
         joined += [one] if one else run

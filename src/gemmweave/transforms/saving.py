@@ -38,14 +38,14 @@ from gemmweave.transforms.phases import logits_among
 from gemmweave.transforms.products import columns_of, fewest_columns, into_gemms, products_of
 from gemmweave.transforms.rewrite import rewrite_nodes
 
-NARROW = 1 / 4  # of the widest layer, at most
+NARROW_FRACTION = 1 / 4  # of the widest layer, at most
 
 
 class Saving(Enum):
     """What a forward pass saves beside its arguments."""
 
     NOTHING = "nothing"
-    SMALL = "small"  # computed weights, routes, the sums that take a phase, and the layers that are NARROW
+    SMALL = "small"  # computed weights, routes, the sums that take a phase, and the layers that are narrow
     PRODUCTS = "products"  # as LAYERS, but a deep layer's rounded products, if those are fewer. See products.py
     LAYERS = "layers"  # each layer's left operand and slopes
     GRADIENTS = "gradients"  # those of a vocabulary's loss, for a gradient of 1. See losses.py
@@ -93,7 +93,7 @@ class Differentiated:
         large.update(joins, (node for node in multiplied if isinstance(node, Contract) or _is_rounded(node)))
         if saving is Saving.SMALL:
             widest = max((each.width for each in matmuls), default=0)
-            large = {each for each in large & multiplied if 1 < columns_of([each]) <= NARROW * widest}
+            large = {each for each in large & multiplied if 1 < columns_of([each]) <= NARROW_FRACTION * widest}
         widths = {each.width for each in logits_among(nodes)}
         return worthy | {each for each in large if each.shape[-1] not in widths}
 

@@ -85,7 +85,7 @@ def columns(value: Node, span: range) -> Node:
 
 
 def settled(value: Node) -> Node:
-    """The value with as many of its merges as possible made one, which comes last."""
+    """Moves reshapes to the end, and joins them where it can: `relu(x.view(-1, K))` becomes `relu(x).view(-1, K)`."""
     if isinstance(value, Transpose):
         return transposed(settled(value.value))
     inner, counts = (value.value, value.counts) if isinstance(value, Merge) else (value, (1,) * len(value.shape))

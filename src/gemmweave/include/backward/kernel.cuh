@@ -29,9 +29,9 @@ GW_DEVICE void start_product(Accumulators& acc, Ready<Left> left, Ready<Weight> 
 // One level. products(acc...) starts its matmuls, and outer_sums() those sums whose operands the level before has
 // finished, which then run during this one's epilogue.
 //
-// The four warps meet once in each level. So a tile may be written again two levels after an outer sum was started on
-// it: one level later each warp has waited for that sum, and at the next meeting all have. The first level waits for
-// all sums of the tile before ahead of its meeting, after which everything of that tile may be replaced.
+// The four warps meet at a barrier once in each level. An outer sum that level i starts goes on reading its tiles. Each
+// warp waits for it in level i + 1, so after the barrier of level i + 2 those tiles may be overwritten. Level 0 waits
+// for all sums of the previous rows before its barrier, after which any of their tiles may be.
 template <class Plan, class Products, class OuterSums, class Epilogue, class... Accumulators>
 GW_DEVICE void level(const RowWalk& walk, Products products, OuterSums outer_sums, Epilogue epilogue,
                      Accumulators... acc) {

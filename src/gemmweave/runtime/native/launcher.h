@@ -56,7 +56,7 @@ typedef struct {
 /* A region of the workspace: fixed_bytes, and unit_bytes for each unit_rows of each batch, up to most_units. */
 typedef struct {
   int64_t fixed_bytes, unit_bytes, unit_rows, most_units;
-  int64_t restarts; /* it takes the place of the regions since the first that does */
+  int64_t restarts; /* set in each segment's first region. Those all start at one offset, so segments share memory */
 } gw_scratch;
 
 /* The kernels for one range of sizes, in launch order. */
