@@ -84,7 +84,7 @@ def _integer(node: Node, inputs: Sequence[_Integer | None], ints: Mapping[int, A
 
 
 def _gives_columns(node: Reduce | Composite) -> bool:
-    return node.monoid is ARGMAX if isinstance(node, Reduce) else node.op.name.endswith("_ids")
+    return node.monoid is ARGMAX if isinstance(node, Reduce) else node.op.gives_ids
 
 
 def _one_of(values: Sequence[_Integer]) -> _Integer:

@@ -30,6 +30,9 @@ class CompositeOp:
     words: int = 2  # the floats that they take
     passes: int = 1  # over a row, that the cost model counts for them
     reduces: bool = False  # an element needs only the statistics, so the result has one column or its other operands'
+    # These follow from the name. They are kept out of the repr, which a graph's fingerprint is made from.
+    gives_ids: bool = field(default=False, repr=False)  # its result is columns of the row, and not values
+    k: int = field(default=0, repr=False)  # how many of the row's largest it gives, if it is a top-k
 
 
 class Statistics(NamedTuple):
@@ -168,14 +171,15 @@ def largest(k: int, *, ids: bool) -> CompositeOp:
     """Its operands are the rows and `Iota(k)`."""
     member, allowance = ("id", _id_allowance) if ids else ("value", _value_allowance)
     expansion, cuda = partial(_largest, k=k, ids=ids), f"{{row}}.{member}({{0}})"
+    name, statistics = f"top{k}_{member}s", f"gw::Largest<{k}>"
     return CompositeOp(
-        f"top{k}_{member}s", expansion, allowance, f"gw::Largest<{k}>", cuda, words=2 * k, passes=k, reduces=True
+        name, expansion, allowance, statistics, cuda, words=2 * k, passes=k, reduces=True, gives_ids=ids, k=k
     )
 
 
 def ids_of(values: Composite) -> Composite:
     """The columns that some of the k largest come from. A slice of them is narrower than k."""
-    return Composite(largest(values.op.words // 2, ids=True), values.operands)
+    return Composite(largest(values.op.k, ids=True), values.operands)
 
 
 # Reductions of rows that a kernel holds whole, and softmax.
@@ -217,6 +221,14 @@ log_softmax = CompositeOp("log_softmax", _log_softmax, _log_softmax_allowance, L
 
 _ALLOWANCES = {SUM: _sum_allowance, MAX: _value_allowance, ARGMAX: _id_allowance, LOGSUMEXP: _logsumexp_allowance}
 ROW_REDUCTIONS = {
-    each: CompositeOp(each.name, partial(_reduced, monoid=each), allowance, each.cuda, "{row}.result()", reduces=True)
+    each: CompositeOp(
+        each.name,
+        partial(_reduced, monoid=each),
+        allowance,
+        each.cuda,
+        "{row}.result()",
+        reduces=True,
+        gives_ids=each is ARGMAX,
+    )
     for each, allowance in _ALLOWANCES.items()
 }

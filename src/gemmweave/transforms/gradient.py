@@ -164,7 +164,7 @@ def _passes_gradients(node: Node) -> bool:
         case Reduce():
             return node.monoid is not ARGMAX
         case Composite():
-            return not node.op.name.endswith("_ids")
+            return not node.op.gives_ids
         case BlockScales():
             return False
     return node.dtype.is_float
