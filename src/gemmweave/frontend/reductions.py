@@ -69,7 +69,7 @@ def amax(x: Tensor, axis: Any = None, keepdims: bool = False, monoid: Monoid = M
     return _along_rows(x, monoid, axis, keepdims)
 
 
-def amin(x: Tensor, axis: Any = None, keepdims: bool = False, monoid: Monoid = MAX) -> Tensor:
+def amin(x: Tensor, axis: Any = None, keepdims: bool = False, monoid: Monoid = MAX) -> Any:
     return -amax(-x, axis, keepdims, monoid)
 
 

@@ -34,10 +34,6 @@ def _spelled(name: str, reflected: bool = False) -> Callable[..., Any]:
     return call
 
 
-def _operator(op: ops.Op, reflected: bool = False) -> Callable[["Tensor", object], Any]:
-    return lambda self, other: self._apply(op, (other, self) if reflected else (self, other))
-
-
 def _in_place(op: ops.Op) -> Callable[["Tensor", object], Any]:
     return lambda self, other: self.overwrite(self._apply(op, (self, other)))
 
@@ -247,21 +243,12 @@ class Tensor(ops.Symbolic):
             return Number(self.recorder, node, example=_example(op, operands))
         return Tensor(self.recorder, node)
 
-    def __neg__(self) -> "Tensor":
-        return self._apply(ops.negative, (self,))
-
     def __pos__(self) -> "Tensor":
         return self
 
-    __add__, __radd__ = _operator(ops.add), _operator(ops.add, reflected=True)
-    __sub__, __rsub__ = _operator(ops.subtract), _operator(ops.subtract, reflected=True)
-    __mul__, __rmul__ = _operator(ops.multiply), _operator(ops.multiply, reflected=True)
-    __truediv__, __rtruediv__ = _operator(ops.divide), _operator(ops.divide, reflected=True)
     __iadd__, __isub__ = _in_place(ops.add), _in_place(ops.subtract)
     __imul__, __itruediv__ = _in_place(ops.multiply), _in_place(ops.divide)
-    __lt__, __le__ = _operator(ops.less), _operator(ops.less_equal)
-    __gt__, __ge__ = _operator(ops.greater), _operator(ops.greater_equal)
-    __eq__, __ne__ = _operator(ops.equal), _operator(ops.not_equal)
+    __eq__, __ne__ = ops.as_method(ops.equal), ops.as_method(ops.not_equal)
 
     __pow__, __rpow__, __ipow__ = _spelled("pow"), _spelled("pow", reflected=True), _spelled("pow_")
     __and__ = __rand__ = _spelled("bitwise_and")

@@ -15,13 +15,6 @@ from gemmweave.ir.accuracy import APPROXIMATE, ARITHMETIC, PERIODIC, Accuracy
 from gemmweave.ir.dtypes import Numbers
 
 
-class Symbolic(ABC):
-    """A value that records the operations applied to it."""
-
-    @abstractmethod
-    def _apply(self, op: "Op", operands: Sequence[object]) -> Any: ...
-
-
 @dataclass(frozen=True, eq=False)
 class Op:
     """Calling a row on traced values records it. Its parameters are those of `numpy`."""
@@ -192,3 +185,24 @@ _HARDSWISH = "larger({0}, -1e30f) * (smaller(larger({0} + 3, 0), 6) / 6)"
 softplus = _approximate("softplus", _softplus, _SOFTPLUS, cost=15, special=2)
 mish = _approximate("mish", lambda x: _gated(x, np.tanh(np.logaddexp(0, x))), _MISH, cost=11, special=2)
 hardswish = Op("hardswish", lambda x: _gated(x, _clamp(x + 3, 0, 6) / 6), _HARDSWISH, cost=6)
+
+
+def as_method(op: Op, reflected: bool = False) -> Callable[["Symbolic", object], Any]:
+    return lambda self, other: self._apply(op, (other, self) if reflected else (self, other))
+
+
+class Symbolic(ABC):
+    """A value that records the operations applied to it, by their rows or by Python's operators."""
+
+    @abstractmethod
+    def _apply(self, op: Op, operands: Sequence[object]) -> Any: ...
+
+    def __neg__(self) -> Any:
+        return self._apply(negative, (self,))
+
+    __add__, __radd__ = as_method(add), as_method(add, reflected=True)
+    __sub__, __rsub__ = as_method(subtract), as_method(subtract, reflected=True)
+    __mul__, __rmul__ = as_method(multiply), as_method(multiply, reflected=True)
+    __truediv__, __rtruediv__ = as_method(divide), as_method(divide, reflected=True)
+    __lt__, __le__ = as_method(less), as_method(less_equal)
+    __gt__, __ge__ = as_method(greater), as_method(greater_equal)

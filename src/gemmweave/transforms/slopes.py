@@ -11,10 +11,6 @@ from gemmweave.ir.ops import cos, exp, log, sigmoid, sin, tanh, where
 from gemmweave.transforms import marks
 
 
-def _operator(op: ops.Op, reflected: bool = False) -> Callable[..., "Expression"]:
-    return lambda self, other: self._apply(op, (other, self) if reflected else (self, other))
-
-
 @dataclass(frozen=True, eq=False)
 class Expression(ops.Symbolic):
     """A node with Python's operators, so that a rule reads as its formula."""
@@ -23,16 +19,6 @@ class Expression(ops.Symbolic):
 
     def _apply(self, op: ops.Op, operands: Sequence[object]) -> "Expression":
         return Expression(Apply(op, tuple(map(node_of, operands))))
-
-    def __neg__(self) -> "Expression":
-        return self._apply(ops.negative, (self,))
-
-    __add__, __radd__ = _operator(ops.add), _operator(ops.add, reflected=True)
-    __sub__, __rsub__ = _operator(ops.subtract), _operator(ops.subtract, reflected=True)
-    __mul__, __rmul__ = _operator(ops.multiply), _operator(ops.multiply, reflected=True)
-    __truediv__, __rtruediv__ = _operator(ops.divide), _operator(ops.divide, reflected=True)
-    __lt__, __le__ = _operator(ops.less), _operator(ops.less_equal)
-    __gt__, __ge__ = _operator(ops.greater), _operator(ops.greater_equal)
 
 
 def node_of(value: Any) -> Node:
