@@ -1,7 +1,7 @@
 """Guards: the Python values that a function read while it was traced. Its graph is right only while they hold.
 
 A `Watcher` sees each Python function that runs during a trace, and follows the paths in its bytecode (reads.py) through
-the live objects. Each step becomes a guard. Where a path ends, as in `helper(self.config)`, the object is *loose*:
+the live objects. Each hop becomes a guard. Where a path ends, as in `helper(self.config)`, the object is *loose*:
 anything may be done with it. So a loose container is guarded whole, and each path with no known start is tried on each
 loose object. That guards a little too much, but needs no interpreter of Python.
 """
@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmweave.frontend.reads import Read, Step, reads_of
+from gemmweave.frontend.reads import Hop, Read, reads_of
 
 MISSING: Any = NotImplemented  # an object that C knows too
 # What these packages read, and what they call, never reaches a function's result.
@@ -132,7 +132,7 @@ class Watcher:
             return
         self._entered.add(identity)
         for read in reads_of(frame.f_code):
-            kind, name = read.steps[0]
+            kind, name = read.hops[0]
             if kind == "global" and name in frame.f_globals:
                 self._follow(frame.f_globals, read)
             elif kind == "module":
@@ -141,23 +141,23 @@ class Watcher:
                 self._try_everywhere(read)
 
     def _try_everywhere(self, read: Read) -> None:
-        if read.steps and read not in self._startless:
+        if read.hops and read not in self._startless:
             self._startless[read] = None
             for each in list(self._loose.values()):
                 self._follow(each, read)
 
     def _follow(self, value: Any, read: Read) -> None:
-        for at, step in enumerate(read.steps):
-            value = self._step(value, step)
+        for at, hop in enumerate(read.hops):
+            value = self._hop(value, hop)
             if value is MISSING:  # if Python code computes it, the result is one of the loose objects
-                return self._try_everywhere(read._replace(steps=read.steps[at + 1 :]))
+                return self._try_everywhere(read._replace(hops=read.hops[at + 1 :]))
         if read.looks_inside:
             self._loosen(value, by_name=True)
         return None
 
-    def _step(self, holder: Any, step: Step) -> Any:
-        """Guards one step, and returns its value, or MISSING if there is none or only running code would give it."""
-        kind, key, holder_type = step.kind, step.key, type(holder)
+    def _hop(self, holder: Any, hop: Hop) -> Any:
+        """Guards one hop, and returns its value, or MISSING if there is none or only running code would give it."""
+        kind, key, holder_type = hop.kind, hop.key, type(holder)
         if kind == "cell":
             names = holder.__code__.co_freevars if holder_type is FunctionType else ()
             if key not in names:

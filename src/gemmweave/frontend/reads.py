@@ -1,7 +1,7 @@
 """What a function's bytecode reads: paths such as `CONFIG["mlp"].scale`.
 
 A path starts at a global, an imported module or a closure's cell. One that starts at anything else, such as a local
-or a call's result, has no known start, and so stands for those steps from any object.
+or a call's result, has no known start, and so stands for those hops from any object.
 """
 
 import dis
@@ -11,14 +11,14 @@ from types import CodeType
 from typing import Literal, NamedTuple
 
 
-class Step(NamedTuple):
+class Hop(NamedTuple):
     # `optional` is an attribute that may be missing, and `get` is the method of that name with a constant key.
     kind: Literal["global", "module", "cell", "attribute", "optional", "item", "get"]
     key: Hashable
 
 
 class Read(NamedTuple):
-    steps: tuple[Step, ...]
+    hops: tuple[Hop, ...]
     looks_inside: bool = True  # False if only the value's identity counts, as in `bias is None`
 
 
@@ -27,7 +27,7 @@ _PADDING = ("EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL", "NOT_TAKEN")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
-ANY_ATTRIBUTE = Read((Step("attribute", "__dict__"),))
+ANY_ATTRIBUTE = Read((Hop("attribute", "__dict__"),))
 
 
 @lru_cache(maxsize=1024)
@@ -47,48 +47,48 @@ def _reads(code: Sequence[dis.Instruction], cells: Sequence[str]) -> Iterator[Re
     at, asks_for_attribute = 0, False
     while at < len(code):
         first = code[at]
-        steps = _start(first, cells)
+        hops = _start(first, cells)
         at += 1
-        if steps is None or first.positions in stored:
+        if hops is None or first.positions in stored:
             continue
-        while (step := _next_step(code[at : at + 4])) and code[at].positions not in stored:
-            steps.append(step)
-            at += 1 if step.kind == "attribute" else 2
+        while (hop := _next_hop(code[at : at + 4])) and code[at].positions not in stored:
+            hops.append(hop)
+            at += 1 if hop.kind == "attribute" else 2
         if asks_for_attribute:
             name = _constant_argument(code[at : at + 3])
             if isinstance(name, str):
-                steps.append(Step("optional", name))
+                hops.append(Hop("optional", name))
             else:
                 yield ANY_ATTRIBUTE
-        if steps == [Step("global", "vars")]:
+        if hops == [Hop("global", "vars")]:
             yield ANY_ATTRIBUTE
-        asks_for_attribute = steps in ([Step("global", "getattr")], [Step("global", "hasattr")])
-        if steps:
-            yield Read(tuple(steps), _looks_inside(code[at : at + 3]))
+        asks_for_attribute = hops in ([Hop("global", "getattr")], [Hop("global", "hasattr")])
+        if hops:
+            yield Read(tuple(hops), _looks_inside(code[at : at + 3]))
 
 
-def _start(instruction: dis.Instruction, cells: Sequence[str]) -> list[Step] | None:
-    """The first steps of a path that starts with this instruction, or None if none does."""
+def _start(instruction: dis.Instruction, cells: Sequence[str]) -> list[Hop] | None:
+    """The first hops of a path that starts with this instruction, or None if none does."""
     if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-        return [Step("global", instruction.argval)]
+        return [Hop("global", instruction.argval)]
     if instruction.opname == "LOAD_DEREF" and instruction.argval in cells and instruction.argval != "__class__":
-        return [Step("cell", instruction.argval)]
+        return [Hop("cell", instruction.argval)]
     if instruction.opname == "IMPORT_NAME":
-        return [Step("module", instruction.argval)]
+        return [Hop("module", instruction.argval)]
     if instruction.opname in _ATTRIBUTES:
-        return [Step("attribute", instruction.argval)]
+        return [Hop("attribute", instruction.argval)]
     return [] if _local_names(instruction) else None
 
 
-def _next_step(code: Sequence[dis.Instruction]) -> Step | None:
+def _next_hop(code: Sequence[dis.Instruction]) -> Hop | None:
     if len(code) < 2 or code[0].is_jump_target:  # after a jump, the operand may be another branch's
         return None
     if code[0].opname in _ATTRIBUTES:
         key = _constant_argument(code[1:])
-        return Step("get", key) if code[0].argval == "get" and key is not None else Step("attribute", code[0].argval)
+        return Hop("get", key) if code[0].argval == "get" and key is not None else Hop("attribute", code[0].argval)
     subscripts = code[1].opname == "BINARY_SUBSCR" or code[1].argrepr == "[]"
     if code[0].opname in _CONSTANTS and subscripts and not code[1].is_jump_target:
-        return Step("item", code[0].argval) if isinstance(code[0].argval, str | int | tuple) else None
+        return Hop("item", code[0].argval) if isinstance(code[0].argval, str | int | tuple) else None
     return None
 
 

@@ -1,6 +1,6 @@
 """The torch.compile back end: `torch.compile(model, backend="gemmweave")`.
 
-effects.py asks PyTorch what each node changes, readers.py and scaled.py read its operations as steps, and runs.py finds
+effects.py asks PyTorch what each node changes, readers.py and scaled.py read each as an Action, and runs.py finds
 those that can fuse. program.py makes a fused function of a run, at the precision that precision.py finds. gain.py says
 whether that is faster, and rewrite.py puts it in the run's place.
 """

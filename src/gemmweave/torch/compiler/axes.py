@@ -7,8 +7,8 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from gemmweave.torch.compiler.actions import Action, Kind
 from gemmweave.torch.compiler.effects import example
-from gemmweave.torch.compiler.steps import Kind, Step
 
 Order = tuple[int, ...]  # of a tensor's axes: the rows' from the outermost on, and then the channels
 
@@ -31,24 +31,24 @@ def equal(first: Any, second: Any) -> bool:
     return len(first) == len(second) and all(statically_known_true(a == b) for a, b in zip(first, second, strict=True))
 
 
-def order_after(operand: Node, order: Order, node: Node, step: Step) -> Order | None:
+def order_after(operand: Node, order: Order, node: Node, action: Action) -> Order | None:
     """The order of the node's axes, given its operand's. None if the node cannot follow that operand in a run.
 
     A reduction keeps its operand's order, though it has lost the last of those axes.
     """
     before, after = example(operand), example(node)
-    if step.kind is Kind.PERMUTE:
-        return tuple(map(step.operands[1].index, order))
-    if step.axis is not None:
-        return order if order == natural(operand, step.axis) else None
-    if step.kind is Kind.RESHAPE and before.dtype != after.dtype:  # a view of the bits
+    if action.kind is Kind.PERMUTE:
+        return tuple(map(action.operands[1].index, order))
+    if action.axis is not None:
+        return order if order == natural(operand, action.axis) else None
+    if action.kind is Kind.RESHAPE and before.dtype != after.dtype:  # a view of the bits
         return None
-    if step.kind is Kind.ELEMENTWISE:
+    if action.kind is Kind.ELEMENTWISE:
         return order if before.ndim == after.ndim and rows_of(operand, node, order) is Rows.ALL else None
     if equal(before.shape, after.shape):
         return order
     keeps_channels = order == natural(operand) and equal(before.shape[-1:], after.shape[-1:])
-    return natural(node) if step.kind is Kind.RESHAPE and keeps_channels else None
+    return natural(node) if action.kind is Kind.RESHAPE and keeps_channels else None
 
 
 def is_packed(node: Node, order: Order) -> bool:

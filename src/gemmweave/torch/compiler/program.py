@@ -12,11 +12,11 @@ import gemmweave as gw
 from gemmweave.api.stored import store, stored_function
 from gemmweave.api.training import Saved
 from gemmweave.ir.dtypes import as_dtype
+from gemmweave.torch.compiler.actions import Kept, Kind, same
 from gemmweave.torch.compiler.axes import Order, Rows, equal, row_count, rows_of, sizes_of
 from gemmweave.torch.compiler.effects import example, symbol
 from gemmweave.torch.compiler.precision import is_fp32, precision_options
 from gemmweave.torch.compiler.runs import Run
-from gemmweave.torch.compiler.steps import Kept, Kind, same
 from gemmweave.torch.operator import hint_of
 
 _functions: dict[str, gw.Fused] = {}  # by their lines, so that like layers share their plans and kernels
@@ -40,7 +40,9 @@ class Input(NamedTuple):
     keeps_strides: bool = False  # the kernels read it at any, so it is not made contiguous
 
 
-class Pass(NamedTuple):
+class Compilation(NamedTuple):
+    """A function to compile, and the arguments to compile it for."""
+
     function: Any
     specs: list[Any]
 
@@ -52,19 +54,19 @@ class Program:
         self.run, self._values = run, dict[Node, Value]()
         self._inputs: dict[Input, Value] = {}
         self._lines: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
-        for node, step in run.steps.items():
-            operands = [self._operand(node, each, at) for at, each in enumerate(step.operands)]
-            if step.kind is Kind.ELEMENTWISE and example(node).dtype is torch.bool:
-                operands = [self._compared(*pair, step.nodes) for pair in zip(operands, step.operands, strict=True)]
-            if step.kind is Kind.MATMUL and is_fp32(node, step) and step.nodes[0] in run.steps:
+        for node, action in run.actions.items():
+            operands = [self._operand(node, each, at) for at, each in enumerate(action.operands)]
+            if action.kind is Kind.ELEMENTWISE and example(node).dtype is torch.bool:
+                operands = [self._compared(*pair, action.nodes) for pair in zip(operands, action.operands, strict=True)]
+            if action.kind is Kind.MATMUL and is_fp32(node, action) and action.nodes[0] in run.actions:
                 operands[0] = self._rounded(operands[0], node)  # it may have been widened from 16 bits
-            value = self._line(step.function, *operands)
+            value = self._line(action.function, *operands)
             self._values[node] = self._rounded(value, node) if self._is_rounded(node) else value
         self._results = [self._rounded(self._values[node], node) for node in run.outputs]
 
-        self.inputs, first = list(self._inputs), next(iter(run.steps))
+        self.inputs, first = list(self._inputs), next(iter(run.actions))
         self.device, self.row_count = example(first).device, row_count(first, run.orders[first])
-        asked = precision_options({node: run.steps[node] for node in run.matmuls})
+        asked = precision_options({node: run.actions[node] for node in run.matmuls})
         function, specs = self._function({**asked, **options}), self._specs()
         self.text = store(function, function._traces.find(specs))
         self.stored = stored_function(self.text)
@@ -72,7 +74,7 @@ class Program:
         self.wanted = tuple(slot for slot in self.stored.arrays if trains and self._requires_grad(self.inputs[slot]))
         self.step = self.stored._step(self.stored.trace, self.wanted, specs) if self.wanted else None
         passes = self.step.passes(specs, Saved.KEEPS) if self.step else []
-        self.passes = [Pass(each.function, given) for each, given in passes] or [Pass(self.stored, specs)]
+        self.passes = [Compilation(each.function, given) for each, given in passes] or [Compilation(self.stored, specs)]
 
     @property
     def saved(self) -> list[Node]:
@@ -134,36 +136,36 @@ class Program:
 
     def _is_rounded(self, node: Node) -> bool:
         """PyTorch rounds every value. Here a written cast does, and what is compared or may go through memory."""
-        steps, dtype = self.run.steps, example(node).dtype
-        readers = [each for each, step in steps.items() if node in step.nodes]
-        kinds = [steps[each].kind for each in readers]
+        actions, dtype = self.run.actions, example(node).dtype
+        readers = [each for each, action in actions.items() if node in action.nodes]
+        kinds = [actions[each].kind for each in readers]
         is_shared = Kind.MATMUL in kinds and len(kinds) > 1
         is_logical = any(example(each).dtype is torch.bool for each in (node, *readers))
-        rounds = steps[node].kind is Kind.CAST or Kind.NORM in kinds or is_shared or is_logical
+        rounds = actions[node].kind is Kind.CAST or Kind.NORM in kinds or is_shared or is_logical
         return rounds and dtype is not torch.float32
 
     def _operand(self, user: Node, operand: Any, place: int) -> Any:
-        step, order = self.run.steps[user], self.run.orders[user]
+        action, order = self.run.actions[user], self.run.orders[user]
         if isinstance(operand, Kept):
             return self._input(Input(user, torch.bool, _channels(user, order), Rows.ALL, kept=operand))
         if not isinstance(operand, Node):
             return operand
         if symbol(operand) is not None:
             return self._input(Input(operand, torch.float32, ()))
-        is_flowing, tensor = place == 0 or not step.has_parameters, example(operand)
-        if is_flowing and operand in self.run.steps:
+        is_flowing, tensor = place == 0 or not action.has_parameters, example(operand)
+        if is_flowing and operand in self.run.actions:
             return self._values[operand]
-        follows_autocast = step.kind is Kind.MATMUL and place < 2 and not step.is_scaled
+        follows_autocast = action.kind is Kind.MATMUL and place < 2 and not action.is_scaled
         dtype = example(user).dtype if follows_autocast else tensor.dtype
         if is_flowing:
-            rows = Rows.ALL if step.axis is not None else rows_of(operand, user, order)
+            rows = Rows.ALL if action.axis is not None else rows_of(operand, user, order)
             assert rows
             return self._input(Input(operand, dtype, _channels(operand, order), rows, order))
-        if step.kind is Kind.REDUCTION:  # labels
+        if action.kind is Kind.REDUCTION:  # labels
             return self._input(Input(operand, dtype, (), Rows.ALL, order=(0,)))
-        if step.has_row_scales_at(place):
+        if action.has_row_scales_at(place):
             return self._input(Input(operand, dtype, _channels(operand, order), Rows.ALL, order, keeps_strides=True))
-        sizes = tensor.shape if step.is_grouped else tensor.shape[:2]  # a convolution's has more axes
+        sizes = tensor.shape if action.is_grouped else tensor.shape[:2]  # a convolution's has more axes
         return self._input(Input(operand, dtype, tuple(map(int, sizes))))
 
     def _input(self, given: Input) -> Value:

@@ -1,4 +1,4 @@
-"""Reads the nodes of Dynamo's graph as steps.
+"""Reads the nodes of Dynamo's graph as actions.
 
 Each reader has the signature of the PyTorch function of its name, and takes nodes where that takes tensors. Most take
 their meaning from the tracer's own table.
@@ -17,31 +17,31 @@ from torch.utils._pytree import tree_leaves
 import gemmweave as gw
 from gemmweave.frontend.routing import grouped_product
 from gemmweave.frontend.spelling import CONDITIONS, ELEMENTWISE, PYTORCH, RMS_NORM_EPS
+from gemmweave.torch.compiler.actions import Action, Kept, Kind, name_of, nodes_between, same
 from gemmweave.torch.compiler.effects import example, has_effects, storages, symbol, writes
 from gemmweave.torch.compiler.scaled import scaled_mm, scaled_mm_v2
-from gemmweave.torch.compiler.steps import Kept, Kind, Step, name_of, nodes_between, same
 
 
-def read_step(node: Node) -> Step | None:
+def read_action(node: Node) -> Action | None:
     name = name_of(node)
     reader = _READERS.get(_OPERATORS.get(name) or name.removesuffix("_"))
     if name == "where" and node.op == "call_method":
         reader = _where_method
     if not reader or example(node) is None or not _bound(reader, node):
         return None
-    step = reader(*node.args, **node.kwargs)
-    if not step or (step.since and any(map(has_effects, nodes_between(step.since, node)))):
+    action = reader(*node.args, **node.kwargs)
+    if not action or (action.since and any(map(has_effects, nodes_between(action.since, node)))):
         return None
-    operands = tuple(map(_constant, step.operands))
+    operands = tuple(map(_constant, action.operands))
     nodes = [each for each in operands if isinstance(each, Node)]
-    takes_numbers = step.kind in (Kind.ELEMENTWISE, Kind.NORM)
+    takes_numbers = action.kind in (Kind.ELEMENTWISE, Kind.NORM)
     if not all(example(each) is not None or (takes_numbers and symbol(each) is not None) for each in nodes):
         return None
-    step = step._replace(operands=operands, in_place=writes(node))
-    if not step.nodes or (step.in_place and storages(node) != storages(step.nodes[0])):
+    action = action._replace(operands=operands, in_place=writes(node))
+    if not action.nodes or (action.in_place and storages(node) != storages(action.nodes[0])):
         return None
-    shares_memory = any(storages(node) & storages(each) for each in step.nodes)
-    return step._replace(is_view=shares_memory and not step.in_place)
+    shares_memory = any(storages(node) & storages(each) for each in action.nodes)
+    return action._replace(is_view=shares_memory and not action.in_place)
 
 
 def _bound(function: Callable[..., Any], node: Node) -> dict[str, Any]:
@@ -90,21 +90,23 @@ def product(x: Any, w: Any, bias: Any, stored_by_rows: bool) -> Any:
     return result if bias is None else result + bias
 
 
-def _matmul(x: Node, w: Node, bias: Node | None = None, *, stored_by_rows: bool = False) -> Step | None:
+def _matmul(x: Node, w: Node, bias: Node | None = None, *, stored_by_rows: bool = False) -> Action | None:
     axis = _axis(x, -1)
-    return None if axis is None else Step(Kind.MATMUL, product, (x, w, bias, stored_by_rows), axis, has_parameters=True)
+    return (
+        None if axis is None else Action(Kind.MATMUL, product, (x, w, bias, stored_by_rows), axis, has_parameters=True)
+    )
 
 
-def _grouped_mm(input: Node, mat2: Node, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Step | None:
+def _grouped_mm(input: Node, mat2: Node, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Action | None:
     ranks = [getattr(example(each), "ndim", None) for each in (input, mat2, offs)]
     if ranks != [2, 3, 1] or bias is not None or out_dtype not in (None, example(input).dtype):
         return None
-    return Step(Kind.MATMUL, grouped_product, (input, mat2, offs), axis=1, has_parameters=True)
+    return Action(Kind.MATMUL, grouped_product, (input, mat2, offs), axis=1, has_parameters=True)
 
 
 def _convolution(
     input: Node, weight: Node, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
-) -> Step | None:
+) -> Action | None:
     """With a window of one element, it is a matmul along the channels."""
     if example(weight) is None or example(input) is None or groups != 1:
         return None
@@ -112,16 +114,20 @@ def _convolution(
     is_dense = set(tree_leaves(stride)) == {1} and set(tree_leaves(padding)) <= {0, "same", "valid"}
     if not (is_dense and all(type(size) is int and size == 1 for size in window)):
         return None
-    return Step(Kind.MATMUL, product, (input, weight, bias, True), _axis(input, -1 - len(window)), has_parameters=True)
+    return Action(
+        Kind.MATMUL, product, (input, weight, bias, True), _axis(input, -1 - len(window)), has_parameters=True
+    )
 
 
 # Norms.
 
 
-def _norm(function: Callable[..., Any], input: Node, normalized_shape: Any, *parameters: Any) -> Step | None:
+def _norm(function: Callable[..., Any], input: Node, normalized_shape: Any, *parameters: Any) -> Action | None:
     is_one_axis = isinstance(normalized_shape, tuple | list) and len(normalized_shape) == 1
     return (
-        Step(Kind.NORM, function, (input, *parameters), _axis(input, -1), has_parameters=True) if is_one_axis else None
+        Action(Kind.NORM, function, (input, *parameters), _axis(input, -1), has_parameters=True)
+        if is_one_axis
+        else None
     )
 
 
@@ -129,11 +135,11 @@ def _layer_norm(input: Node, normalized_shape: Any, weight: Any = None, bias: An
     return _norm(gw.layer_norm, input, normalized_shape, weight, bias, eps)
 
 
-def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Step | None:
+def _rms_norm(input: Node, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Action | None:
     return _norm(gw.rms_norm, input, normalized_shape, weight, RMS_NORM_EPS if eps is None else eps)
 
 
-def _mul(input: Any, other: Any) -> Step | None:
+def _mul(input: Any, other: Any) -> Action | None:
     """A product, or the end of `x * rsqrt(x.pow(2).mean(-1, keepdim=True) + eps)`, as models write an RMS norm.
 
     Either x may first be widened to fp32: Llama's norm widens both, and T5's only the one that it squares.
@@ -145,7 +151,9 @@ def _mul(input: Any, other: Any) -> Step | None:
         if name_of(mean) != "mean" or (isinstance(eps, Node) and symbol(eps) is None):
             continue
         given = _bound(lambda input, dim, keepdim=False: None, mean)
-        squared = read_step(given["input"]) if given.get("dim") in (-1, [-1], (-1,)) and given.get("keepdim") else None
+        squared = (
+            read_action(given["input"]) if given.get("dim") in (-1, [-1], (-1,)) and given.get("keepdim") else None
+        )
         if not (squared and example(x) is not None):
             continue
         base, source = squared.operands[0], _before_widening(x)
@@ -157,8 +165,8 @@ def _mul(input: Any, other: Any) -> Step | None:
 
 
 def _before_widening(x: Any) -> Any:
-    step = read_step(x) if isinstance(x, Node) else None
-    return step.nodes[0] if step and step.kind is Kind.CAST and example(x).dtype is torch.float32 else x
+    action = read_action(x) if isinstance(x, Node) else None
+    return action.nodes[0] if action and action.kind is Kind.CAST and example(x).dtype is torch.float32 else x
 
 
 def standardized(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, eps: Any) -> Any:
@@ -176,15 +184,15 @@ def _batch_norm(
     training: Any = False,
     momentum: Any = 0.1,
     eps: Any = 1e-5,
-) -> Step | None:
+) -> Action | None:
     operands = input, running_mean, running_var, weight, bias, eps
-    return None if training else Step(Kind.ELEMENTWISE, standardized, operands, axis=1, has_parameters=True)
+    return None if training else Action(Kind.ELEMENTWISE, standardized, operands, axis=1, has_parameters=True)
 
 
 # Elementwise operations.
 
 
-def _elementwise(name: str, /, *args: Any, inplace: bool = False, **kwargs: Any) -> Step | None:
+def _elementwise(name: str, /, *args: Any, inplace: bool = False, **kwargs: Any) -> Action | None:
     """`writes` says whether the node acts in place, so that argument is left out."""
     signature = inspect.signature(PYTORCH[name])
     if args and isinstance(args[-1], bool) and len(args) > len(signature.parameters):
@@ -195,10 +203,10 @@ def _elementwise(name: str, /, *args: Any, inplace: bool = False, **kwargs: Any)
         return None
     if name == "pow" and isinstance(_constant(bound.arguments["exponent"]), Node):
         return None
-    return Step(Kind.ELEMENTWISE, Spelled(name, tuple(bound.kwargs)), (*bound.args, *bound.kwargs.values()))
+    return Action(Kind.ELEMENTWISE, Spelled(name, tuple(bound.kwargs)), (*bound.args, *bound.kwargs.values()))
 
 
-def _where_method(input: Node, condition: Node, other: Any) -> Step | None:
+def _where_method(input: Node, condition: Node, other: Any) -> Action | None:
     return _elementwise("where", condition, input, other)
 
 
@@ -206,10 +214,10 @@ def dropped(x: Any, kept: Any, probability: float) -> Any:
     return x * kept * (1 / (1 - probability))
 
 
-def _dropout(input: Node, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Step | None:
+def _dropout(input: Node, p: Any = 0.5, training: Any = True, inplace: bool = False) -> Action | None:
     p = _constant(p)
     is_random = training is True and isinstance(p, float) and 0 < p < 1
-    return Step(Kind.ELEMENTWISE, dropped, (input, Kept(p), p)) if is_random else None
+    return Action(Kind.ELEMENTWISE, dropped, (input, Kept(p), p)) if is_random else None
 
 
 def remove_idle_dropouts(graph: Any) -> None:
@@ -224,7 +232,7 @@ def remove_idle_dropouts(graph: Any) -> None:
 # Operations along the channels.
 
 
-def _along_an_axis(name: str, member: int | None, /, *args: Any, **kwargs: Any) -> Step | None:
+def _along_an_axis(name: str, member: int | None, /, *args: Any, **kwargs: Any) -> Action | None:
     """A function of one tensor and of constants, one of which is `dim`."""
     try:
         bound = inspect.signature(PYTORCH[name]).bind(*args, **kwargs)
@@ -237,18 +245,18 @@ def _along_an_axis(name: str, member: int | None, /, *args: Any, **kwargs: Any) 
         return None
     constants["dim"] = -1
     kind = Kind.ROWWISE if constants.get("keepdim", True) else Kind.REDUCTION
-    return Step(kind, Spelled(name, tuple(constants), member), (x, *constants.values()), axis)
+    return Action(kind, Spelled(name, tuple(constants), member), (x, *constants.values()), axis)
 
 
 def columns(x: Any, start: int | None, stop: int | None, step: int | None) -> Any:
     return x[..., start:stop:step]
 
 
-def _getitem(whole: Node, index: Any) -> Step | None:
+def _getitem(whole: Node, index: Any) -> Action | None:
     """One of several results, or a slice along one axis."""
     if name_of(whole) in _WITH_SEVERAL_RESULTS and example(whole) is None:
-        step = _along_an_axis(name_of(whole), index, *whole.args, **whole.kwargs) if type(index) is int else None
-        return step and step._replace(since=whole)
+        action = _along_an_axis(name_of(whole), index, *whole.args, **whole.kwargs) if type(index) is int else None
+        return action and action._replace(since=whole)
     items = list(index) if isinstance(index, tuple) else [index]
     if example(whole) is None or not all(isinstance(each, slice) or each is Ellipsis for each in items):
         return None
@@ -258,21 +266,21 @@ def _getitem(whole: Node, index: Any) -> Step | None:
     spans = {axis: tuple(map(_constant, (each.start or None, each.stop, each.step))) for axis, each in enumerate(items)}
     cuts = [(axis, span) for axis, span in spans.items() if span != (None, None, None)]
     if not cuts:
-        return Step(Kind.RESHAPE, same, (whole,))
+        return Action(Kind.RESHAPE, same, (whole,))
     (axis, span), *others = cuts
     is_constant = not any(isinstance(each, Node) for each in span)
-    return Step(Kind.ROWWISE, columns, (whole, *span), axis) if is_constant and not others else None
+    return Action(Kind.ROWWISE, columns, (whole, *span), axis) if is_constant and not others else None
 
 
 def side_by_side(*parts: Any) -> Any:
     return gw.concat(parts)
 
 
-def _concatenation(tensors: Any, dim: Any = 0) -> Step | None:
+def _concatenation(tensors: Any, dim: Any = 0) -> Action | None:
     axis = _axis(tensors[0], dim) if isinstance(tensors, list | tuple) else None
     if axis is None or any(example(each) is None or example(each).ndim != example(tensors[0]).ndim for each in tensors):
         return None
-    return Step(Kind.ROWWISE, side_by_side, tuple(tensors), axis)
+    return Action(Kind.ROWWISE, side_by_side, tuple(tensors), axis)
 
 
 def _cross_entropy(
@@ -284,30 +292,30 @@ def _cross_entropy(
     reduce: Any = None,
     reduction: str = "mean",
     label_smoothing: Any = 0.0,
-) -> Step | None:
+) -> Action | None:
     if (weight, size_average, reduce) != (None, None, None) or _axis(input, -1) != 1:
         return None
     if example(target) is None or example(target).dtype is not torch.int64:
         return None
     operands = input, target, ignore_index, reduction, label_smoothing
-    return Step(Kind.REDUCTION, gw.cross_entropy, operands, axis=1, has_parameters=True)
+    return Action(Kind.REDUCTION, gw.cross_entropy, operands, axis=1, has_parameters=True)
 
 
 # What changes no value.
 
 
-def _keeping_values(kind: Kind) -> Callable[..., Step]:
-    return lambda input, *_, **__: Step(kind, same, (input,))
+def _keeping_values(kind: Kind) -> Callable[..., Action]:
+    return lambda input, *_, **__: Action(kind, same, (input,))
 
 
-def _permute(input: Node, *dims: Any) -> Step | None:
+def _permute(input: Node, *dims: Any) -> Action | None:
     order = dims[0] if len(dims) == 1 and isinstance(dims[0], tuple | list) else dims
     if not all(isinstance(each, int) for each in order):
         return None
-    return Step(Kind.PERMUTE, same, (input, tuple(each % len(order) for each in order)))
+    return Action(Kind.PERMUTE, same, (input, tuple(each % len(order) for each in order)))
 
 
-def _transpose(input: Node, dim0: object, dim1: object) -> Step | None:
+def _transpose(input: Node, dim0: object, dim1: object) -> Action | None:
     order = [] if example(input) is None else list(range(example(input).ndim))
     if not (order and isinstance(dim0, int) and isinstance(dim1, int)):
         return None
@@ -321,7 +329,7 @@ _ALONG_AN_AXIS = "glu softmax log_softmax normalize sum mean amax amin argmax ar
 _WITH_SEVERAL_RESULTS = ("chunk", "split", "topk", "max", "min")
 _OPERATORS = {f"i{name}": name for name in ("add", "sub", "mul", "truediv", "pow")}
 _OPERATORS |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not"}
-_READERS: dict[str, Callable[..., Step | None]] = {
+_READERS: dict[str, Callable[..., Action | None]] = {
     "linear": lambda input, weight, bias=None: _matmul(input, weight, bias, stored_by_rows=True),
     **dict.fromkeys(("matmul", "mm", "bmm"), lambda input, other: _matmul(input, other)),
     "addmm": lambda input, mat1, mat2: _matmul(mat1, mat2, bias=input),

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_k
 
 import gemmweave as gw
 from gemmweave.torch.compiler import gain
+from gemmweave.torch.compiler.actions import Kind, nodes_between, title_of
 from gemmweave.torch.compiler.axes import Order, Rows, natural
 from gemmweave.torch.compiler.effects import (
     checkpointed,
@@ -22,10 +23,9 @@ from gemmweave.torch.compiler.effects import (
     storages,
     written,
 )
-from gemmweave.torch.compiler.program import Input, Pass, Program
+from gemmweave.torch.compiler.program import Compilation, Input, Program
 from gemmweave.torch.compiler.readers import remove_idle_dropouts
 from gemmweave.torch.compiler.runs import Run, Search
-from gemmweave.torch.compiler.steps import Kind, nodes_between, title_of
 from gemmweave.torch.operator import CALL
 
 
@@ -72,7 +72,7 @@ def _rewrite_graph(module: Any, options: dict[str, Any]) -> list[Outcome]:
         try:
             passes = [each.result() for each in futures]
             replaced |= _replace(graph, program, replaced)
-            members.update(program.run.steps)
+            members.update(program.run.actions)
             outcomes.append(Outcome(program.run.matmuls, passes))
         except gw.Error as error:
             outcomes.append(Outcome(program.run.matmuls, reason=str(error)))
@@ -82,13 +82,13 @@ def _rewrite_graph(module: Any, options: dict[str, Any]) -> list[Outcome]:
     return sorted(outcomes, key=lambda each: places[each.matmuls[0]])
 
 
-def _compiled(one_pass: Pass, device: Any) -> Any:
+def _compiled(compilation: Compilation, device: Any) -> Any:
     with torch.cuda.device(device.index if device.type == "cuda" else -1):  # a new thread starts on the first GPU
-        return one_pass.function.compile(*one_pass.specs)
+        return compilation.function.compile(*compilation.specs)
 
 
 def _choose(nodes: Sequence[Node], options: dict[str, Any]) -> tuple[list[Program], dict[Node, str]]:
-    """The runs to fuse, and why each other matmul stays. A run that fails is tried again without its costly steps."""
+    """The runs to fuse, and why each other matmul stays. A run that fails is tried again without its costly actions."""
     left_out: set[Node] = set()
     failures: dict[Node, str] = {}
     while True:
@@ -112,12 +112,12 @@ def _device_type(options: Mapping[str, Any]) -> str:
 
 def _worthy_program(run: Run, options: dict[str, Any]) -> Program:
     program = Program(run, options)
-    saved, node = set().union(*map(storages, program.saved)), next(iter(run.steps))
+    saved, node = set().union(*map(storages, program.saved)), next(iter(run.actions))
     while saved and (node := node.next).op != "output":
-        if node not in run.steps and written(node) & saved:
+        if node not in run.actions and written(node) & saved:
             raise gw.UnsupportedError(f"{title_of(node)} later changes in place what its backward pass would read")
     if (ratio := gain.relative_time(program, options)) > gain.WORTHWHILE:
-        others = (node for node, step in run.steps.items() if step.kind is not Kind.MATMUL and not step.is_view)
+        others = (node for node, action in run.actions.items() if action.kind is not Kind.MATMUL and not action.is_view)
         names = ", ".join(dict.fromkeys(map(title_of, others)))
         how = f"fused with {names}" if names else "in gemmweave's kernels"
         raise gw.UnsupportedError(f"{how}, it is expected to take {ratio:.2f} times as long")
@@ -125,12 +125,12 @@ def _worthy_program(run: Run, options: dict[str, Any]) -> Program:
 
 
 def _replace(graph: Any, program: Program, replaced: Mapping[Node, Node]) -> dict[Node, Node]:
-    """Puts the operator's call behind the run's last step. Returns the node that stands for each output."""
+    """Puts the operator's call behind the run's last action. Returns the node that stands for each output."""
     run = program.run
-    first, last = min(run.steps), max(run.steps)  # replacing other runs may have moved some
+    first, last = min(run.actions), max(run.actions)  # replacing other runs may have moved some
     sources = {each: replaced.get(each.node, each.node) for each in program.inputs if not each.kept}
     orders = {
-        node: natural(node) if run.steps[node].kind is Kind.REDUCTION else run.orders[node] for node in run.outputs
+        node: natural(node) if run.actions[node].kind is Kind.REDUCTION else run.orders[node] for node in run.outputs
     }
     shapes = [_shape(node, order, list(sources.values())) for node, order in orders.items()]
     marker, results = last.next, {}

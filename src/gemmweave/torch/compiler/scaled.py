@@ -8,8 +8,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from gemmweave.frontend.quantization import Block
 from gemmweave.ir.scaling import BLOCK, blocks_in
+from gemmweave.torch.compiler.actions import MATMUL_TYPES, Action, Kind, Scaling, scaled_product
 from gemmweave.torch.compiler.effects import example
-from gemmweave.torch.compiler.steps import MATMUL_TYPES, Kind, Scaling, Step, scaled_product
 from gemmweave.torch.operator import hint_of
 
 WHOLE, BY_ROW, ROW_BLOCKS, TILES = (None, None), (1, None), (1, BLOCK), (BLOCK, BLOCK)
@@ -35,7 +35,7 @@ def scaled_mm(
     scale_result: Any = None,
     out_dtype: Any = None,
     use_fast_accum: Any = False,
-) -> Step | None:
+) -> Action | None:
     """As in PyTorch, the scales' shapes say what they are for. Where two kinds have one shape, they mean the same."""
     if any(example(each) is None for each in (input, mat2, scale_a, scale_b)):
         return None
@@ -45,8 +45,8 @@ def scaled_mm(
         return _Side(scales, next((each for each in kinds if _fits(scales, each, shape)), None))
 
     left, right = side(scale_a, example(input).shape, False), side(scale_b, example(mat2).shape[::-1], True)
-    step = _step(input, mat2, left, right, bias, out_dtype, use_fast_accum)
-    return step if scale_result is None else step._replace(refusal="it has a scale_result, which is not read")
+    action = _action(input, mat2, left, right, bias, out_dtype, use_fast_accum)
+    return action if scale_result is None else action._replace(refusal="it has a scale_result, which is not read")
 
 
 def scaled_mm_v2(
@@ -62,7 +62,7 @@ def scaled_mm_v2(
     out_dtype: Any,
     contraction_dim: Any = (),
     use_fast_accum: Any = False,
-) -> Step | None:
+) -> Action | None:
     """What `F.scaled_mm` calls. A recipe names each kind, and the scales of 128 x 128 blocks are padded along K."""
     if contraction_dim or any(example(each) is None for each in (input, mat2, *scale_a, *scale_b)):
         return None
@@ -77,7 +77,7 @@ def scaled_mm_v2(
 
     left = side(scale_a, recipe_a, swizzle_a, example(input).shape, is_right=False)
     right = side(scale_b, recipe_b, swizzle_b, example(mat2).shape[::-1], is_right=True)
-    return _step(input, mat2, left, right, bias, out_dtype, use_fast_accum)
+    return _action(input, mat2, left, right, bias, out_dtype, use_fast_accum)
 
 
 def _fits(scales: Node, scaling: Scaling, shape: Any, is_padded: bool = False) -> bool:
@@ -98,7 +98,7 @@ def _fits(scales: Node, scaling: Scaling, shape: Any, is_padded: bool = False) -
     return bool(given_rows == rows and (given_depth >= depth if is_padded else given_depth == depth))
 
 
-def _step(x: Node, w: Node, left: _Side, right: _Side, bias: Any, out_dtype: Any, fast_accum: Any) -> Step:
+def _action(x: Node, w: Node, left: _Side, right: _Side, bias: Any, out_dtype: Any, fast_accum: Any) -> Action:
     operands = x, w, bias, left.scales, right.scales, left.scaling, right.scaling
     refusal = None
     if not {example(x).dtype, example(w).dtype} <= {torch.float8_e4m3fn, torch.float8_e5m2}:
@@ -109,7 +109,7 @@ def _step(x: Node, w: Node, left: _Side, right: _Side, bias: Any, out_dtype: Any
         refusal = f"its left operand has blocks of {TILES}, and a dynamic number of rows"
     elif out_dtype not in MATMUL_TYPES:
         refusal = "its result is FP8; give it a wider out_dtype"
-    return Step(
+    return Action(
         Kind.MATMUL,
         scaled_product,
         operands,

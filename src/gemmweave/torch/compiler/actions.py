@@ -1,4 +1,4 @@
-"""A node of Dynamo's graph as a step of a fused function."""
+"""A node of Dynamo's graph as an action: what a fused function does in its place."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -52,7 +52,7 @@ def scaled_product(x: Any, w: Any, bias: Any, x_scales: Any, w_scales: Any, left
     return result if bias is None else result + bias
 
 
-class Step(NamedTuple):
+class Action(NamedTuple):
     kind: Kind
     function: Callable[..., Any]  # on gemmweave's values
     operands: tuple[Any, ...]  # nodes and constants
@@ -60,7 +60,7 @@ class Step(NamedTuple):
     has_parameters: bool = False  # only its first operand has the run's rows
     in_place: bool = False
     is_view: bool = False  # its result is a view, or the very tensor that it was given
-    since: Node | None = None  # the first of the earlier nodes that the step also stands for
+    since: Node | None = None  # the first of the earlier nodes that the action also stands for
     fast_accum: bool = False  # a scaled matmul's `use_fast_accum`
     refusal: str | None = None  # why no run can take it, if its reader knows
 
@@ -104,12 +104,12 @@ class Step(NamedTuple):
 
     @property
     def moves_data_only(self) -> bool:
-        """Such a step is made again outside a run if it is needed there, so that a view stays a view."""
+        """Such an action is made again outside a run if it is needed there, so that a view stays a view."""
         return self.is_view or self.kind in (Kind.PERMUTE, Kind.RESHAPE)
 
 
 def same(x: Any, *_: object) -> Any:
-    """The function of a step that changes no value."""
+    """The function of an action that changes no value."""
     return x
 
 
@@ -129,10 +129,12 @@ def title_of(node: Node) -> str:
     return f"`{getattr(node.target, '__name__', node.target)}`"
 
 
-def parts_of(node: Node, step: Step) -> set[Node]:
-    """The nodes that the step stands for."""
-    earlier = (each for each in node.all_input_nodes if step.since and each >= step.since and each not in step.operands)
-    return {node}.union(*(parts_of(each, step) for each in earlier))
+def parts_of(node: Node, action: Action) -> set[Node]:
+    """The nodes that the action stands for."""
+    earlier = (
+        each for each in node.all_input_nodes if action.since and each >= action.since and each not in action.operands
+    )
+    return {node}.union(*(parts_of(each, action) for each in earlier))
 
 
 def nodes_between(first: Node, last: Node) -> Iterator[Node]:
