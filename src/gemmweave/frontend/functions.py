@@ -7,6 +7,7 @@ from typing import Any
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.tensor import Number, Tensor
+from gemmweave.frontend.types import integer_type
 from gemmweave.ir import composites, ops
 from gemmweave.ir.composites import Composite, CompositeOp
 from gemmweave.ir.dtypes import UINT8
@@ -40,6 +41,10 @@ def power(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, Tensor):
         if isinstance(x, Tensor) or not x > 0:
             raise ProgramError(f"**: the exponent `{exponent}` is no constant; for a positive base, use exp and log")
+        if isinstance(x, numbers.Integral) and integer_type(exponent.node):
+            raise ProgramError(
+                f"**: {x} to the integers `{exponent}` would not be exact; for floats, write {x}.0 there"
+            )
         return ops.exp(exponent * math.log(x))
     constant = x.recorder.node_of(exponent, "**")
     assert isinstance(constant, Constant)

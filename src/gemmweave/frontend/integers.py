@@ -10,18 +10,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from gemmweave.errors import ProgramError
-from gemmweave.frontend.types import COMPARISONS, rearranged
-from gemmweave.ir import ops
+from gemmweave.frontend.types import COMPARISONS, PRODUCTS, SUMS, integer_operands, is_sum
 from gemmweave.ir.composites import Composite
 from gemmweave.ir.dtypes import BOOL, INTEGERS
 from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph
-from gemmweave.ir.nodes import ARGMAX, MAX, Apply, Cast, Constant, Iota, Load, Node, Reduce, Scalar, ancestors
+from gemmweave.ir.nodes import ARGMAX, Apply, Cast, Constant, Iota, Load, Node, Reduce, Scalar, ancestors
 from gemmweave.ir.routing import Routed
 
 EXACT_INTEGERS = 1 << 24
 SMALL_INTEGERS = 1 << 22  # a trace that counts on an int argument being exact serves those up to here
-_SELECTIONS = (ops.negative, ops.absolute, ops.relu, ops.maximum, ops.minimum, ops.clamp, ops.where)
 
 
 class _Integer(NamedTuple):
@@ -40,18 +38,16 @@ def check_integers(graph: Graph, ints: Mapping[int, Any]) -> set[int]:
     small ones stay small.
     """
     known: dict[Node, _Integer | None] = {}
-    met: set[int] = set()
+    beside_arrays: list[Node] = []
     for node in graph.nodes:
-        is_where = isinstance(node, Apply) and node.op is ops.where
-        inputs = node.inputs[1:] if is_where else rearranged(node) or node.inputs
+        inputs = integer_operands(node) or node.inputs
         known[node] = _integer(node, [known[each] for each in inputs], ints)
-        if isinstance(node, Apply) and any((each := known[child]) and each.is_array for child in inputs):
-            behind = ancestors(inputs, stop=lambda each: bool(each.shape))
-            met |= {each.index for each in behind if isinstance(each, Scalar)}
+        if any((each := known[child]) and each.is_array for child in inputs):
+            beside_arrays += inputs
     for output in graph.outputs:
         if output.dtype in INTEGERS and (returned := known[output.value]) and not returned.is_exact:
             _refuse(output.value)
-    return met
+    return {each.index for each in ancestors(beside_arrays, inputs_of=integer_operands) if isinstance(each, Scalar)}
 
 
 def _integer(node: Node, inputs: Sequence[_Integer | None], ints: Mapping[int, Any]) -> _Integer | None:
@@ -63,6 +59,10 @@ def _integer(node: Node, inputs: Sequence[_Integer | None], ints: Mapping[int, A
             return _Integer(node.count)
         case Scalar() if node.index in ints:
             return _Integer(SMALL_INTEGERS) if abs(ints[node.index]) <= SMALL_INTEGERS else _Integer(math.inf, False)
+        case Routed() if inputs[0] and inputs[0].exact_below < node.experts and not inputs[0].is_exact:
+            _refuse(node.ids)
+        case Cast() if node.dtype is BOOL and inputs[0] and not (inputs[0].is_exact or inputs[0].exact_below):
+            _refuse(node.value)
         case Routed():  # a kernel of its own stores it exactly, and it counts rows, of which there are hardly 2^24
             return _Integer(EXACT_INTEGERS, is_array=True)
         case Load() if node.dtype in INTEGERS:
@@ -75,12 +75,18 @@ def _integer(node: Node, inputs: Sequence[_Integer | None], ints: Mapping[int, A
             if inputs[0] and not inputs[0].is_exact:
                 _refuse(node)
             return _Integer(node.inputs[0].width)
-        case Apply() if len(given) < len(inputs):
-            return _Integer(1) if node.op in COMPARISONS else None
-        case Apply():
-            return _applied(node, given)
-    selects = rearranged(node) or (isinstance(node, Reduce) and node.monoid is MAX)
-    return _one_of(given) if selects and len(given) == len(inputs) else None
+        case Apply() if node.op in COMPARISONS:
+            if len(given) == len(inputs):
+                _check_apart(node, given)
+            return _Integer(1)
+    if not integer_operands(node) or len(given) < len(inputs):
+        return None
+    if isinstance(node, Apply) and node.op in PRODUCTS:
+        return _product(given[0], given[-1])
+    if isinstance(node, Apply) and node.op in SUMS:
+        _check_apart(node, given)
+        return _sum(given)
+    return _total(node, given[0]) if isinstance(node, Reduce) and is_sum(node) else _one_of(given)
 
 
 def _gives_columns(node: Reduce | Composite) -> bool:
@@ -92,28 +98,40 @@ def _one_of(values: Sequence[_Integer]) -> _Integer:
     return _Integer(max(largest), all(is_exact), min(exact_below), any(is_array))
 
 
-def _applied(node: Apply, operands: Sequence[_Integer]) -> _Integer | None:
-    any_of, first, last = _one_of(operands), operands[0], operands[-1]
-    if node.op in _SELECTIONS:
-        return any_of
-    if node.op in (ops.multiply, ops.square):
-        largest = first.largest * last.largest if first.largest and last.largest else 0
-        return any_of._replace(largest=largest, is_exact=any_of.is_exact and largest <= EXACT_INTEGERS)
-    if node.op not in (*COMPARISONS, ops.add, ops.subtract):
-        return None
-    if not any_of.is_array:
-        return _Integer(1) if node.op in COMPARISONS else _Integer(first.largest + last.largest, any_of.is_exact)
+def _product(first: _Integer, second: _Integer) -> _Integer:
+    either = _one_of([first, second])
+    largest = first.largest * second.largest if first.largest and second.largest else 0
+    return either._replace(largest=largest, is_exact=either.is_exact and largest <= EXACT_INTEGERS)
 
-    small, large = sorted(operands, key=lambda each: (not each.is_exact, each.largest))
+
+def _by_size(operands: Sequence[_Integer]) -> list[_Integer]:
+    return sorted(operands, key=lambda each: (not each.is_exact, each.largest))
+
+
+def _check_apart(node: Apply, operands: Sequence[_Integer]) -> None:
+    """Raises if a rounded operand may be so near the other that they compare wrongly, or cancel."""
+    small, large = _by_size(operands)
     room = large.exact_below if node.op in COMPARISONS else large.exact_below / 2  # so that little can cancel
-    if not (large.is_exact or (small.is_exact and small.largest < room)):
+    if _one_of(operands).is_array and not (large.is_exact or (small.is_exact and small.largest < room)):
         _refuse(node)
-    if node.op in COMPARISONS:
-        return _Integer(1)
+
+
+def _sum(operands: Sequence[_Integer]) -> _Integer:
+    either, (small, large) = _one_of(operands), _by_size(operands)
     largest = small.largest + large.largest
+    if not either.is_array:
+        return either._replace(largest=largest)
     if large.is_exact:
-        return any_of._replace(largest=largest, is_exact=largest <= EXACT_INTEGERS)
-    return any_of._replace(largest=largest, exact_below=large.exact_below - small.largest)
+        return either._replace(largest=largest, is_exact=largest <= EXACT_INTEGERS)
+    return either._replace(largest=largest, exact_below=large.exact_below - small.largest)
+
+
+def _total(node: Reduce, term: _Integer) -> _Integer:
+    """Large terms may cancel, and then even a small total is wrong. It may still meet a float, as in a mean."""
+    sizes = (node.value.shape[axis] for axis in node.over.axes(len(node.value.shape)))
+    count = math.prod(size if isinstance(size, int) else EXACT_INTEGERS for size in sizes)  # there are hardly more rows
+    bound = _product(term, _Integer(count))
+    return bound if bound.is_exact else bound._replace(exact_below=0)
 
 
 def _refuse(node: Node) -> NoReturn:

@@ -8,6 +8,7 @@ from gemmweave.frontend.functions import traced
 from gemmweave.frontend.integers import EXACT_INTEGERS
 from gemmweave.frontend.rearrange import axis_of, reshape, whole_number
 from gemmweave.frontend.tensor import Number, Tensor
+from gemmweave.frontend.types import integer_type
 from gemmweave.ir import composites, ops
 from gemmweave.ir.composites import Composite, CompositeOp
 from gemmweave.ir.dtypes import INT64, INTEGERS
@@ -102,10 +103,13 @@ def topk(x: Any, k: Any, axis: Any = -1) -> Selected:
 
 
 def pick(x: Tensor, column: Any, use: str) -> Any:
-    """Each row's element in that column, as (..., 1). A column that is not there gives NaN, and nothing is indexed."""
+    """Each row's element in that column, as (..., 1). Nothing is indexed.
+
+    A column that is not there gives NaN, which among integers is 0.
+    """
     width = _width(x, -1, use)
     picked = total(ops.where(Tensor(x.recorder, Iota(width)) == column, x, 0), -1, keepdims=True)
-    return ops.where((column >= 0) * (column < width), picked, math.nan)
+    return picked if integer_type(x.node) else ops.where((column >= 0) * (column < width), picked, math.nan)
 
 
 def cross_entropy(

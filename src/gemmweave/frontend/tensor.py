@@ -14,7 +14,7 @@ from gemmweave.errors import ProgramError
 from gemmweave.frontend.answers import OwnDevice, TypeName, WatchedShape, is_array_class
 from gemmweave.frontend.codes import is_dequantized, product_of_codes
 from gemmweave.frontend.recorder import Recorder
-from gemmweave.frontend.types import eager_type, has_own_type
+from gemmweave.frontend.types import eager_type, has_own_type, integer_type
 from gemmweave.ir import nodes, ops
 from gemmweave.ir.check import check_factors
 from gemmweave.ir.dtypes import BF16, E8M0, FP32, UINT8, DType, as_dtype
@@ -205,6 +205,8 @@ class Tensor(ops.Symbolic):
 
     def __matmul__(self, other: Any) -> "Tensor":
         check_factors(self.node, self.recorder.node_of(other, "@"), self.recorder.shapes)
+        if integer_type(other.node) and integer_type(self.node):
+            raise ProgramError(f"the product of the integers `{self}` and `{other}` would not be exact; write .float()")
         if is_dequantized(other.node) or (is_dequantized(self.node) and eager_type(other.node).is_fp8):
             return self._times_codes(other)
         # A computed value is fp32 already, so to say so, as `.to(h.dtype)` does, settles nothing.

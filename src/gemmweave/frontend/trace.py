@@ -1,6 +1,6 @@
 """Runs a Python function on traced values, and freezes what it did into a graph. It knows nothing of kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
@@ -118,14 +118,14 @@ def trace(
     if recorder.gave_type_names and recorder.watcher.has_seen(is_torch_type):  # in a function that it called later
         return trace(signature, arguments, caller, torch_types=True)
 
-    outputs, nesting = _outputs(signature.name, recorder, returned)
+    numbers = {index: each.original for index, each in enumerate(arguments) if isinstance(each, Given)}
+    ints = {index: int(each) for index, each in numbers.items() if isinstance(each, Integral)}
+    outputs, nesting = _outputs(signature.name, recorder, returned, ints)
     if not recorder.takes_gradient:  # whose forward values are checked already
         checked = with_groups_checked([each.value for each in outputs], recorder)
         outputs = tuple(replace(each, value=value) for each, value in zip(outputs, checked, strict=True))
     inspected = tuple(values[index].made.argument for index in sorted({index for index, _ in recorder.read_axes}))
     graph = Graph(signature.name, outputs, returns_tuple=not isinstance(returned, Tensor), inspected=inspected)
-    numbers = {index: each.original for index, each in enumerate(arguments) if isinstance(each, Given)}
-    ints = {index: int(each) for index, each in numbers.items() if isinstance(each, Integral)}
     graph = specialize(graph, recorder.read_axes, recorder.shapes)
     beside_integers = check_integers(rewrite(graph, unmarked), ints)
     return Trace.of(
@@ -150,7 +150,9 @@ def _check_unchanged(signature: Signature, before: Sequence[Any], after: Sequenc
             raise ProgramError(f"{signature.name} changes `{name}`, which is its caller's; let it change a copy")
 
 
-def _outputs(name: str, recorder: Recorder, returned: object) -> tuple[tuple[Output, ...], Nesting]:
+def _outputs(
+    name: str, recorder: Recorder, returned: object, ints: Collection[int]
+) -> tuple[tuple[Output, ...], Nesting]:
     """The outputs in the order in which they are written, and how they are nested unless they are one plain tuple."""
     results: list[Any] = leaves(returned)
     given = [each for each in results if each is not None]
@@ -161,7 +163,7 @@ def _outputs(name: str, recorder: Recorder, returned: object) -> tuple[tuple[Out
     def output(result: Tensor, field_name: str) -> Output:
         value = result.untransposed.node
         keeps_type = result.keeps_type if isinstance(value, Load) else has_own_type(value)
-        dtype = value.dtype if keeps_type else returned_type(value, recorder.first_matmul)
+        dtype = value.dtype if keeps_type else returned_type(value, recorder.first_matmul, ints)
         return Output(result.node, dtype, order=result.order, name=field_name)
 
     members = returned if isinstance(returned, tuple | list) else [returned]
