@@ -16,6 +16,8 @@ import pytest
 
 import gemmweave as gw
 from gemmweave.cli import main
+from gemmweave.cli import run as running
+from gemmweave.cli.data import with_random_arrays
 from gemmweave.cli.job import Job
 from gemmweave.runtime import cuda
 from gemmweave.tune import tuner
@@ -473,3 +475,43 @@ def test_generate_writes_a_project(cli, tmp_path):
     assert cli(f"generate {config} {tmp_path}/out --target onednn --name mine").status == 0
     assert "mine_run" in (tmp_path / "out" / "mine_api.h").read_text()
     assert "one of cuda, onednn" in cli(f"generate {config} {tmp_path}/out --target sycl").err
+
+
+X, W = gw.Spec((40, 16), "fp16"), gw.Spec((3, 16, 16), "fp16")
+OTHERS = {
+    "grouped": (lambda x, w, ends: x @ w[gw.groups(ends[1:])].T, (X, W, gw.Spec((4,), "int32"))),
+    "merged": (lambda x, w: gw.softmax(x @ w[0].T).amax(-1) * 2, (X, W)),
+    "ids": (lambda x, w: {"ids": (x @ w[0].T).argmax(-1), "none": None, "signs": [(x @ w[0].T > 0).bool()]}, (X, W)),
+}
+
+
+@pytest.fixture
+def job_of(monkeypatch):
+    """Makes a job of OTHERS, which is never compiled and is checked 16 rows at a time."""
+    monkeypatch.setattr(running, "_compile", lambda *_, **__: None)
+    monkeypatch.setattr(running, "CHECKED_AT_ONCE", 16)
+
+    def make(name):
+        function, specs = OTHERS[name]
+        return Job(gw.fuse(function), dict(zip(("x", "w", "ends"), specs, strict=False)))
+
+    return make
+
+
+@pytest.mark.parametrize("name", ["grouped", "merged"])
+def test_rows_whose_place_matters_are_checked_together(job_of, name):
+    assert running.run_job(job_of(name), "cpu", inputs=None, output=None, sized=False)
+
+
+def test_the_ends_cover_random_rows_and_follow_a_cap(job_of, monkeypatch):
+    monkeypatch.setattr(running, "EMULATED_ROWS", 20)
+    whole = with_random_arrays(job_of("grouped"))
+    capped = running._capped(whole)
+    assert (whole.arguments["ends"][-1], capped.arguments["ends"][-1]) == (40, 20)
+    np.testing.assert_array_equal(capped()[0], whole()[0][:20])
+
+
+def test_nested_results_of_integers_and_bools_are_saved_in_their_types(job_of):
+    assert running.run_job(job_of("ids"), "cpu", inputs=None, output=Path("y.npz"), sized=False)
+    with np.load("y.npz") as saved:
+        assert [saved[name].dtype for name in saved] == [np.int64, np.bool_]

@@ -12,7 +12,8 @@ from gemmweave.cli.archive import read_archive
 from gemmweave.cli.job import Job
 from gemmweave.errors import ArgumentError, suggest
 from gemmweave.files import check_unread, replacing
-from gemmweave.ir.dtypes import UINT8, Numbers
+from gemmweave.ir.dtypes import INTEGERS, UINT8, Numbers
+from gemmweave.ir.meaning import view_of
 from gemmweave.ir.spec import Spec
 from gemmweave.tune.data import weight_scales
 from gemmweave.tune.saved import tuning_file
@@ -23,6 +24,9 @@ def with_random_arrays(job: Job) -> Job:
     for index, (name, spec) in enumerate(job.arguments.items()):
         if isinstance(spec, Spec):
             arrays[name] = _as_specified(spec.dtype.random(random, spec.shape, scales.get(index, 1)), spec)
+    for ends in job.graph.ends:  # groups of about one size, which cover all rows
+        counts = random.multinomial(job.geometry.rows, np.full(ends.width, 1 / ends.width))
+        view_of(ends, arrays[ends.argument.name])[...] = counts.cumsum()
     return job.given(arrays)
 
 
@@ -44,10 +48,12 @@ def _convert(array: Numbers, wanted: Any, name: str) -> Any:
     if not isinstance(wanted, Spec):
         if array.size != 1:
             raise ArgumentError(f"{name} has shape {array.shape}; it must be a single number")
-        return float(array.item())
+        return array.item() if array.dtype.kind in "iu" else float(array.item())
     if wanted.dtype is UINT8 and array.dtype != np.uint8:
         raise ArgumentError(f"{name} has the type {array.dtype}; save a mask as uint8")
-    converted = _as_specified(array.astype(np.float64 if array.itemsize > 4 else np.float32), wanted)
+    converted = _as_specified(
+        array.astype(np.float64 if array.itemsize > 4 or wanted.dtype in INTEGERS else np.float32), wanted
+    )
     if np.any(np.isfinite(array) & ~np.isfinite(converted)):
         raise ArgumentError(f"{name} holds values beyond {wanted.dtype}'s largest, {float(wanted.dtype.limits.max):g}")
     if wanted.dtype.is_fp8 and np.any(np.abs(array.astype(np.float64)) > (largest := float(wanted.dtype.limits.max))):
@@ -74,7 +80,8 @@ def check_destination(path: Path) -> None:
 def save(path: Path, results: Sequence[Numbers]) -> None:
     """Writes the results. Types that NumPy's files cannot name are widened to float32, which is exact."""
     check_destination(path)  # again, since the program may have read more files while it ran
-    plain: list[Any] = [each if each.dtype in (np.float16, np.uint8) else each.astype(np.float32) for each in results]
+    named = (np.float16, np.uint8, np.bool_, np.int32, np.int64)
+    plain: list[Any] = [each if each.dtype in named else each.astype(np.float32) for each in results]
     try:
         with replacing(path) as file:
             if len(plain) == 1:

@@ -8,11 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
+
 from gemmweave.api.compiled import Compiled
 from gemmweave.api.fused import Fused
 from gemmweave.errors import ArgumentError, Error, suggest
 from gemmweave.frontend.config import read_config
+from gemmweave.frontend.signature import leaves
 from gemmweave.ir.graph import Graph
+from gemmweave.ir.meaning import view_of
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
 from gemmweave.runtime.geometry import Geometry, fold, output_specs
@@ -28,8 +32,7 @@ class Job:
     arguments: Mapping[str, Any]  # every one, in order: Specs or arrays, and numbers
 
     def __call__(self, **keywords: Any) -> tuple[Any, ...]:
-        results = self._apply(self.function, **keywords)
-        return results if isinstance(results, tuple) else (results,)
+        return tuple(each for each in leaves(self._apply(self.function, **keywords)) if each is not None)
 
     def compile(self) -> Compiled:
         return self._apply(self.function.compile)
@@ -84,6 +87,16 @@ class Job:
             elif value.shape[axis] > 1:
                 cut[name] = value[(*[slice(None)] * axis, slice(start, stop))]
         return self.given(cut)
+
+    def first_rows(self, count: int) -> Self:
+        """The same job on its first rows. The groups that reach beyond them end there."""
+        job = self.rows(0, count)
+        for ends in self.graph.ends:
+            if isinstance(given := job.arguments[ends.argument.name], np.ndarray):
+                clipped = given.copy("K")
+                np.minimum(view_of(ends, given), count, out=view_of(ends, clipped))
+                job = job.given({ends.argument.name: clipped})
+        return job
 
 
 def load_job(program: str, m: int | None, batch: int | None, **given: str | bool | None) -> Job:

@@ -12,6 +12,7 @@ from gemmweave.cli.job import Job
 from gemmweave.emulator import find_compiler
 from gemmweave.errors import ArgumentError, DeviceError, UnsupportedError
 from gemmweave.ir.dtypes import Numbers
+from gemmweave.ir.graph import Graph
 from gemmweave.ir.tolerance import Verdict, judge
 from gemmweave.runtime import cuda, timing
 from gemmweave.runtime.buffers import Buffer
@@ -91,7 +92,7 @@ def _compile(job: Job, required: bool) -> None:
 def _capped(job: Job) -> Job:
     """The job on as many of its rows as the emulator runs in a few seconds."""
     share = min(EMULATED_ROWS / max(job.total_rows, 1), EMULATED_FLOPS / max(job.flops, 1))
-    return job.rows(0, max(1, round(job.m * share))) if share < 1 and job.row_axes else job
+    return job.first_rows(max(1, round(job.m * share))) if share < 1 and job.row_axes else job
 
 
 def _on_host(job: Job, emulated: bool) -> tuple[Results, float]:
@@ -113,10 +114,16 @@ def _on_gpu(job: Job) -> tuple[Results, float]:
         return [out.download() for out in outs], microseconds / 1e6
 
 
+def _goes_by_row(graph: Graph) -> bool:
+    """Whether some rows of the arguments give the same rows of each result, wherever they stand among the others."""
+    are_plain = all(each.is_plain and each.merged is None and len(each.value.shape) > 1 for each in graph.outputs)
+    return are_plain and not (graph.is_routed or graph.has_tall_blocks)
+
+
 def _judge(job: Job, results: Results) -> Verdict:
-    """Checks against float64. Where every output goes by row, it does so a few thousand rows at a time."""
+    """Checks against float64. Where the rows are independent, it does so a few thousand at a time."""
     outputs, precision = job.graph.outputs, job.function._options.precision
-    if job.m <= CHECKED_AT_ONCE or any(not each.is_plain or len(each.value.shape) < 2 for each in outputs):
+    if job.m <= CHECKED_AT_ONCE or not _goes_by_row(job.graph):
         return judge(job.graph, list(job.arguments.values()), results, precision)
 
     def some_rows(start: int) -> Verdict:
