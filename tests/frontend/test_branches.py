@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave.frontend.signature import leaves
 from tests.support.harness import assert_same, wide
 
 Layer = namedtuple("Layer", "weight bias")
@@ -74,3 +75,33 @@ def test_what_cannot_be_followed_is_refused(data):
         gw.fuse(mlp)(x, endless)
     with pytest.raises(gw.ArgumentError, match="layers is a dict; .* strings or ints for keys"):
         gw.fuse(mlp)(x, {(1, 2): x})
+
+
+def wrapped(value, levels):
+    for _ in range(levels):
+        value = [value]
+    return value
+
+
+def holding_itself(x):
+    results = [x * 2]
+    results.append(results)
+    return results
+
+
+def test_nesting_may_have_64_levels(data):
+    x, first = data.integers(2, 4), gw.fuse(lambda deep: leaves(deep)[0] * 2)
+    assert_same(first(wrapped(x, 64)), 2 * x)
+    assert_same(leaves(gw.fuse(lambda x: wrapped(x * 2, 64))(x))[0], 2 * x)
+    for levels in (65, 1000):
+        with pytest.raises(gw.ArgumentError, match="more than 64 levels"):
+            first(wrapped(x, levels))
+
+
+@pytest.mark.parametrize("function", [lambda x: wrapped(x * 2, 65), lambda x: wrapped(x * 2, 1000), holding_itself])
+def test_a_result_that_is_nested_too_deeply_is_refused(data, function):
+    x = data.integers(2, 4)
+    with pytest.raises(gw.ProgramError, match="returned more than 64 levels"):
+        gw.fuse(function)(x)
+    with pytest.raises(gw.ProgramError, match="returned more than 64 levels"):
+        gw.vjp(function, "x")(x, grad=[x, None])

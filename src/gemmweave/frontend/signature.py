@@ -13,6 +13,11 @@ Kind = inspect.Parameter
 
 Place = int | str | tuple[int, int | str] | None  # a position, a keyword, a branch's index and a key, or the default
 MOST_ARGUMENTS = 1 << 16
+MOST_LEVELS = 64  # of nesting, which keeps the recursive walks far from Python's limit
+_TOO_NESTED = (
+    f"more than {MOST_LEVELS} levels of lists, tuples or dicts, more than {MOST_ARGUMENTS} values in them, "
+    "or a list that holds itself"
+)
 
 
 @dataclass(frozen=True)
@@ -42,14 +47,23 @@ def branch_of(value: Any) -> Branch | None:
 
 def flattened(values: Sequence[Any]) -> list[Any]:
     """The values with a Branch in place of each list, tuple or dict, and then the members of each of those in turn."""
-    flat = list(values)
+    flat, levels = list(values), [0] * len(values)
     for index, value in enumerate(flat):  # which grows meanwhile
         if branch := branch_of(value):
             flat[index] = branch
             flat += [value[key] for key in branch.keys]
-            if len(flat) > MOST_ARGUMENTS:
-                raise ArgumentError(f"got more than {MOST_ARGUMENTS} values, or a list that holds itself")
+            levels += [levels[index] + 1] * len(branch.keys)
+            if levels[index] == MOST_LEVELS or len(flat) > MOST_ARGUMENTS:
+                raise ArgumentError(f"got {_TOO_NESTED}")
     return flat
+
+
+def check_result(name: str, returned: Any) -> None:
+    """Raises if what the function returned is nested beyond the limits of arguments."""
+    try:
+        flattened([returned])
+    except ArgumentError:
+        raise ProgramError(f"{name} returned {_TOO_NESTED}") from None
 
 
 def unflattened(flat: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from gemmweave.frontend.grouping import with_groups_checked
 from gemmweave.frontend.guards import Guard
 from gemmweave.frontend.integers import SMALL_INTEGERS, check_integers
 from gemmweave.frontend.recorder import Caller, Recorder
-from gemmweave.frontend.signature import Branch, Signature, flattened, leaves, mapped, unflattened
+from gemmweave.frontend.signature import Branch, Signature, check_result, flattened, leaves, mapped, unflattened
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.frontend.types import has_own_type, returned_type
 from gemmweave.ir.graph import Graph, Output, fingerprint
@@ -154,6 +154,7 @@ def _outputs(
     name: str, recorder: Recorder, returned: object, ints: Collection[int]
 ) -> tuple[tuple[Output, ...], Nesting]:
     """The outputs in the order in which they are written, and how they are nested unless they are one plain tuple."""
+    check_result(name, returned)
     results: list[Any] = leaves(returned)
     given = [each for each in results if each is not None]
     is_traced = all(isinstance(each, Tensor) and each.recorder is recorder for each in given)

@@ -8,7 +8,7 @@ from typing import Any
 from gemmweave.errors import ArgumentError, ProgramError, suggest
 from gemmweave.frontend.grouping import with_groups_checked
 from gemmweave.frontend.recorder import Recorder
-from gemmweave.frontend.signature import leaves, mapped
+from gemmweave.frontend.signature import check_result, leaves, mapped
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.ir.nodes import Cast, Load, Node
 from gemmweave.ir.shapes import Dim
@@ -49,6 +49,7 @@ class VectorJacobianProduct:
             raise ArgumentError(f"gw.vjp: `{name}` holds no array; for a number's gradient, pass it as an array")
         recorder, originals = arrays[0].recorder, [each.made for each in arrays]
         results = recorder.watcher.run(self.forward, bound.args, bound.kwargs)
+        check_result(self.__name__.removesuffix("_vjp"), results)
         if recorder.stops_gradients:
             raise ProgramError(NO_GRAD_REFUSAL)
         found = iter(_gradients(recorder, self._paired(results, given), originals))
