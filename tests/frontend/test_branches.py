@@ -105,3 +105,28 @@ def test_a_result_that_is_nested_too_deeply_is_refused(data, function):
         gw.fuse(function)(x)
     with pytest.raises(gw.ProgramError, match="returned more than 64 levels"):
         gw.vjp(function, "x")(x, grad=[x, None])
+
+
+RESULTS = [
+    lambda x: Layer(x * 2, x * 3),
+    lambda x: Layer(x * 2, None),
+    lambda x: [x * 2, x * 3],
+    lambda x: [x * 2],
+    lambda x: (x * 2, x * 3),
+    lambda x: OrderedDict(b=x * 2, a=x * 3),
+]
+
+
+@pytest.mark.parametrize("function", RESULTS)
+def test_results_come_back_in_the_functions_own_containers(data, function):
+    x = data.integers(2, 4)
+    assert repr(gw.fuse(function)(x)) == repr(function(x))
+
+
+def test_a_named_tuple_names_the_outputs_and_comes_back_from_out_and_from_vjp(data):
+    x, fused = data.integers(2, 4), gw.fuse(lambda x: gw.topk(x, 2))
+    assert [each.name for each in fused._graph(x).outputs] == ["values", "indices"]
+    first = fused(x)
+    assert fused(x, out=first).indices is first.indices
+    backward = gw.vjp(lambda layer: Layer(layer.weight * 2, layer.bias * 3), "layer")
+    assert_same(backward(Layer(x, x), grad=Layer(x, x))[0].bias, 3 * x)

@@ -169,3 +169,8 @@ def test_a_launch_that_fails_says_why(monkeypatch):
 def test_what_cannot_be_done_is_refused(call, cause):
     with pytest.raises(gw.Error, match=cause):
         call(gw.fuse(two_layers), *base())
+
+
+def test_a_named_tuple_comes_back_under_a_transform():
+    found = jax.eval_shape(gw.fuse(lambda x: gw.topk(x, 2)), jnp.ones((3, 4)))
+    assert found.values.shape == found.indices.shape == (3, 2)

@@ -4,6 +4,7 @@ import copy
 import io
 import subprocess
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -219,3 +220,9 @@ def test_an_old_pytorch_is_told_the_lowest():
     for use in ("gw.fuse(lambda x: x @ x)(x)", "from gemmweave.torch import backend"):
         ran = subprocess.run([sys.executable, "-c", script + use], capture_output=True, text=True)
         assert "gemmweave needs PyTorch 2.8 or later, and this is 2.7.1" in ran.stderr
+
+
+def test_compiled_code_gets_the_results_in_the_functions_own_containers():
+    fused, x = gw.fuse(lambda x: [gw.topk(x, 2), OrderedDict(twice=x * 2)]), torch.tensor([[1.0, 3.0, 2.0]])
+    assert repr(torch.compile(lambda x: fused(x), backend="eager", fullgraph=True)(x)) == repr(fused(x))
+    assert make_fx(lambda x: fused(x)[0].indices)(x)(x).tolist() == [[1, 2]]

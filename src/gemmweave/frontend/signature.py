@@ -34,7 +34,7 @@ class Branch:
     def rebuilt(self, members: Sequence[Any]) -> Any:
         if self.is_mapping:
             return self.kind(zip(self.keys, members, strict=True))
-        return self.kind(members) if self.kind in (list, tuple) else self.kind(*members)
+        return getattr(self.kind, "_make", self.kind)(members)  # a named tuple's own __new__ may take anything
 
 
 def branch_of(value: Any) -> Branch | None:

@@ -49,7 +49,7 @@ class Trace:
     follows_autocast: bool = False
     dialect: str | None = None  # of the arrays that it was made for, if it used a method that depends on that
     phases: tuple[Phase, ...] = ()  # if there are several. Otherwise the graph is the one phase, and can be lowered
-    nesting: Nesting = ()  # empty for one result, or a tuple of them
+    nesting: Nesting = ()  # empty for one result, or a plain tuple of them
     written: Graph | None = None  # as the function wrote it, to differentiate. None if it turns gradients off
     is_gradient: bool = False  # then it serves no call in which a run-time size is 1, and so might broadcast
 
@@ -81,8 +81,16 @@ class Trace:
             return False
         return self.graph.accepts(shapes) and all(same_types) and all(same_sizes) and all(still_small)
 
+    @cached_property
+    def _only_branch(self) -> Branch | None:
+        """The list, dict or named tuple that holds just the outputs, if one does. A call then needs no walk."""
+        first, *members = self.nesting or [None]
+        return first if isinstance(first, Branch) and all(isinstance(each, int) for each in members) else None
+
     def returned(self, results: Sequence[Any]) -> Any:
         """The outputs' arrays, as the function returns them."""
+        if self._only_branch:
+            return self._only_branch.rebuilt(results)
         if self.nesting:
             return nested(self.nesting, results)
         return tuple(results) if self.graph.returns_tuple else results[0]
@@ -168,8 +176,10 @@ def _outputs(
         return Output(result.node, dtype, order=result.order, name=field_name)
 
     members = returned if isinstance(returned, tuple | list) else [returned]
-    if all(isinstance(each, Tensor) for each in members):
-        return tuple(map(output, given, getattr(returned, "_fields", [""] * len(given)))), ()  # a named tuple's
+    is_flat, names = all(isinstance(each, Tensor) for each in members), [""] * len(given)
+    outputs = tuple(map(output, given, getattr(returned, "_fields", names) if is_flat else names))  # a named tuple's
+    if is_flat and (type(returned) is tuple or isinstance(returned, Tensor)):
+        return outputs, ()
     places = iter(range(len(given)))
     nesting = tuple(flattened([mapped(returned, lambda each: None if each is None else next(places))]))
-    return tuple(output(each, "") for each in given), nesting
+    return outputs, nesting

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmweave.api.fused import Fused
 from gemmweave.errors import ArgumentError, Error
-from gemmweave.frontend.guards import Guard
+from gemmweave.frontend.trace import Trace
 from gemmweave.runtime import _native
 from gemmweave.torch import operator
 
@@ -27,8 +27,10 @@ _pending = threading.local()  # takes the fake arguments from `_note_arguments` 
 
 
 class _Witness(_native.Witness):
-    def __init__(self, guards: tuple[Guard, ...]) -> None:
-        self.guards = guards
+    """What compiled code must know of a trace beside its Binding, where Dynamo can guard it."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.guards, self.classes = trace.guards, operator.classes_of(trace)
 
 
 def stand_in(function: Fused) -> Callable[..., Any]:
@@ -48,7 +50,8 @@ def stand_in(function: Fused) -> Callable[..., Any]:
             raise ArgumentError(refusal)  # Dynamo then makes the plain call, which raises the true error
         if witness and not getattr(witnesses, witness).holds:  # the function changes what it reads
             return _plain_call(serial, args, kwargs)
-        return operator.call(operator.Binding(*binding), defaults, args, kwargs)
+        classes = getattr(witnesses, witness).classes if witness else ()
+        return operator.call(operator.Binding(*binding), classes, defaults, args, kwargs)
 
     return call
 
@@ -77,7 +80,18 @@ def _bind(serial: str, keywords: tuple[str, ...]) -> tuple[Any, ...]:
         binding, trace = operator.bind(function, values[:first], dict(zip(keywords, values[first:], strict=True)))
     except Error as error:
         return str(error), ""
-    witness = f"guards_{id(trace.guards)}" if trace.guards else ""
-    if witness:
-        vars(_witnesses(function)).setdefault(witness, _Witness(trace.guards))
-    return "", witness, *binding
+    return "", _witness_for(function, trace), *binding
+
+
+def _witness_for(function: Fused, trace: Trace) -> str:
+    """The name of the trace's witness, if it needs one."""
+    witnesses: dict[str, _Witness] = vars(_witnesses(function))
+    wanted = _Witness(trace)
+    if not (wanted.guards or wanted.classes):
+        return ""
+    for name, each in witnesses.items():
+        if each.guards is wanted.guards and each.classes == wanted.classes:
+            return name
+    name = f"trace_{next(_serials)}"
+    witnesses[name] = wanted
+    return name

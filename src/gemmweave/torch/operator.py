@@ -16,7 +16,7 @@ from gemmweave.api.training import Step
 from gemmweave.errors import ArgumentError
 from gemmweave.frontend.integers import SMALL_INTEGERS
 from gemmweave.frontend.recorder import Caller
-from gemmweave.frontend.signature import Place, branch_of
+from gemmweave.frontend.signature import Branch, Place, branch_of
 from gemmweave.frontend.trace import Trace
 from gemmweave.ir.dtypes import FP32, as_dtype
 from gemmweave.ir.graph import Output
@@ -62,7 +62,7 @@ def bind(function: Fused, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
     kinds = tuple(_kind(each) if index in program.graph.slots_read else UNUSED for index, each in enumerate(given))
     _step(program, given, [Spec((), FP32) if index in changing else each for index, each in enumerate(values)])
     places = tuple(function._signature.places(given, len(args), named))
-    returned = _in_tuples(trace.returned(range(len(trace.graph.outputs))))
+    returned = _in_tuples(trace.returned(range(len(trace.graph.outputs))), classes_of(trace))
     return Binding(text, places, kinds, returned), trace
 
 
@@ -75,7 +75,9 @@ def _step(program: StoredFunction, arguments: Sequence[Any], values: Sequence[Va
     return program._step(program.trace, wanted, values[: program.slot_count]) if wanted else None
 
 
-def call(binding: Binding, defaults: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def call(
+    binding: Binding, classes: Sequence[type], defaults: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
     """Calls the operator. Dynamo traces this."""
     given: list[Any] = []
     for index, place in enumerate(binding.places):
@@ -96,24 +98,35 @@ def call(binding: Binding, defaults: Sequence[Any], args: Sequence[Any], kwargs:
         if [(each.shape, each.dtype) for each in outs] != [(each.shape, each.dtype) for each in results]:
             raise ArgumentError("out does not have the shapes and types of the results")
         results = [each.copy_(result) for each, result in zip(outs, results, strict=True)]
-    return _filled(binding.returned, results)
+    return _filled(binding.returned, results, classes)
 
 
-def _in_tuples(returned: Any) -> Any:
-    """Dynamo can take only a tuple for a constant. So each branch becomes its type's name, its keys and its members."""
+def classes_of(trace: Trace) -> tuple[type, ...]:
+    """The named tuples and the like that the function returns its results in. Dynamo takes no class for a constant."""
+    kinds = (each.kind for each in trace.nesting if isinstance(each, Branch))
+    return tuple(dict.fromkeys(each for each in kinds if each not in (tuple, list, dict)))
+
+
+def _in_tuples(returned: Any, classes: Sequence[type]) -> Any:
+    """Dynamo can take only a tuple for a constant. So each branch becomes its type's name, its keys and its members.
+
+    A type that is not built in stands as its place among the trace's `classes_of`.
+    """
     branch = branch_of(returned)
     if branch is None:
         return returned
-    if branch.kind not in (tuple, list, dict):
-        raise ArgumentError(f"a traced graph cannot hold a result in a {branch.kind.__name__}; use a tuple or a dict")
-    return branch.kind.__name__, branch.keys, tuple(_in_tuples(returned[key]) for key in branch.keys)
+    kind = classes.index(branch.kind) if branch.kind in classes else branch.kind.__name__
+    return kind, branch.keys, tuple(_in_tuples(returned[key], classes) for key in branch.keys)
 
 
-def _filled(returned: Any, results: Sequence[Any]) -> Any:
+def _filled(returned: Any, results: Sequence[Any], classes: Sequence[type]) -> Any:
     if not isinstance(returned, tuple):
         return None if returned is None else results[returned]
     kind, keys, members = returned
-    filled = [_filled(each, results) for each in members]
+    filled = [_filled(each, results, classes) for each in members]
+    if isinstance(kind, int):
+        made = classes[kind]
+        return made(zip(keys, filled, strict=True)) if issubclass(made, dict) else made(*filled)
     return dict(zip(keys, filled, strict=True)) if kind == "dict" else tuple(filled) if kind == "tuple" else filled
 
 

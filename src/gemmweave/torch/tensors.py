@@ -104,7 +104,8 @@ class PyTorch(Library):
         return is_watched(value) or not (is_part or all(guard.holds() for guard in self._no_mode))
 
     def record(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        return operator.call(operator.bind(function, args, kwargs)[0], function._signature.defaults, args, kwargs)
+        binding, trace = operator.bind(function, args, kwargs)
+        return operator.call(binding, operator.classes_of(trace), function._signature.defaults, args, kwargs)
 
     def autocast(self, device: int) -> DType | None:
         return autocast_type(_device_type(device))
