@@ -1,13 +1,15 @@
 """A traced program as text: format 1, and what a damaged or hostile text can do."""
 
+import gc
 import json
 import random
+import weakref
 
 import numpy as np
 import pytest
 
 import gemmweave as gw
-from gemmweave.api.stored import store, stored_function
+from gemmweave.api.stored import RECENT_PROGRAMS, store, stored_function
 from gemmweave.frontend.signature import leaves
 from gemmweave.frontend.stored import COMPOSITES, MONOIDS, OPS
 from gemmweave.ir.graph import fingerprint
@@ -125,3 +127,18 @@ def test_a_text_with_any_one_value_changed_is_read_or_refused():
         except gw.Error:
             refused += 1
     assert refused > 200
+
+
+def test_a_program_lives_with_its_function_or_among_the_recent_and_is_then_read_again():
+    fused = gw.fuse(lambda x, w, scale: layer(x, w, scale) * 17)
+    text, wanted = text_of(fused, *ARGUMENTS), fused(*ARGUMENTS)
+    program = weakref.ref(stored_function(text))
+    store(program(), program().trace)  # as a pass of a training step may be, with the same text
+    assert stored_function.cache_info().maxsize == RECENT_PROGRAMS
+    stored_function.cache_clear()
+    assert stored_function(text) is program() and program()._kernels in fused._kernels.followers
+    stored_function.cache_clear()
+    del fused
+    gc.collect()
+    assert program() is None
+    assert np.array_equal(run(text, *ARGUMENTS)[0], wanted)

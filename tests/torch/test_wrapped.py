@@ -226,3 +226,13 @@ def test_compiled_code_gets_the_results_in_the_functions_own_containers():
     fused, x = gw.fuse(lambda x: [gw.topk(x, 2), OrderedDict(twice=x * 2)]), torch.tensor([[1.0, 3.0, 2.0]])
     assert repr(torch.compile(lambda x: fused(x), backend="eager", fullgraph=True)(x)) == repr(fused(x))
     assert make_fx(lambda x: fused(x)[0].indices)(x)(x).tolist() == [[1, 2]]
+
+
+def test_compiled_code_whose_witness_was_dropped_is_not_trusted(monkeypatch):
+    monkeypatch.setattr("gemmweave.torch.dynamo.REMEMBERED", 1)
+    settings, x = {}, torch.ones(1, 2)
+    fused = gw.fuse(lambda x: x * settings["scale"])
+    compiled = torch.compile(lambda x: fused(x), backend="eager", fullgraph=True)
+    for settings["scale"] in (2, 3, 2):
+        assert compiled(x).tolist() == [[settings["scale"]] * 2]
+    assert len(vars(fused._witnesses)) == 1

@@ -6,9 +6,9 @@ The text is all of the program. So their caches can never confuse two programs, 
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
-from functools import cache
+from functools import lru_cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from gemmweave.api.fused import Fused, TracedFunction
 from gemmweave.errors import ArgumentError, ConfigError
@@ -19,16 +19,22 @@ from gemmweave.kernels.planning.options import Options
 from gemmweave.transforms.arguments import load_scalars
 
 VERSION = 1
+RECENT_PROGRAMS = 1024  # far more than one model has, which would otherwise read each of them again on every call
 
-_texts: WeakKeyDictionary[Trace, dict[frozenset[int], str]] = WeakKeyDictionary()
+_alive: WeakValueDictionary[str, "StoredFunction"] = WeakValueDictionary()
 
 
 class StoredFunction(TracedFunction):
-    """What a text stands for. It holds nothing of the user's, and lives as long as the process."""
+    """What a text stands for. It holds nothing of the user's.
 
-    def __init__(self, graph: Graph, trace: Trace, options: Options) -> None:
+    It lives while it is among the recent ones, or while the trace that it was stored from does, whose function's
+    tunings it takes. After that the text makes it again. No compiled code misses it: loaded kernels stay on their
+    device, and jax/ffi.py keeps what XLA points to.
+    """
+
+    def __init__(self, text: str, graph: Graph, trace: Trace, options: Options) -> None:
         super().__init__(trace, options)
-        self.graph = graph
+        self.text, self.graph = text, graph
         self.arrays = sorted(each.index for each in self.graph.arguments)  # their slots
         self.numbers = sorted({each.index for each in self.graph.scalars})
         self.slot_count = max(self.graph.slots_read) + 1
@@ -45,8 +51,8 @@ class StoredFunction(TracedFunction):
 
 def store(function: Fused, trace: Trace, changing: Collection[int] = ()) -> str:
     """The text of one of the function's traces. It takes the numbers in the `changing` slots as arrays without axes."""
-    texts, key = _texts.setdefault(trace, {}), frozenset(changing)
-    if key not in texts:
+    programs, key = _stored_from(function).setdefault(trace, {}), frozenset(changing)
+    if key not in programs:
         defaults = asdict(Options())
         stored = {
             "version": VERSION,
@@ -55,13 +61,23 @@ def store(function: Fused, trace: Trace, changing: Collection[int] = ()) -> str:
             "has_gradient": trace.written is not None,
             **write_graph(load_scalars(trace.written or trace.graph, changing)),
         }
-        texts[key] = json.dumps(stored, separators=(",", ":"), default=repr)  # the planner refuses such a pin
-        function._kernels.share_tunings(stored_function(texts[key])._kernels)
-    return texts[key]
+        text = json.dumps(stored, separators=(",", ":"), default=repr)  # the planner refuses such a pin
+        programs[key] = stored_function(text)
+        function._kernels.share_tunings(programs[key]._kernels)
+    return programs[key].text
 
 
-@cache
+def _stored_from(function: Fused) -> WeakKeyDictionary[Trace, dict[frozenset[int], StoredFunction]]:
+    """The function holds these itself. A global would never let go of a program whose own pass has the same text."""
+    return vars(function).setdefault("_stored", WeakKeyDictionary())  # type: ignore[no-any-return]
+
+
+@lru_cache(RECENT_PROGRAMS)
 def stored_function(text: str) -> StoredFunction:
+    return _alive.get(text) or _alive.setdefault(text, _read(text))
+
+
+def _read(text: str) -> StoredFunction:
     try:
         stored = json.loads(text)
         if stored["version"] != VERSION:
@@ -74,4 +90,4 @@ def stored_function(text: str) -> StoredFunction:
     except (ValueError, TypeError, LookupError, ArgumentError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise ConfigError(f"a stored program is damaged: {cause}; export it again") from error
-    return StoredFunction(graph, trace, options)
+    return StoredFunction(text, graph, trace, options)

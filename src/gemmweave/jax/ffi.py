@@ -50,7 +50,8 @@ class _Buffer(NamedTuple):
     spec: Spec
 
 
-# By key and device. They are never dropped, since a compiled program may outlive all else.
+# By key and device. They are never dropped: XLA's executables find them through a list of raw addresses in C, and
+# nothing tells us when one is freed.
 _calls: dict[tuple[int, int], tuple[_Call, Executable]] = {}
 
 for _platform, _handler in zip(("cpu", "CUDA"), native().ffi_handlers(), strict=True):

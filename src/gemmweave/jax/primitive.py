@@ -6,7 +6,7 @@ and only then adds them up. A primitive of our own becomes the batched program f
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import jax
@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from gemmweave.api.arguments import read_arguments
 from gemmweave.api.fused import Fused
-from gemmweave.api.stored import store, stored_function
+from gemmweave.api.stored import RECENT_PROGRAMS, store, stored_function
 from gemmweave.api.training import Pass, Saved, Step
 from gemmweave.errors import ArgumentError, Error
 from gemmweave.frontend.recorder import Caller
@@ -82,7 +82,7 @@ def _lowered(platform: str, *arrays: Any, text: str) -> Any:
     return ffi.call(text, arrays, platform)
 
 
-@cache
+@lru_cache(RECENT_PROGRAMS)
 def _jitted(text: str) -> Any:
     return jax.jit(partial(fused_p.bind, text=text))
 
@@ -100,7 +100,7 @@ def _mapped(arrays: Sequence[Any], axes: Sequence[int | None], *, text: str) -> 
     arrays = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(arrays, axes, strict=True)]
     program, places = stored_function(text), [place for place, axis in enumerate(axes) if axis is not None]
     with suppress(Error):
-        whole = _batched_text(text, tuple(program.arrays[place] for place in places))
+        whole = store(program, _batched(text, tuple(program.arrays[place] for place in places)))
         results = fused_p.bind(*arrays, text=whole)
         ranks = (len(each.value.shape) for each in program.graph.outputs)
         return results, [0 if each.ndim > rank else None for each, rank in zip(results, ranks, strict=True)]
@@ -113,12 +113,11 @@ def _mapped(arrays: Sequence[Any], axes: Sequence[int | None], *, text: str) -> 
     return results, [0] * len(results)
 
 
-@cache
-def _batched_text(text: str, slots: tuple[int, ...]) -> str:
+@lru_cache(RECENT_PROGRAMS)
+def _batched(text: str, slots: tuple[int, ...]) -> Trace:
     program = stored_function(text)
     graph, old = batched(program.graph, slots), program.trace
-    trace = Trace.of(graph, program.slot_count, is_gradient=old.is_gradient, written=old.written and graph)
-    return store(program._part(trace, program._options), trace)
+    return Trace.of(graph, program.slot_count, is_gradient=old.is_gradient, written=old.written and graph)
 
 
 batching.primitive_batchers[fused_p] = _mapped

@@ -14,6 +14,7 @@ from torch.fx import Proxy
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gemmweave.api.fused import Fused
+from gemmweave.api.traces import REMEMBERED
 from gemmweave.errors import ArgumentError, Error
 from gemmweave.frontend.trace import Trace
 from gemmweave.runtime import _native
@@ -57,7 +58,7 @@ def stand_in(function: Fused) -> Callable[..., Any]:
 
 
 def _witnesses(function: Fused) -> Any:
-    """A witness for each of the function's traces. They live as long as the function does."""
+    """A witness for each of the function's latest traces."""
     return vars(function).setdefault("_witnesses", SimpleNamespace())
 
 
@@ -92,6 +93,9 @@ def _witness_for(function: Fused, trace: Trace) -> str:
     for name, each in witnesses.items():
         if each.guards is wanted.guards and each.classes == wanted.classes:
             return name
+    # Code that guards on a dropped witness is compiled again. So no name may come back, as an id() could.
+    if len(witnesses) >= REMEMBERED:
+        del witnesses[next(iter(witnesses))]
     name = f"trace_{next(_serials)}"
     witnesses[name] = wanted
     return name

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 import gemmweave as gw
 from gemmweave.api.stored import store, stored_function
+from gemmweave.api.traces import lists, remember
 from gemmweave.api.training import Saved
 from gemmweave.ir.dtypes import as_dtype
 from gemmweave.torch.compiler.actions import Kept, Kind, same
@@ -19,7 +20,7 @@ from gemmweave.torch.compiler.precision import is_fp32, precision_options
 from gemmweave.torch.compiler.runs import Run
 from gemmweave.torch.operator import hint_of
 
-_functions: dict[str, gw.Fused] = {}  # by their lines, so that like layers share their plans and kernels
+_functions: Callable[[str], list[gw.Fused]] = lists()  # by their lines, so that like layers share their traces
 
 
 class Value(NamedTuple):
@@ -98,7 +99,8 @@ class Program:
         named = [(getattr(each, "name", None) or getattr(each, "__name__", ""), rest) for each, rest in lines]
         text = repr((named, results, sorted(options.items())))
         run.__name__ = f"run_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
-        return _functions.get(text) or _functions.setdefault(text, gw.fuse(run, **options))
+        known = _functions(text)
+        return known[0] if known else remember(known, gw.fuse(run, **options))
 
     def _specs(self) -> list[Any]:
         """The inputs, at the sizes of this call. With one that has a row for each batch, all have an axis for those."""
