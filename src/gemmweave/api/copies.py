@@ -1,4 +1,4 @@
-"""Copies and pickles the Python function inside a fused one, though it be a lambda or a closure.
+"""Copies and pickles the Python function inside a fused one, though it be a lambda or a closure, or wrap one.
 
 Either way, a lambda that reads `self.scale` then reads it from the module's copy, as a bound method would.
 """
@@ -7,21 +7,41 @@ import copy
 import io
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-_CODE = (FunctionType, ModuleType, type)  # what cloudpickle must handle itself
+from gemmweave.frontend.vjp import VectorJacobianProduct
+
+_FUNCTIONS = (FunctionType, partial, VectorJacobianProduct)  # what may be a lambda, or wrap one
+
+
+def _contents(cell: CellType) -> Any:
+    with suppress(ValueError):  # its variable was never assigned
+        return cell.cell_contents
+    return None
+
+
+def _held_by(function: Any) -> list[Any]:
+    """The values in a function's closure, or what a wrapper was made from."""
+    if isinstance(function, partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if isinstance(function, VectorJacobianProduct):
+        return [function.forward]
+    return list(map(_contents, function.__closure__ or ())) if isinstance(function, FunctionType) else []
 
 
 def deep_copy(function: Any, memo: dict[int, Any]) -> Any:
     """A copy of the function. Its closure gets the copy of each object that is being copied, and shares the rest."""
-    if not (isinstance(function, FunctionType) and function.__closure__):
+    if not isinstance(function, FunctionType):
+        memo |= {id(each): deep_copy(each, memo) for each in _held_by(function) if isinstance(each, _FUNCTIONS)}
         return copy.deepcopy(function, memo)
-    cells = tuple(
-        CellType(memo[id(cell.cell_contents)]) if id(cell.cell_contents) in memo else cell
-        for cell in function.__closure__
-    )
+    if not function.__closure__:
+        return function
+    pairs = zip(function.__closure__, _held_by(function), strict=True)
+    cells = tuple(CellType(memo[id(value)]) if id(value) in memo else cell for cell, value in pairs)
     twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
     twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, dict(vars(function))
     return twin
@@ -29,24 +49,31 @@ def deep_copy(function: Any, memo: dict[int, Any]) -> Any:
 
 def portable(function: Callable[..., Any]) -> object:
     """What to pickle in the function's place."""
-    return _ByValue(function) if isinstance(function, FunctionType) else function
+    return _ByValue(function) if isinstance(function, _FUNCTIONS) else function
 
 
 @dataclass(frozen=True)
 class _ByValue:
-    """Pickles as its function. The objects in the closure go to the outer pickler, so that they keep their identity."""
+    """Pickles as its function. The objects that it holds go to the outer pickler, so that they keep their identity."""
 
-    function: FunctionType
+    function: Callable[..., Any]
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
-        contents = (cell.cell_contents for cell in self.function.__closure__ or ())
-        shared = [each for each in contents if hasattr(each, "__dict__") and not isinstance(each, _CODE)]
-        places = {id(each): place for place, each in enumerate(shared)}
-        pickler = type("Pickler", (cloudpickle.Pickler,), {"persistent_id": lambda _, each: places.get(id(each))})
+        held: set[int] = set()  # by the functions that have been pickled so far
+        shared: list[Any] = []
+
+        def persistent_id(_: object, value: Any) -> int | None:
+            if isinstance(value, _FUNCTIONS):
+                held.update(map(id, _held_by(value)))
+            elif id(value) in held and hasattr(value, "__dict__") and not isinstance(value, ModuleType | type):
+                shared.append(value)
+                return len(shared) - 1
+            return None
+
         stream = io.BytesIO()
-        pickler(stream).dump(self.function)
+        type("Pickler", (cloudpickle.Pickler,), {"persistent_id": persistent_id})(stream).dump(self.function)
         return _load, (stream.getvalue(), shared)
 
 
