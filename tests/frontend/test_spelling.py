@@ -1,5 +1,7 @@
 """A function that is written for PyTorch or NumPy gives, fused, what it gives by itself."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 
 import gemmweave as gw
 from gemmweave.frontend import spelling
+from gemmweave.frontend.answers import TypeName
 from tests.support.harness import as_tuple
 
 FREQUENCIES = 2.0 ** torch.linspace(0, 2, 3)
@@ -191,3 +194,29 @@ def test_a_value_that_is_cast_back_to_a_computed_ones_type_can_be_multiplied():
 
     x, w = torch.ones(3, 4).half(), torch.ones(4, 4).half()
     assert torch.equal(gw.fuse(attend)(x, w), attend(x, w))
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda x: x.shape + (1,),  # noqa: RUF005
+        lambda x: (1,) + x.shape,  # noqa: RUF005
+        lambda x: x.shape + x.shape,
+        lambda x: (2 * x.shape, x.shape * 2),
+        lambda x: (x.shape < (2, 4), x.shape >= x.shape, (3,) > x.shape),  # noqa: SIM300
+        lambda x: (x.dtype.kind, x.dtype.type, x.dtype.char),
+    ],
+)
+def test_a_shape_and_a_dtype_answer_as_real_ones_do(ask):
+    x, answers = np.ones((2, 3), np.float16), []
+    gw.fuse(lambda x: answers.append(ask(x)) or x * 2)(x)
+    assert answers == [ask(x)]
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e8m0fnu", "int64", "uint8", "bool"])
+def test_each_name_of_pytorchs_dtype_is_answered_truly_or_refused(name):
+    real, ours = getattr(torch, name), TypeName(name)
+    assert ours.is_floating_point == real.is_floating_point
+    for attribute in (each for each in dir(real) if not each.startswith("_")):
+        with suppress(gw.ProgramError):
+            assert getattr(ours, attribute) == getattr(real, attribute)

@@ -1,14 +1,19 @@
 """What a traced value's `.shape` and `.dtype` are: objects that answer each question truly, or refuse it."""
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from gemmweave.errors import ArgumentError, ProgramError
-from gemmweave.ir.dtypes import as_dtype
+from gemmweave.ir.dtypes import BOOL, E8M0, UINT8, DType, as_dtype
 from gemmweave.ir.shapes import Size, SymbolicShape
+
+
+def _as_a_tuple(function: Callable[[Any, Any], Any]) -> Callable[["WatchedShape", Any], Any]:
+    return lambda self, other: function(self[:], other[:] if type(other) is WatchedShape else other)
 
 
 class WatchedShape(Sequence[int]):
@@ -42,24 +47,53 @@ class WatchedShape(Sequence[int]):
     def __repr__(self) -> str:
         return repr(self[:])
 
+    __add__, __radd__ = _as_a_tuple(operator.add), _as_a_tuple(lambda own, other: other + own)
+    __mul__ = __rmul__ = _as_a_tuple(operator.mul)
+    __lt__, __le__, __gt__, __ge__ = map(_as_a_tuple, (operator.lt, operator.le, operator.gt, operator.ge))
+
+
+def _type_of(spelling: object) -> DType:
+    if not isinstance(spelling, str):
+        return as_dtype(spelling)
+    name = "".join(spelling).rpartition(".")[2]  # a plain string, whose == asks nothing further
+    return E8M0 if name == E8M0.long_name else as_dtype(name)
+
 
 class TypeName(str):
     """An element type's name, such as "bfloat16". It equals the type in every spelling, and in every library."""
 
     @property
     def itemsize(self) -> int:
-        return as_dtype(self).size
+        return _type_of(self).size
 
     @property
     def name(self) -> Self:
         return self
+
+    @property
+    def is_floating_point(self) -> bool:
+        return _type_of(self).is_float or _type_of(self) is E8M0
+
+    @property
+    def is_signed(self) -> bool:
+        return _type_of(self) not in (BOOL, UINT8, E8M0)
+
+    is_complex = False
+
+    def __getattr__(self, name: str) -> Any:
+        """NumPy's type answers its own names, such as `kind` and `type`."""
+        if name in ("abbr", "to_complex", "to_real"):  # the rest of PyTorch's
+            raise ProgramError(f".{name} is not supported on a traced value's dtype; compare the dtype with ==")
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(_type_of(self).numpy, name)
 
     def __str__(self) -> Self:
         return self
 
     def __eq__(self, other: object) -> bool:
         with suppress(ArgumentError):
-            return as_dtype(other.rpartition(".")[2] if isinstance(other, str) else other) is as_dtype(self)
+            return _type_of(other) is _type_of(self)
         return False
 
     def __ne__(self, other: object) -> bool:
