@@ -17,6 +17,8 @@ OUTSIDE_THE_LANGUAGE = {
     "w: index 9 is outside": lambda x, w: x @ w.T + w[9],
     "w: too many indices": lambda x, w: x @ w[:, :, :],
     "w: an index must be a constant": lambda x, w: x @ w[[0, 1]].T,
+    "x: an index must be .* not True": lambda x, w: x[True],
+    "x: an index must be .* not np.False_": lambda x, w: x[:, np.False_],
     "`if`.*gw.where": lambda x, w: x @ w.T if x > 0 else x,
     "round is not supported": lambda x, w: round(x @ w.T),
     "conversion to a Python number": lambda x, w: x @ w.T * float(x),

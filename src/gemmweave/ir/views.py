@@ -162,6 +162,10 @@ class View:
 def _spelled_out(key: object, rank: int, name: str) -> list[Any]:
     """One item an axis, with the ellipsis and the unnamed last axes written as `:`."""
     items: list[Any] = list(key) if isinstance(key, tuple) else [key]
+    for item in items:  # Python would take these for 0 or 1, or for their one element
+        is_bool = isinstance(item, bool) or str(getattr(item, "dtype", "")).endswith("bool")
+        if is_bool or getattr(item, "shape", None):
+            raise ProgramError(f"{name}: an index must be a constant integer, a slice, None or ..., not {item!r}")
     if not any(item is Ellipsis for item in items):
         items.append(Ellipsis)
     at = next(place for place, item in enumerate(items) if item is Ellipsis)
