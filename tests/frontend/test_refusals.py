@@ -80,6 +80,7 @@ BAD_CALLS = {
     "fast_accum is 'yes'": lambda: gw.fuse(fast_accum="yes"),
     "plan is 3; give a dict": lambda: gw.fuse(plan=3),
     "got a str; give it a function": lambda: gw.fuse("sm_90"),
+    "cannot read the parameters of max; wrap it, as in lambda": lambda: gw.fuse(max),
     "a parameter named `out`": lambda: gw.fuse(lambda x, out: x),
     "cannot take \\*\\*kwargs": lambda: gw.fuse(lambda **arrays: None),
     "gw.relu got no traced value": lambda: gw.relu(X),

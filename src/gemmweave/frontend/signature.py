@@ -99,7 +99,12 @@ class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.name: str = getattr(function, "__name__", "program")
-        self.python = inspect.signature(function)
+        try:
+            self.python = inspect.signature(function)
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"gw.fuse cannot read the parameters of {self.name}; wrap it, as in lambda x, w: {self.name}(x, w)"
+            ) from None
         parameters = self.python.parameters.values()
         _refuse_layers(function, self.python)
         if any(each.kind is Kind.VAR_KEYWORD or each.name == "out" for each in parameters):
