@@ -1,5 +1,8 @@
 """Bad programs and bad calls get an error that names the cause."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -115,3 +118,19 @@ def test_a_value_from_another_trace_is_refused():
 def test_what_no_kernel_covers_is_refused_and_never_computed_another_way():
     with pytest.raises(gw.UnsupportedError, match="e4m3, which needs sm_89"):
         gw.fuse(relu_chain, device="emulator", arch="sm_80")(*chain_arrays(Data(dtype="e4m3"), 8, (16, 16, 16)))
+
+
+def test_hasattr_denies_only_what_real_values_lack():
+    assert (gw.fuse(lambda x: x * (3 if hasattr(x, "bias") else getattr(x, "scale", 2)))(X) == 2).all()
+    with pytest.raises(gw.ProgramError, match="strides is not supported"):
+        gw.fuse(lambda x: x * hasattr(x, "strides"))(X)
+    with pytest.raises(gw.ProgramError, match="is_integer is not supported"):
+        gw.fuse(lambda x, n: x * hasattr(n, "is_integer"))(X, 2.0)
+
+
+def test_hasattr_is_asked_again_once_another_library_is_loaded(monkeypatch):
+    fused = gw.fuse(lambda x: x * (1 + hasattr(x, "novelty")))
+    assert (fused(X) == 1).all()
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=type("ndarray", (), {"novelty": 1})))
+    with pytest.raises(gw.ProgramError, match="novelty is not supported"):
+        fused(X)

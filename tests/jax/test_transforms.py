@@ -174,3 +174,9 @@ def test_what_cannot_be_done_is_refused(call, cause):
 def test_a_named_tuple_comes_back_under_a_transform():
     found = jax.eval_shape(gw.fuse(lambda x: gw.topk(x, 2)), jnp.ones((3, 4)))
     assert found.values.shape == found.indices.shape == (3, 2)
+
+
+@pytest.mark.parametrize("name", ["at", "block_until_ready"])
+def test_hasattr_does_not_deny_a_name_of_jaxs(name):
+    with pytest.raises(gw.ProgramError, match=f"{name} is not supported"):
+        gw.fuse(lambda x: x * hasattr(x, name))(np.ones((2, 2), np.float32))

@@ -1,24 +1,44 @@
 """Calls PyTorch's and NumPy's names on traced values: finds the entry in spelling.py, and binds its arguments."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.functions import traced
+from gemmweave.frontend.guards import Access
 from gemmweave.frontend.spelling import CONDITIONS, ELEMENTWISE, METHODS, NUMPY, NUMPYS_METHODS, PYTORCH, Table
-from gemmweave.frontend.tensor import OPERATIONS, Tensor
+from gemmweave.frontend.tensor import OPERATIONS, Number, Tensor
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction", "split_size": "split_size_or_sections"}
 _IDLE = ("out", "dtype", "weight", "size_average", "reduce")  # PyTorch's wrappers pass these on as None
+# By their modules. jax.Array itself declares only some of its names.
+_ARRAY_CLASSES = {"torch": "Tensor", "jax._src.array": "ArrayImpl", "cupy": "ndarray", "paddle": "Tensor"}
+
+
+class NoSuchAttribute(ProgramError, AttributeError):
+    """A name that real arrays lack too. So `hasattr` may say no, and `getattr` give its default."""
+
+
+def _real_values_have(name: str, tensor: Tensor) -> bool:
+    """Only a library that is loaded can have made the arrays. The guards trace again once another one is."""
+    read = partial(tensor.recorder.watcher.read, Access.ITEM, sys.modules)
+    loaded = [getattr(read(library), kind, None) for library, kind in _ARRAY_CLASSES.items()]
+    own = (int, float, np.float64) if issubclass(type(tensor), Number) else ()
+    return any(hasattr(kind, name) for kind in (np.ndarray, *own, *loaded))
 
 
 def method(tensor: Tensor, name: str) -> Callable[..., Any]:
     if _plain(name) not in METHODS:
         nearest = get_close_matches(name, METHODS, n=1, cutoff=0.85)
         advice = f"did you mean {nearest[0]!r}?" if nearest else OPERATIONS
-        raise ProgramError(f".{name} is not supported on the traced value `{tensor}`; {advice}")
+        error = ProgramError if _real_values_have(name, tensor) else NoSuchAttribute
+        raise error(f".{name} is not supported on the traced value `{tensor}`; {advice}")
 
     def call(*args: Any, **kwargs: Any) -> Any:
         table = METHODS
