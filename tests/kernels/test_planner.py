@@ -298,3 +298,9 @@ def test_sums_start_from_a_bias_only_beside_two_free_warpgroups(pins, starts):
 def test_a_real_architecture_without_a_row_is_told_what_would_work(arch, advice):
     with pytest.raises(gw.ArgumentError, match=f"arch is '{arch}', .*{advice}"):
         gw.fuse(arch=arch)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_weight_without_rows_is_rated_without_a_division_by_zero(monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMMWEAVE_CACHE", str(tmp_path))
+    assert gw.fuse(lambda x, w: x @ w.T).compile(gw.Spec((200, 64), "fp16"), gw.Spec((0, 64), "fp16")).plan.kernels

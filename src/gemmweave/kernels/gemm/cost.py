@@ -139,7 +139,7 @@ def _last_tile(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
 def _tiles_down(plan: GemmPlan, rows: Numbers) -> tuple[Clocks, Clocks]:
     """The workers' tiles down the accumulators' rows: for one weight, and in one raster group."""
     rows = rows / busy_groups(plan.groups, np.maximum(rows, 1)) if plan.groups else rows
-    down = np.ceil(plan.oriented(rows, plan.level.width)[0] / (plan.tile[0] * plan.cluster[0]))
+    down = np.ceil(plan.oriented(rows, max(plan.level.width, 1))[0] / (plan.tile[0] * plan.cluster[0]))
     return down, down / np.maximum(np.ceil(down / plan.band - 0.5), 1)
 
 
