@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NoReturn, Self
 
 from gemmweave.errors import ArgumentError, ProgramError
@@ -55,8 +56,7 @@ class WatchedShape(Sequence[int]):
 def _type_of(spelling: object) -> DType:
     if not isinstance(spelling, str):
         return as_dtype(spelling)
-    name = "".join(spelling).rpartition(".")[2]  # a plain string, whose == asks nothing further
-    return E8M0 if name == E8M0.long_name else as_dtype(name)
+    return as_dtype("".join(spelling).rpartition(".")[2])  # a plain string, whose == asks nothing further
 
 
 class TypeName(str):
@@ -102,6 +102,12 @@ class TypeName(str):
     def __hash__(self) -> int:
         """No one hash equals that of each spelling, so a lookup would miss in silence."""
         raise ProgramError("a traced value's dtype cannot be looked up in a dict or a set; compare it with ==")
+
+
+@cache
+def type_name(dtype: DType) -> TypeName:
+    """The one name of each type, so that `x.dtype is w.dtype` is true where they are the same."""
+    return TypeName(dtype.long_name)
 
 
 class OwnDevice:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from gemmweave.errors import ProgramError, UnsupportedError
-from gemmweave.frontend.answers import TypeName, is_torch_type
+from gemmweave.frontend.answers import is_torch_type, type_name
 from gemmweave.frontend.guards import Watcher
 from gemmweave.frontend.reads import identity_questions
 from gemmweave.ir import ops
@@ -132,7 +132,7 @@ class Recorder:
         if self.torch_types or self.watcher.has_seen(is_torch_type):
             return getattr(sys.modules["torch"], dtype.long_name)
         self.gave_type_names = True
-        return TypeName(dtype.long_name)
+        return type_name(dtype)
 
     def _refuse_identity_questions(self, frame: FrameType) -> None:
         for names in identity_questions(frame.f_code):

@@ -94,7 +94,8 @@ INT64 = DType("int64", "int64", 8, "gw::int64")
 INTEGERS = (INT32, INT64)
 E8M0 = DType("e8m0", "float8_e8m0fnu", 1, "gw::e8m0")  # a power of two, as a scale. It is only ever read
 TF32 = DType("tf32", "float32", 4, "gw::tf32")  # no array has it: an fp32 operand that is rounded as it is loaded
-_OTHERS = {each.name: each for each in (UINT8, BOOL, *INTEGERS, E8M0)}  # which no config can name
+# The types that no config can name.
+_OTHERS = {name: each for each in (UINT8, BOOL, *INTEGERS, E8M0) for name in (each.name, each.long_name)}
 
 _ALIASES = {"half": FP16, "f16": FP16, "float": FP32, "f32": FP32, "float8_e4m3": E4M3}
 DTYPE_NAMES = {name: dtype for dtype in DTYPES for name in (dtype.name, dtype.long_name)} | _ALIASES
