@@ -46,6 +46,8 @@ def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
 
 
 OPERATIONS = "gemmweave's docs/python.md lists what a fused function may use"
+_MIRRORED = {"less": "greater", "less_equal": "greater_equal", "equal": "equal", "not_equal": "not_equal"}
+_MIRRORED |= {mirror: name for name, mirror in _MIRRORED.items()}
 
 
 class Selector:
@@ -271,6 +273,9 @@ class Tensor(ops.Symbolic):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        # Python turns `2 < h` into `h > 2`, and tunings are stored under that. NumPy may pass its number as an array.
+        if name in _MIRRORED and isinstance(operands[0], np.generic | np.ndarray):
+            name, operands = _MIRRORED[name], operands[::-1]
         return self.recorder.spelling.numpy(name, operands, options)
 
     def __array_function__(self, function: Any, _: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
