@@ -16,6 +16,7 @@ from gemmweave.frontend.spelling import CONDITIONS, ELEMENTWISE, METHODS, NUMPY,
 from gemmweave.frontend.tensor import OPERATIONS, Number, Tensor
 
 _SYNONYMS = {"axis": "dim", "keepdims": "keepdim", "ddof": "correction", "split_size": "split_size_or_sections"}
+_PYTORCHS_KEYWORDS = {*_SYNONYMS.values(), "unbiased", "start_dim", "end_dim", "dim0", "dim1"}
 _IDLE = ("out", "dtype", "weight", "size_average", "reduce")  # PyTorch's wrappers pass these on as None
 # By their modules. jax.Array itself declares only some of its names.
 _ARRAY_CLASSES = {"torch": "Tensor", "jax._src.array": "ArrayImpl", "cupy": "ndarray", "paddle": "Tensor"}
@@ -42,7 +43,7 @@ def method(tensor: Tensor, name: str) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         table = METHODS
-        if name in NUMPYS_METHODS and not kwargs.keys() & {*_SYNONYMS.values(), "unbiased", "start_dim", "end_dim"}:
+        if name in NUMPYS_METHODS and not kwargs.keys() & _PYTORCHS_KEYWORDS:
             dialect = tensor.recorder.dialect()
             table = NUMPYS_METHODS if dialect == "numpy" or (not dialect and kwargs.keys() & _SYNONYMS) else table
         return _call(f".{name}", table, name, (tensor, *args), kwargs)

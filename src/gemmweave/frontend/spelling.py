@@ -241,6 +241,11 @@ def _transpose(input: Tensor, *axes: Any, dim0: Any = None, dim1: Any = None) ->
     return rearrange.permute(input, _sizes(axes) or range(input.ndim)[::-1])
 
 
+def _numpys_transpose(input: Tensor, *axes: Any) -> Tensor:
+    """A matrix's two axes are an order. NumPy refuses two axes of any other array, so those are still swapped."""
+    return rearrange.permute(input, axes) if len(axes) == input.ndim == 2 else _transpose(input, *axes)
+
+
 def _split(tensor: Tensor, split_size_or_sections: Any, dim: Any = 0) -> tuple[Tensor, ...]:
     axis, sizes = axis_of(tensor, dim, "split"), split_size_or_sections
     length = tensor.shape[axis]
@@ -373,4 +378,5 @@ NUMPY: Table = {
 NUMPYS_METHODS: Table = {
     **{name: NUMPY[name] for name in ("max", "min", "var", "std")},
     "flatten": lambda input, *axes: _clone(rearrange.flatten(input, *axes)),
+    "transpose": _numpys_transpose,
 }
