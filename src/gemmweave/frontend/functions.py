@@ -3,7 +3,10 @@
 import math
 import numbers
 import operator
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.tensor import Number, Tensor
@@ -88,6 +91,11 @@ def _norm(op: CompositeOp, x: Any, weight: Any, eps: Any) -> Any:
     rows, eps = x.node, recorder.node_of(eps, op.name)
     if not rows.shape or eps.shape:
         raise ProgramError(f"gw.{op.name} takes an array and a single number for eps")
+    if isinstance(weight, Sequence | numbers.Real | np.generic | Number):
+        raise ProgramError(
+            f"gw.{op.name}: weight is `{weight}`, and must be an array. There is no normalized_shape, since a norm "
+            "runs over the last axis, and eps goes by keyword; to scale by a number, multiply the result"
+        )
     normal = Tensor(recorder, Composite(op, (rows, eps)))
     return normal if weight is None else normal * weight
 

@@ -61,6 +61,11 @@ class Route(Groups):
         factors: Node = Constant(1.0)
         if weights is not None:
             factors = _array(recorder, _by_choice(traced("combine", weights)))
+            if integer_type(factors):
+                raise ProgramError(
+                    f"combine: the weights `{weights}` are integers; give the routing weights and not the ids, or "
+                    "write .float()"
+                )
             given, wanted = map(recorder.shape_now, (factors, self._places))
             if given != wanted:
                 raise ProgramError(f"combine: the weights `{weights}` have shape {given}, and the ids {wanted}")
