@@ -109,7 +109,10 @@ class Recorder:
         """The node of a value that goes on into `use`."""
         if not isinstance(value, ops.Symbolic):
             if isinstance(value, numbers.Real | np.bool_) or is_host_number(value):
-                return Constant(float(value))
+                try:
+                    return Constant(float(value))
+                except OverflowError:
+                    raise ProgramError(f"{use} got a number that is too large for a float") from None
             advice = "use a number, or pass the array as an argument of the function"
             raise ProgramError(f"{use} got a {type(value).__name__}; {advice}")
         traced: Any = value

@@ -46,6 +46,7 @@ def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
 
 
 OPERATIONS = "gemmweave's docs/python.md lists what a fused function may use"
+NOT_FOR_JAX = "JAX's functions cannot take a traced value; use gemmweave's or NumPy's, such as gw.gelu or np.tanh"
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal", "equal": "equal", "not_equal": "not_equal"}
 _MIRRORED |= {mirror: name for name, mirror in _MIRRORED.items()}
 
@@ -134,6 +135,8 @@ class Tensor(ops.Symbolic):
         watcher, caller = self.recorder.watcher, sys._getframe(1)
         is_asked = not {"isinstance", "__class__"}.isdisjoint(caller.f_code.co_names)  # and not by PyTorch's C code
         if is_asked and watcher.watches(caller) and watcher.has_seen(is_array_class):
+            if caller.f_globals.get("__name__", "").startswith("jax."):
+                raise ProgramError(NOT_FOR_JAX)
             raise ProgramError(f"the class of `{self}` is not known while it is traced; ask `is None`, or pass a bool")
         return type(self)
 

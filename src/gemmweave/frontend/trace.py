@@ -12,6 +12,7 @@ from gemmweave.frontend.answers import is_torch_type
 from gemmweave.frontend.grouping import with_groups_checked
 from gemmweave.frontend.guards import Guard
 from gemmweave.frontend.integers import SMALL_INTEGERS, check_integers
+from gemmweave.frontend.mistakes import explaining_mistakes
 from gemmweave.frontend.recorder import Caller, Recorder
 from gemmweave.frontend.signature import Branch, Signature, check_result, flattened, leaves, mapped, unflattened
 from gemmweave.frontend.tensor import Number, Tensor
@@ -121,7 +122,8 @@ def trace(
         elif isinstance(each, Given):
             values[index] = Number(recorder, Scalar(index, names[index]), example=each.original)
     args, kwargs = signature.unflatten(values)
-    returned = recorder.watcher.run(signature.function, args, kwargs)
+    with explaining_mistakes(signature, args, kwargs):
+        returned = recorder.watcher.run(signature.function, args, kwargs)
     _check_unchanged(signature, values, signature.flatten(args, kwargs))
     if recorder.gave_type_names and recorder.watcher.has_seen(is_torch_type):  # in a function that it called later
         return trace(signature, arguments, caller, torch_types=True)
