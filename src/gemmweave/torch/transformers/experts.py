@@ -16,6 +16,9 @@ from gemmweave.torch.transformers.fp8 import WHOLE, Format, frozen, is_quantized
 _FLAGS = {"is_transposed": False, "has_gate": True, "has_bias": False, "is_concatenated": True}
 _FLAGS |= {"has_post_expert_norm": False}  # with their defaults, since older releases lack some
 _FROZEN_IN_FP8 = ("_proj", "_scale_inv", "_activation_scale")  # the ends of the names of codes and scales
+_WEIGHTS = tuple(f"{name}_proj{end}" for name in ("gate_up", "up", "down") for end in ("", "_bias"))
+# The starts of the names under which PyTorch's parametrizations and its pruning keep what they make a weight from.
+_INGREDIENTS = ("parametrizations.", *(f"{name}_{end}" for name in _WEIGHTS for end in ("orig", "mask")))
 
 
 def register(name: str = "gemmweave", **options: Any) -> None:
@@ -34,14 +37,22 @@ def register(name: str = "gemmweave", **options: Any) -> None:
 
     def experts(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         comptime(prepare_in_dynamo, lambda: prepare(module))
-        arrays = dict(module.named_parameters()) | dict(module.named_buffers())
-        if is_quantized(module.down_proj):
+        arrays = _arrays_of(module)
+        if is_quantized(arrays["down_proj"]):
             arrays = {name: frozen(each) if name.endswith(_FROZEN_IN_FP8) else each for name, each in arrays.items()}
         return getattr(module, attribute)(hidden_states, top_k_index, top_k_weights, arrays)
 
     ALL_EXPERTS_FUNCTIONS.register(name, experts)
     if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):  # the first releases of transformers 5 lack it
         finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(name, experts)
+
+
+def _arrays_of(module: Any) -> dict[str, Any]:
+    """Its parameters and buffers. A weight that is computed, as under LoRA or pruning, is only an attribute."""
+    stored = dict(module.named_parameters()) | dict(module.named_buffers())
+    arrays = {name: each for name, each in stored.items() if not name.startswith(_INGREDIENTS)}
+    computed = {name: getattr(module, name, None) for name in _WEIGHTS if name not in arrays}
+    return arrays | {name: each for name, each in computed.items() if each is not None}
 
 
 class _Layer:
@@ -54,8 +65,9 @@ class _Layer:
         watcher = x.recorder.watcher
         layer = _with_traced_arrays(self.module, arrays, watcher)
         flags = {name: watcher.read(Access.CALL, vars(layer).get, (name, usual)) for name, usual in _FLAGS.items()}
-        by = gw.route(ids, experts=len(layer.down_proj))
-        dtype = layer.down_proj.dtype if layer.down_proj.node.dtype.size == 2 else x.recorder.autocast() or x.dtype
+        down = arrays["down_proj"]
+        by = gw.route(ids, experts=len(down))
+        dtype = down.dtype if down.node.dtype.size == 2 else x.recorder.autocast() or x.dtype
 
         def projected(rows: Any, name: str) -> Any:
             if self.format:
