@@ -26,9 +26,13 @@ class VectorJacobianProduct:
     def __init__(self, forward: Callable[..., Any], wrt: str | Sequence[str], grad_name: str) -> None:
         name, signature = getattr(forward, "__name__", "program"), inspect.signature(forward)
         names = (wrt,) if isinstance(wrt, str) else tuple(wrt) if isinstance(wrt, tuple | list) else ()
-        if not names:
-            raise ArgumentError(f"gw.vjp: wrt is {wrt!r}; give the name of a parameter of {name}, or a tuple of them")
-        for each in (each for each in names if not isinstance(each, str) or each not in signature.parameters):
+        if not (names and all(isinstance(each, str) for each in names)):
+            shown = mapped(wrt, lambda each: "<array>" if hasattr(each, "shape") else each)
+            raise ArgumentError(
+                f"gw.vjp: wrt is {shown!r}; give the name of a parameter of {name}, or a tuple of them. The arrays go "
+                "to the function that gw.vjp returns"
+            )
+        for each in (each for each in names if each not in signature.parameters):
             raise ArgumentError(
                 f"gw.vjp: {name} has no parameter {each!r}; {suggest(each, list(signature.parameters))}"
             )
@@ -60,9 +64,10 @@ class VectorJacobianProduct:
         if given is None or results is None:
             return []
         if isinstance(results, Tensor):
-            if not _is_array(given):
+            if not (_is_array(given) or (type(given) is Number and not results.node.shape)):
+                found = "a number" if type(given) is Number else repr(given)
                 raise ArgumentError(
-                    f"`{self.grad_name}` has {given!r} for the result `{results}`; give an array or None"
+                    f"`{self.grad_name}` has {found} for the result `{results}`; give an array of its shape, or None"
                 )
             shape, own = (each.recorder.shape_now(each.node) for each in (results, given))
             if shape != own:
