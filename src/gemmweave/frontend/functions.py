@@ -1,10 +1,12 @@
 """The public operations that are more than one row of the elementwise table."""
 
+import functools
+import inspect
 import math
 import numbers
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -16,7 +18,24 @@ from gemmweave.ir.composites import Composite, CompositeOp
 from gemmweave.ir.dtypes import UINT8
 from gemmweave.ir.nodes import Cast, Constant, Load
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
+
+def public(function: Callable[P, R]) -> Callable[P, R]:
+    """Marks a `gw.*` function or a route's method, so that a wrong keyword or count gets a ProgramError."""
+    signature = inspect.signature(function)
+    title = f"{'by' if 'self' in signature.parameters else 'gw'}.{function.__name__}"
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        ops.bind(title, signature, args, kwargs)
+        return function(*args, **kwargs)
+
+    return checked
+
+
+@public
 def gelu(x: Any, approximate: str = "none") -> Any:
     """GELU by erf, or by tanh with `approximate="tanh"`."""
     if approximate not in ("none", "tanh"):
@@ -24,12 +43,14 @@ def gelu(x: Any, approximate: str = "none") -> Any:
     return ops.gelu_tanh(x) if approximate == "tanh" else ops.gelu_erf(x)
 
 
+@public
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
     """Normalises the last axis to mean 0 and variance 1, then scales and shifts it."""
     scaled = _norm(composites.layer_norm, x, weight, eps)
     return scaled if bias is None else scaled + bias
 
 
+@public
 def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-5) -> Any:
     """Normalises the last axis to a mean square of 1, then scales it."""
     return _norm(composites.rms_norm, x, weight, eps)
@@ -64,6 +85,7 @@ def power(x: Any, exponent: Any) -> Any:
     return 1 / result if value < 0 else result
 
 
+@public
 def packbits(x: Any) -> Any:
     """One bit for each element, set where it is not 0: eight to a uint8 along the last axis, lowest first.
 
@@ -74,6 +96,7 @@ def packbits(x: Any) -> Any:
     return Tensor(x.recorder, Cast(x.node, UINT8))
 
 
+@public
 def unpackbits(mask: Any, count: int) -> Any:
     """The first `count` bits of each row of a uint8 argument, lowest first, as 0 or 1."""
     load = traced("unpackbits", mask).node

@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from gemmweave.errors import ProgramError
-from gemmweave.frontend.functions import traced
+from gemmweave.frontend.functions import public, traced
 from gemmweave.frontend.reductions import absmax
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.frontend.types import has_own_type
@@ -21,6 +21,7 @@ Block = tuple[int | None, int | None]
 BLOCKS: tuple[Block, ...] = ((1, BLOCK), (BLOCK, BLOCK), (1, None), (None, None))
 
 
+@public
 def quantize(x: Any, dtype: Any, block: Block, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
     """FP8 codes, and an fp32 scale for each block: its absmax, at least 1e-12, over the type's largest value."""
     rows, cols = _block("quantize", traced("quantize", x), block)
@@ -46,6 +47,7 @@ def quantize(x: Any, dtype: Any, block: Block, power_of_two: bool = False) -> tu
     return Tensor(recorder, codes), Tensor(recorder, scales)
 
 
+@public
 def dequantize(codes: Any, scales: Any, block: Block) -> Tensor:
     """Each code times its block's scale. As an operand of `@` it is never formed."""
     rows, cols = _block("dequantize", traced("dequantize", codes), block)

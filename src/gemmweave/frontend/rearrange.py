@@ -7,7 +7,7 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from gemmweave.errors import ProgramError
-from gemmweave.frontend.functions import traced
+from gemmweave.frontend.functions import public, traced
 from gemmweave.frontend.tensor import Tensor
 from gemmweave.ir.shaping import Concat, Merge, counts_between, splitting
 from gemmweave.ir.spec import Shape
@@ -29,6 +29,7 @@ def axis_of(x: Tensor, axis: Any, use: str, rank: int | None = None) -> int:
     return number % rank
 
 
+@public
 def concat(parts: Any, axis: Any = -1) -> Any:
     """The parts side by side, along the last axis or the one before it. Beside a matmul it costs no copy."""
     if not (isinstance(parts, list | tuple) and parts):

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from gemmweave.errors import ProgramError
-from gemmweave.frontend.functions import traced
+from gemmweave.frontend.functions import public, traced
 from gemmweave.frontend.integers import EXACT_INTEGERS
 from gemmweave.frontend.rearrange import axis_of, reshape, whole_number
 from gemmweave.frontend.tensor import Number, Tensor
@@ -38,6 +38,7 @@ class Selected(NamedTuple):
     indices: Any
 
 
+@public
 def absmax(x: Any) -> Any:
     """The largest magnitude among all elements, in fp32."""
     return Tensor(traced("absmax", x).recorder, Reduce(x.untransposed.node, ABSMAX, Over.ALL))
@@ -78,21 +79,25 @@ def argmax(x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
     return _along_rows(x, ARGMAX, axis, keepdims).to(INT64)
 
 
+@public
 def logsumexp(x: Any, axis: Any = -1, keepdims: bool = False) -> Any:
     """log(exp(x).sum(-1)), with no overflow."""
     return _along_rows(traced("logsumexp", x), LOGSUMEXP, axis, keepdims)
 
 
+@public
 def softmax(x: Any, axis: Any = -1) -> Any:
     """exp(x) over its sum along the last axis."""
     return _composite(composites.softmax, x, axis)
 
 
+@public
 def log_softmax(x: Any, axis: Any = -1) -> Any:
     """x less its logsumexp along the last axis."""
     return _composite(composites.log_softmax, x, axis)
 
 
+@public
 def topk(x: Any, k: Any, axis: Any = -1) -> Selected:
     """The k largest values along the last axis, in falling order, and their int64 columns. Of equals the first wins."""
     width, k = _width(traced("topk", x), axis, "topk"), whole_number(k, "topk: k")
@@ -112,6 +117,7 @@ def pick(x: Tensor, column: Any, use: str) -> Any:
     return picked if integer_type(x.node) else ops.where((column >= 0) * (column < width), picked, math.nan)
 
 
+@public
 def cross_entropy(
     logits: Any, labels: Any, ignore_index: Any = -100, reduction: str = "mean", label_smoothing: Any = 0.0
 ) -> Any:

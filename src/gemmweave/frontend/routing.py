@@ -3,7 +3,7 @@
 from typing import Any
 
 from gemmweave.errors import ProgramError
-from gemmweave.frontend.functions import traced
+from gemmweave.frontend.functions import public, traced
 from gemmweave.frontend.rearrange import whole_number
 from gemmweave.frontend.recorder import Recorder
 from gemmweave.frontend.tensor import Selector, Tensor
@@ -48,11 +48,13 @@ class Route(Groups):
         """The int32 number of each expert's rows."""
         return Tensor(self._recorder, self._places.sibling(Part.COUNTS))
 
+    @public
     def dispatch(self, x: Any) -> Tensor:
         """A row of x for each choice of each token, in the order of the experts."""
         table = self._matrix("dispatch", x, self._places, "tokens")
         return Tensor(self._recorder, self._recorder.checked(Dispatch(table, self._tokens, self._places)))
 
+    @public
     def combine(self, rows: Any, weights: Any = None) -> Tensor:
         """Each token's sum of its choices' rows. They are rounded first, and then weighted and added in fp32."""
         recorder, table = self._recorder, self._matrix("combine", rows, self._tokens, "choices")
@@ -82,6 +84,7 @@ class Route(Groups):
         return node
 
 
+@public
 def route(ids: Any, experts: Any) -> Route:
     """Sorts each token's choices, (T, k), by their experts. An id outside 0 to `experts - 1` chooses none."""
     count = _group_count("gw.route", whole_number(experts, "gw.route: experts"))
@@ -96,6 +99,7 @@ def route(ids: Any, experts: Any) -> Route:
     return Route(recorder, ends)
 
 
+@public
 def groups(ends: Any) -> Groups:
     """For rows that are sorted already. Group g has those from `ends[g - 1]` up to `ends[g]`."""
     recorder = _integers("groups", ends).recorder

@@ -18,6 +18,7 @@ _TOO_NESTED = (
     f"more than {MOST_LEVELS} levels of lists, tuples or dicts, more than {MOST_ARGUMENTS} values in them, "
     "or a list that holds itself"
 )
+OPTIONS = ("arch", "copy", "fast_accum", "tf32", "device", "recompute", "plan")  # of gw.fuse, for a message
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,21 @@ class Signature:
         try:
             bound = self.python.bind(*args, **kwargs)
         except TypeError as error:
-            raise ArgumentError(f"{self.name}{self.python}: {error}") from None
+            raise ArgumentError(f"{self.name}{self.python}: {error}{self._advice(args, kwargs)}") from None
         bound.apply_defaults()
         named = [bound.arguments[name] for name in (*self._positional, *self._keywords)]
         return flattened([*named, *(bound.arguments[self._rest] if self._rest else ())])
+
+    def _advice(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        """The end of the message for a call that does not fit the parameters."""
+        unknown = [name for name in kwargs if name not in self.python.parameters]
+        if "max_m" in unknown:
+            return "; max_m belongs to .compile(..., max_m=...)"
+        if option := next((name for name in unknown if name in OPTIONS), None):
+            return f"; {option} is an option, so write gw.fuse(function, {option}=...)"
+        if _is_in_a_class(self.function) and len(args) + len(kwargs) == len(self._positional) - 1:
+            return "; a fused function in a class gets no `self`, so make it a @staticmethod that takes the weights"
+        return ""
 
     @property
     def defaults(self) -> tuple[Any, ...]:
@@ -147,6 +159,12 @@ class Signature:
         return names
 
 
+def _is_in_a_class(function: Callable[..., Any]) -> bool:
+    """Whether it was defined in a class's body, and is not bound to an object."""
+    *scope, _ = getattr(function, "__qualname__", "").split(".")
+    return bool(scope) and scope[-1] != "<locals>" and not inspect.ismethod(function)
+
+
 def _refuse_layers(function: Callable[..., Any], signature: inspect.Signature) -> None:
     """The two ways in which people try to fuse an object with its weights."""
     if hasattr(function, "named_parameters"):
@@ -154,8 +172,8 @@ def _refuse_layers(function: Callable[..., Any], signature: inspect.Signature) -
             f"gw.fuse got the module {type(function).__name__}; use torch.compile(module, backend='gemmweave'), "
             "or fuse a function that takes the weights as arguments"
         )
-    *scope, name = getattr(function, "__qualname__", "").split(".")
-    if list(signature.parameters)[:1] in (["self"], ["cls"]) and scope and scope[-1] != "<locals>":
+    if list(signature.parameters)[:1] in (["self"], ["cls"]) and _is_in_a_class(function):
+        name = function.__name__
         raise ProgramError(
             f"{name} is a method, and `self` is no array; make it a @staticmethod above @gw.fuse, or fuse the bound "
             f"method in __init__: self.{name} = gw.fuse(self.{name}). Either takes the weights as arguments"

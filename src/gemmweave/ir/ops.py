@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,6 +13,17 @@ import numpy as np
 from gemmweave.errors import ProgramError
 from gemmweave.ir.accuracy import APPROXIMATE, ARITHMETIC, PERIODIC, Accuracy
 from gemmweave.ir.dtypes import Numbers
+
+
+def bind(title: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """All arguments of a call of the language's function `title`, by position. A wrong call is shown the right one."""
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        shown = (each.replace(annotation=each.empty) for each in signature.parameters.values() if each.name != "self")
+        raise ProgramError(f"{title}({', '.join(map(str, shown))}): {error}") from None
+    bound.apply_defaults()
+    return bound.args
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +46,10 @@ class Op:
         return self.cuda.format(*operands) or f"gw::{self.name}{form}({', '.join(operands)})"
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        try:
-            bound = inspect.signature(self.numpy).bind(*args, **kwargs)
-        except TypeError as error:
-            raise ProgramError(f"gw.{self.name}{inspect.signature(self.numpy)}: {error}") from None
-        bound.apply_defaults()
-        for operand in bound.args:
+        operands = bind(f"gw.{self.name}", inspect.signature(self.numpy), args, kwargs)
+        for operand in operands:
             if isinstance(operand, Symbolic):
-                return operand._apply(self, bound.args)
+                return operand._apply(self, operands)
         advice = "use it inside a gw.fuse function, on the function's arguments"
         raise ProgramError(f"gw.{self.name} got no traced value; {advice}")
 
