@@ -20,6 +20,13 @@ _PYTORCHS_KEYWORDS = {*_SYNONYMS.values(), "unbiased", "start_dim", "end_dim", "
 _IDLE = ("out", "dtype", "weight", "size_average", "reduce")  # PyTorch's wrappers pass these on as None
 # By their modules. jax.Array itself declares only some of its names.
 _ARRAY_CLASSES = {"torch": "Tensor", "jax._src.array": "ArrayImpl", "cupy": "ndarray", "paddle": "Tensor"}
+_REWRITES = {
+    "mse_loss": "write (h - target).square().mean()",
+    "nll_loss": "use gw.cross_entropy(logits, labels), which includes the log_softmax",
+    **dict.fromkeys(("einsum", "dot"), "write it with @ and .T"),
+    "zeros_like": "write the number 0, which broadcasts",
+    "ones_like": "write the number 1, which broadcasts",
+}
 
 
 class NoSuchAttribute(ProgramError, AttributeError):
@@ -37,7 +44,7 @@ def _real_values_have(name: str, tensor: Tensor) -> bool:
 def method(tensor: Tensor, name: str) -> Callable[..., Any]:
     if _plain(name) not in METHODS:
         nearest = get_close_matches(name, METHODS, n=1, cutoff=0.85)
-        advice = f"did you mean {nearest[0]!r}?" if nearest else OPERATIONS
+        advice = f"did you mean {nearest[0]!r}?" if nearest else _REWRITES.get(name, OPERATIONS)
         error = ProgramError if _real_values_have(name, tensor) else NoSuchAttribute
         raise error(f".{name} is not supported on the traced value `{tensor}`; {advice}")
 
@@ -68,7 +75,7 @@ def numpy(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 def _call(title: str, table: Table, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     function = table.get(_plain(name))
     if function is None:
-        raise ProgramError(f"{title} is not supported on a traced value; {OPERATIONS}")
+        raise ProgramError(f"{title} is not supported on a traced value; {_REWRITES.get(name, OPERATIONS)}")
     options = {_SYNONYMS.get(key, key): value for key, value in kwargs.items() if value is not None or key not in _IDLE}
     in_place = options.pop("inplace", False) or name.endswith("_")
     options.pop("_stacklevel", None)

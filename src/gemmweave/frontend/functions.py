@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from gemmweave.errors import ProgramError
+from gemmweave.frontend.recorder import advice_for_several
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.frontend.types import integer_type
 from gemmweave.ir import composites, ops
@@ -125,5 +126,6 @@ def _norm(op: CompositeOp, x: Any, weight: Any, eps: Any) -> Any:
 
 def traced(name: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
-        raise ProgramError(f"gw.{name} got a {type(x).__name__}; use it inside a gw.fuse function")
+        advice = advice_for_several(x) or "use it inside a gw.fuse function, on the function's arguments"
+        raise ProgramError(f"gw.{name} got a {type(x).__name__}; {advice}")
     return x

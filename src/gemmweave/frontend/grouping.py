@@ -94,7 +94,10 @@ def _ends_of(node: Node, known: Mapping[Node, Node], recorder: Recorder) -> Node
     ends = found.pop()
     for each in (each for each in by_row if each not in known and len(each.shape) == len(node.shape) > 1):
         if isinstance(ends, Routed) and recorder.read_size(each.shape[0]) != 1:
-            raise ProgramError(f"`{formula(each)}` meets rows that are sorted by expert; dispatch it first")
+            raise ProgramError(
+                f"`{formula(each)}` meets rows that are sorted by expert; dispatch it first. Routing weights go to "
+                "by.combine(rows, weights), and what each expert has takes the index [by]"
+            )
     return ends
 
 

@@ -1,15 +1,16 @@
 """`gw.quantize` and `gw.dequantize`."""
 
 import operator
+from contextlib import suppress
 from typing import Any
 
-from gemmweave.errors import ProgramError
+from gemmweave.errors import ArgumentError, ProgramError
 from gemmweave.frontend.functions import public, traced
 from gemmweave.frontend.reductions import absmax
 from gemmweave.frontend.tensor import Number, Tensor
 from gemmweave.frontend.types import has_own_type
 from gemmweave.ir import ops
-from gemmweave.ir.dtypes import E8M0, FP32, as_dtype
+from gemmweave.ir.dtypes import E8M0, FP32, DType, as_dtype
 from gemmweave.ir.nodes import Cast, Node, transposed
 from gemmweave.ir.routing import GroupMatrix
 from gemmweave.ir.scaling import BLOCK, LEAST_ABSMAX, BlockCodes, BlockScales, Dequantized, Divided
@@ -25,9 +26,7 @@ BLOCKS: tuple[Block, ...] = ((1, BLOCK), (BLOCK, BLOCK), (1, None), (None, None)
 def quantize(x: Any, dtype: Any, block: Block, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
     """FP8 codes, and an fp32 scale for each block: its absmax, at least 1e-12, over the type's largest value."""
     rows, cols = _block("quantize", traced("quantize", x), block)
-    to, recorder = as_dtype(dtype, "gw.quantize: dtype"), x.recorder
-    if not to.is_fp8:
-        raise ProgramError(f"gw.quantize: dtype is {to}; use 'e4m3' or 'e5m2'")
+    to, recorder = _fp8_type(dtype), x.recorder
     if not isinstance(power_of_two, bool):
         raise ProgramError(f"gw.quantize: power_of_two is {power_of_two!r}; use True or False")
     largest = int(float(to.limits.max))
@@ -69,11 +68,19 @@ def dequantize(codes: Any, scales: Any, block: Block) -> Tensor:
     return Tensor(recorder, recorder.checked(Dequantized(values, node, rows or 1)))
 
 
+def _fp8_type(dtype: Any) -> DType:
+    with suppress(ArgumentError):
+        if (found := as_dtype(dtype)).is_fp8:
+            return found
+    raise ProgramError(f"gw.quantize: dtype is {dtype}; use 'e4m3' or 'e5m2'")
+
+
 def _block(use: str, value: Tensor, block: Any) -> Block:
     sizes = block if isinstance(block, tuple | list) else [block]
     given = tuple(operator.index(each) if isinstance(each, Number) else each for each in sizes)
     if not all(each is None or type(each) is int for each in given) or given not in BLOCKS:
-        raise ProgramError(f"gw.{use}: block is {given!r}; use one of {', '.join(map(str, BLOCKS))}")
+        shown = given if sizes is block else given[0]
+        raise ProgramError(f"gw.{use}: block is {shown!r}; use one of {', '.join(map(str, BLOCKS))}")
     if value.ndim < (2 if given[0] == BLOCK else 1):
         raise ProgramError(f"gw.{use}: `{value}` has {value.ndim} axes, too few for blocks of {given}")
     return BLOCKS[BLOCKS.index(given)]

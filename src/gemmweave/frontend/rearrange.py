@@ -15,6 +15,8 @@ from gemmweave.ir.views import Axis, View
 
 
 def whole_number(value: Any, what: str) -> int:
+    if isinstance(value, Tensor) and value.node.shape:
+        raise ProgramError(f"{what} is the array `{value}`; give a whole number, such as len({value})")
     try:
         return operator.index(value)
     except TypeError:

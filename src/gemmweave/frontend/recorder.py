@@ -113,7 +113,7 @@ class Recorder:
                     return Constant(float(value))
                 except OverflowError:
                     raise ProgramError(f"{use} got a number that is too large for a float") from None
-            advice = "use a number, or pass the array as an argument of the function"
+            advice = advice_for_several(value) or "use a number, or pass the array as an argument of the function"
             raise ProgramError(f"{use} got a {type(value).__name__}; {advice}")
         traced: Any = value
         if traced.recorder is not self:
@@ -145,6 +145,18 @@ class Recorder:
                 raise ProgramError(f"type({names[0]}) is not known while a function is traced; use isinstance")
             if len({each.made.argument for each in traced if isinstance(each.made, Load)}) == 2:
                 raise ProgramError(f"`{' is '.join(names)}` is not known while a function is traced; pass a bool")
+
+
+def advice_for_several(value: Any) -> str | None:
+    """What to do with a list or a tuple that stands where one array should. None for any other value."""
+    if not isinstance(value, tuple | list):
+        return None
+    members: list[Any] = [each for each in value if isinstance(each, ops.Symbolic)]
+    if not any(each.node.shape for each in members):
+        return "pass an array with these numbers as an argument of the fused function"
+    if len(members) == 2 and members[0].node.dtype.is_fp8:
+        return "for gw.quantize's codes and scales, write gw.dequantize(codes, scales, block)"
+    return "give one of its arrays, as gw.topk(scores, k)[1] gives the ids"
 
 
 def _grad_mode() -> bool:

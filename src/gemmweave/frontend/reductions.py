@@ -130,6 +130,11 @@ def cross_entropy(
     if recorder.shape_now(labels.node) != recorder.shape_now(logits.node)[:-1]:
         shapes = [recorder.shape_now(each.node) for each in (logits, labels)]
         raise ProgramError("cross_entropy: logits of shape {} need one label a row, and got {}".format(*shapes))
+    if recorder.shape_now(recorder.node_of(ignore_index, "cross_entropy: ignore_index"))[-1:] not in ((), (1,)):
+        raise ProgramError(
+            f"cross_entropy: ignore_index is the array `{ignore_index}`; give a number. There are no class weights, "
+            "so multiply the losses of reduction='none' by a weight for each row"
+        )
     label = labels[..., None]
     target = pick(logits, label, "cross_entropy")
     if isinstance(label_smoothing, Number) or label_smoothing:

@@ -1,6 +1,6 @@
 """`gw.route` and `gw.groups`."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.functions import public, traced
@@ -27,6 +27,9 @@ class Groups(Selector):
 
     def __init__(self, recorder: Recorder, ends: Node) -> None:
         self._recorder, self._ends = recorder, ends
+
+    def __index__(self) -> NoReturn:
+        raise ProgramError("groups index only the first axis of an array; stack a list of experts before the call")
 
     def select(self, table: Tensor) -> Tensor:
         if not 1 <= table.ndim <= 3:
@@ -78,8 +81,13 @@ class Route(Groups):
         node = _array(self._recorder, traced(use, value))
         shape, rows = self._recorder.shape_now(node), self._recorder.shape_now(like)[0]
         if len(shape) != 2 or shape[0] != rows:
+            tokens, hint = self._recorder.shape_now(self._places)[0], ""
+            if use == "combine" and shape[:-1] == (tokens,):
+                hint = ". Is by.dispatch(x) missing?"
+            elif use == "combine" and shape[1:-1] == (rows,):
+                hint = ". Is the index missing in w[by]?"
             raise ProgramError(
-                f"{use}: `{value}` has shape {shape}; give a matrix with a row for each of {rows} {what}"
+                f"{use}: `{value}` has shape {shape}; give a matrix with a row for each of {rows} {what}{hint}"
             )
         return node
 
@@ -88,7 +96,7 @@ class Route(Groups):
 def route(ids: Any, experts: Any) -> Route:
     """Sorts each token's choices, (T, k), by their experts. An id outside 0 to `experts - 1` chooses none."""
     count = _group_count("gw.route", whole_number(experts, "gw.route: experts"))
-    recorder = _integers("route", ids).recorder
+    recorder = _integers("route", ids, "give the experts' ids, such as gw.topk(scores, k)[1]").recorder
     if ids.ndim not in (1, 2):
         raise ProgramError(f"gw.route: `{ids}` has {ids.ndim} axes; reshape it to (tokens, choices)")
     choices = recorder.fixed(_by_choice(ids).to(integer_type(ids.node)).node, [1])
@@ -102,7 +110,7 @@ def route(ids: Any, experts: Any) -> Route:
 @public
 def groups(ends: Any) -> Groups:
     """For rows that are sorted already. Group g has those from `ends[g - 1]` up to `ends[g]`."""
-    recorder = _integers("groups", ends).recorder
+    recorder = _integers("groups", ends, "convert it with .to('int32')").recorder
     if ends.ndim != 1:
         raise ProgramError(f"gw.groups: `{ends}` has {ends.ndim} axes; give one number for each group")
     _group_count("gw.groups", len(ends))
@@ -117,9 +125,9 @@ def grouped_product(x: Tensor, w: Tensor, ends: Tensor) -> Tensor:
     return x @ w[Groups(x.recorder, x.recorder.fixed(ends.node, [0]))]
 
 
-def _integers(use: str, value: Any) -> Tensor:
+def _integers(use: str, value: Any, advice: str) -> Tensor:
     if not integer_type(traced(use, value).node):
-        raise ProgramError(f"gw.{use}: `{value}` holds no int32 or int64; convert it with .to('int32')")
+        raise ProgramError(f"gw.{use}: `{value}` holds no int32 or int64; {advice}")
     return traced(use, value)
 
 

@@ -171,7 +171,12 @@ def _typed(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda input, dim, dtype=None: function(input, dim) if dtype is None else function(input, dim).to(dtype)
+    def along(input: Tensor, dim: Any, dtype: Any = None) -> Any:
+        if dim is None and input.ndim > 1:
+            raise ProgramError(f"{function.__name__} of `{input}` has no dim; write dim=-1")
+        return function(input, dim) if dtype is None else function(input, dim).to(dtype)
+
+    return along
 
 
 def _argmin(input: Tensor, dim: Any, keepdim: bool) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 from gemmweave.errors import ProgramError
 from gemmweave.frontend.answers import OwnDevice, TypeName, WatchedShape, is_array_class
 from gemmweave.frontend.codes import is_dequantized, product_of_codes
-from gemmweave.frontend.recorder import Recorder
+from gemmweave.frontend.recorder import Recorder, advice_for_several
 from gemmweave.frontend.types import eager_type, has_own_type, integer_type
 from gemmweave.ir import nodes, ops
 from gemmweave.ir.check import check_factors
@@ -41,6 +41,16 @@ def _in_place(op: ops.Op) -> Callable[["Tensor", object], Any]:
 def _refusal(what: str, advice: str) -> Callable[..., NoReturn]:
     def refuse(self: "Tensor", *_: object, **__: object) -> NoReturn:
         raise ProgramError(f"{what} is not supported on the traced value `{self}`; {advice}")
+
+    return refuse
+
+
+def _needs_the_value(what: str, advice: str) -> Callable[..., NoReturn]:
+    """jax.jit turns a Python int or bool into an array without axes, before gemmweave sees it."""
+
+    def refuse(self: "Tensor") -> NoReturn:
+        may_be_jitted = isinstance(self.node, Load) and not self.node.shape and "jax" in sys.modules
+        _refusal(what, f"{advice}, or under jax.jit list it in static_argnums" if may_be_jitted else advice)(self)
 
     return refuse
 
@@ -176,7 +186,10 @@ class Tensor(ops.Symbolic):
         if items and issubclass(type(items[0]), Selector):
             return cast(Selector, items[0]).select(self[(slice(None), *items[1:])])
         if any(type(each) is Tensor for each in items):
-            raise ProgramError(f"`{self}` is indexed by an array; index it before the call, or select with gw.where")
+            raise ProgramError(
+                f"`{self}` is indexed by an array; index it before the call, or select with gw.where. To choose "
+                "experts, index it with gw.route(ids, experts)"
+            )
         return self.seen_as(View.of(key, self.recorder.shape_now(self.node), name=str(self)))
 
     def __len__(self) -> int:
@@ -242,7 +255,8 @@ class Tensor(ops.Symbolic):
         return Tensor(self.recorder, self.recorder.checked(nodes.matmul(self.to(dtype).node, other.to(dtype).node)))
 
     def __rmatmul__(self, other: object) -> NoReturn:
-        raise ProgramError(f"the left operand of @ is a {type(other).__name__}; pass an array as an argument")
+        advice = advice_for_several(other) or "pass an array as an argument"
+        raise ProgramError(f"the left operand of @ is a {type(other).__name__}; {advice}")
 
     def _apply(self, op: ops.Op, operands: Sequence[object]) -> "Tensor":
         node = self.recorder.checked(Apply(op, tuple(self.recorder.node_of(each, op.name) for each in operands)))
@@ -264,8 +278,8 @@ class Tensor(ops.Symbolic):
     __iand__, __ior__, __ixor__ = _spelled("bitwise_and_"), _spelled("bitwise_or_"), _spelled("bitwise_xor_")
     __abs__, __invert__ = _spelled("abs"), _spelled("bitwise_not")
 
-    __bool__ = _refusal("`if`, `and`, `or` or `not`", "its value is not known yet, so use gw.where")
-    __float__ = __int__ = __index__ = _refusal("conversion to a Python number", "write a literal there")
+    __bool__ = _needs_the_value("`if`, `and`, `or` or `not`", "its value is not known yet, so use gw.where")
+    __float__ = __int__ = __index__ = _needs_the_value("conversion to a Python number", "write a literal there")
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusal("// or %", OPERATIONS)
     __lshift__ = __rshift__ = _refusal("a shift", "multiply by a power of two")
     __round__ = _refusal("round", "use .to for a narrower type")

@@ -111,7 +111,8 @@ def prepared(values: Sequence[Node]) -> list[Node]:
 
 def check_differentiable(argument: Argument) -> None:
     if argument.dtype.is_fp8 or not argument.dtype.is_float:
-        advice = "pass it in 16 or 32 bits, and round it inside" if argument.dtype.is_fp8 else "leave it out"
+        for_fp8 = "detach it or set requires_grad=False. To train it, pass it in 16 or 32 bits, and round it inside"
+        advice = for_fp8 if argument.dtype.is_fp8 else "leave it out"
         raise ProgramError(f"`{argument.name}` is {argument.dtype}, which has no gradient; {advice}")
 
 
