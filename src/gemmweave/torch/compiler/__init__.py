@@ -8,10 +8,12 @@ whether that is faster, and rewrite.py puts it in the run's place.
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 
+from gemmweave.errors import ArgumentError
 from gemmweave.kernels.planning.options import Options
 from gemmweave.torch.compiler.report import Tally
 from gemmweave.torch.compiler.rewrite import fuse_runs
@@ -47,7 +49,17 @@ def explain(model: Any, /, *inputs: Any, options: Mapping[str, Any] | None = Non
 
 
 def _split(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    ours = {name: options[name] for name in {each.name for each in fields(Options)} & options.keys()}
+    from torch._inductor import config, list_options
+
+    names = [each.name for each in fields(Options)]
+    ours = {name: value for name, value in options.items() if name in names}
+    theirs = {name: value for name, value in options.items() if name not in names}
     Options().changed(**ours)
+    for name in (name for name in theirs if not hasattr(config, str(name))):
+        nearest = get_close_matches(str(name), [*names, *list_options()], n=1)
+        guess = f"did you mean {nearest[0]!r}? Use" if nearest else "use"
+        raise ArgumentError(
+            f"unknown option {name!r}; {guess} one of {', '.join(names)}, or of torch._inductor.list_options()"
+        )
     # A whole model keeps the saved arrays of all its layers at once, so their memory counts for more.
-    return {"recompute": "activations"} | ours, {name: value for name, value in options.items() if name not in ours}
+    return {"recompute": "activations"} | ours, theirs

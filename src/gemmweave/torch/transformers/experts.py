@@ -23,6 +23,13 @@ _INGREDIENTS = ("parametrizations.", *(f"{name}_{end}" for name in _WEIGHTS for 
 
 def register(name: str = "gemmweave", **options: Any) -> None:
     """Offers an implementation of this name, whose fused functions have these options of `gw.fuse`."""
+    if not isinstance(name, str):
+        raise gw.ArgumentError(
+            f"register got a {type(name).__name__}; give it a name, and then call the model's "
+            "set_experts_implementation with that name"
+        )
+    if name == "eager" or getattr(ALL_EXPERTS_FUNCTIONS.get(name), "__module__", "").startswith("transformers."):
+        raise gw.ArgumentError(f"register: {name!r} is one of transformers' own implementations; choose another name")
     options = {"recompute": "activations"} | options  # as in the back end, since all layers save at once
     Options().changed(**options)
     attribute = f"_fused_{name}_{id(options)}"
