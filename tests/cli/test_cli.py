@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave import progress
 from gemmweave.cli import main
 from gemmweave.cli import run as running
 from gemmweave.cli.data import with_random_arrays
@@ -64,6 +65,7 @@ def cli(monkeypatch, capsys):
     """Runs a command in this process. An exception that would be a traceback fails the test."""
     monkeypatch.setattr(cuda, "why_no_gpu", lambda: "the test hides it")
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(progress, "PATIENCE", 3600)  # so that a slow machine adds no line to standard error
 
     def run(command, *more):
         monkeypatch.setattr(sys, "argv", ["gemmweave", *command.split(), *map(str, more)])
@@ -94,7 +96,8 @@ def net_result(x, w0, bias0, w1, slope0=0.5):
 
 
 def test_without_a_gpu_or_pytorch_the_example_runs_on_the_emulator_and_states_its_cap():
-    script = "import sys; sys.modules['torch'] = None; import gemmweave.__main__"
+    script = "import sys; sys.modules['torch'] = None; from gemmweave import progress; progress.PATIENCE = 3600; "
+    script += "import gemmweave.__main__"
     done = python("-c", script, "run", EXAMPLES / "mlp.json")
     assert (done.status, done.err) == (0, "")
     assert done.line("kernel").startswith("1 wgmma kernel for sm_90")

@@ -16,6 +16,7 @@ from gemmweave.cli.run import run_job
 from gemmweave.errors import ArgumentError, Error
 from gemmweave.files import noting_reads
 from gemmweave.kernels.planning.options import COPIES
+from gemmweave.progress import progress
 from gemmweave.target.architectures import GPUS
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -109,8 +110,9 @@ def generate(
 
     Example: gemmweave generate config.json out --arch sm_80 --arch sm_90
     """
-    compiled = load_job(program, m=None, batch=batch, arch=arch[-1] if arch else None, copy=copy, tf32=tf32).compile()
-    compiled.export(out_dir, target, name=name, arch=arch, m=m or None)
+    job = load_job(program, m=None, batch=batch, arch=arch[-1] if arch else None, copy=copy, tf32=tf32)
+    with progress("generating", shown="always"):
+        job.compile().export(out_dir, target, name=name, arch=arch, m=m or None)
     print(f"Wrote {out_dir}. Its README.md says how to build it.")
 
 

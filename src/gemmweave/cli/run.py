@@ -14,6 +14,7 @@ from gemmweave.errors import ArgumentError, DeviceError, UnsupportedError
 from gemmweave.ir.dtypes import Numbers
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.tolerance import Verdict, judge
+from gemmweave.progress import progress
 from gemmweave.runtime import cuda, timing
 from gemmweave.runtime.buffers import Buffer
 
@@ -98,7 +99,8 @@ def _capped(job: Job) -> Job:
 def _on_host(job: Job, emulated: bool) -> tuple[Results, float]:
     if emulated:
         job = job.on("emulator")
-        job.compile()  # which is not to be timed
+        with progress("compiling for the emulator", shown="always"):
+            job.compile()  # which is not to be timed
     started = time.perf_counter()
     return job(), time.perf_counter() - started
 
