@@ -233,7 +233,7 @@ class Tensor(ops.Symbolic):
         types = value.dtype if is_typed else None, eager_type(other.node)
         left, right = _autocast(*types, self.recorder) if FP32 in types else types
         weight = str(other).removesuffix(".T")
-        if left and left.size == right.size == 2 and left is not right:
+        if left and left is not right and right.size == 2 and (left.size == 2 or left is FP32):
             raise ProgramError(
                 f"`{self}` is {left} and `{weight}` is {right}; convert the left one with .to({right.name!r})"
             )
