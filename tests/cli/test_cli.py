@@ -6,8 +6,10 @@ import py_compile
 import re
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -471,6 +473,19 @@ def test_a_bad_option_is_named(cli, option):
 def test_a_real_process_prints_no_traceback():
     Path("net.json").write_text('{"0": {"mnk": [1, 2]}}')
     assert_one_message(python("-m", "gemmweave", "run", "net.json"), r"net.json: 0.mnk: .*\[M, N, K\]")
+
+
+def test_long_work_says_so_in_a_pipe(cli, monkeypatch, capsys):
+    def export(*_, **__):
+        """Lasts until the first line is there."""
+        deadline = time.monotonic() + 60
+        while not (lines := capsys.readouterr().err) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert lines.startswith("generating")
+
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(Job, "compile", lambda _: SimpleNamespace(export=export))
+    assert cli("generate net.json out").status == 0
 
 
 def test_generate_writes_a_project(cli, tmp_path):

@@ -180,3 +180,16 @@ def test_a_named_tuple_comes_back_under_a_transform():
 def test_hasattr_does_not_deny_a_name_of_jaxs(name):
     with pytest.raises(gw.ProgramError, match=f"{name} is not supported"):
         gw.fuse(lambda x: x * hasattr(x, name))(np.ones((2, 2), np.float32))
+
+
+@pytest.mark.parametrize("function", [jnp.tanh, jax.nn.gelu, jax.nn.relu, jax.lax.stop_gradient])
+def test_a_function_of_jax_is_told_what_would_work(function):
+    with pytest.raises(gw.ProgramError, match="JAX's functions cannot take a traced value; use gemmweave's"):
+        gw.fuse(lambda x: function(x))(base()[0])
+
+
+def test_an_int_that_jit_made_an_array_is_told_what_would_work():
+    fused = gw.fuse(lambda x, k: gw.topk(x, k).values)
+    with pytest.raises(gw.ProgramError, match="static_argnums"):
+        jax.jit(fused)(base()[0], 1)
+    assert jax.jit(fused, static_argnums=1)(base()[0], 1).tolist() == [[2], [3]]

@@ -229,3 +229,28 @@ def test_a_layer_follows_changes_and_copies_and_compiles_whole(torch, layer_inpu
     for each in (module, compiled):
         assert error(each(*layer_inputs), run(copy.deepcopy(module), "batched_mm", *layer_inputs).double()) < 4e-3
     assert np.array_equal(twin(*layer_inputs), before) and error(module(*layer_inputs), before.double()) > 0.1
+
+
+def test_a_weight_may_be_parametrized_or_pruned(torch, layer_inputs):
+    from torch.nn.utils import parametrize, prune
+
+    module = experts_with(torch, **dict.fromkeys(FLAGS, True))
+    parametrize.register_parametrization(module, "gate_up_proj", torch.nn.Linear(48, 48).half())
+    prune.l1_unstructured(module, "down_proj", 0.5)
+
+    def results(name):
+        with torch.enable_grad():
+            y = run(module, name, *layer_inputs)
+            return [each.double() for each in (y, *torch.autograd.grad(y.square().sum(), list(module.parameters())))]
+
+    assert_close(results("gemmweave"), results("batched_mm"), most=1e-2)
+
+
+def test_register_takes_only_a_name_of_ones_own(torch):
+    from gemmweave.torch.transformers import register
+
+    for name in ("eager", "batched_mm"):
+        with pytest.raises(gw.ArgumentError, match="one of transformers' own"):
+            register(name)
+    with pytest.raises(gw.ArgumentError, match="got a ReLU; give it a name"):
+        register(torch.nn.ReLU())

@@ -7,7 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from gemmweave.torch import explain
+import gemmweave as gw
+from gemmweave.torch import backend, explain
 from tests.support.backend import Backend, integers
 
 pytestmark = pytest.mark.usefixtures("in_numpy")
@@ -111,3 +112,11 @@ def test_a_loss_is_fused_only_where_that_costs_less_than_the_logits():
     assert chosen(loss, (8192, 4096), (50_000, 4096), trains=False).runs == [1]
     (reason,) = chosen(loss, (8192, 4096), (50_000, 4096), trains=True).reasons
     assert "`cross_entropy`, it is expected to take 1." in reason
+
+
+def test_an_option_is_gemmweaves_or_inductors():
+    with pytest.raises(gw.ArgumentError, match="unknown option 'devcie'; did you mean 'device'"):
+        explain(mlp(), integers(9, 32), options={"devcie": "emulator"})
+    with pytest.raises(gw.ArgumentError, match="did you mean 'max_autotune'"):
+        backend(None, [], options={"max_autotun": True})
+    assert explain(torch.relu, integers(9, 32), options={"triton.cudagraphs": False, "tf32": True}).startswith("0 of 0")
