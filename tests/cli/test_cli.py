@@ -475,6 +475,15 @@ def test_a_real_process_prints_no_traceback():
     assert_one_message(python("-m", "gemmweave", "run", "net.json"), r"net.json: 0.mnk: .*\[M, N, K\]")
 
 
+def test_a_method_means_what_it_did_when_the_program_was_compiled(cli):
+    Path("swap.py").write_text(
+        "import gemmweave as gw\n"
+        "layer = gw.fuse(lambda x, w: x @ w.transpose(0, 1))\n"
+        "compiled = layer.compile(gw.Spec((40, 16), 'fp16'), gw.Spec((32, 16), 'fp16'))\n"
+    )
+    assert cli("run swap.py:compiled --device cpu").line("check").startswith("passed: all 1280 elements")
+
+
 def test_long_work_says_so_in_a_pipe(cli, monkeypatch, capsys):
     def export(*_, **__):
         """Lasts until the first line is there."""

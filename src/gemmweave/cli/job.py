@@ -2,7 +2,7 @@
 
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +10,15 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from gemmweave.api.arguments import Value
 from gemmweave.api.compiled import Compiled
 from gemmweave.api.fused import Fused
+from gemmweave.api.traces import Traces
 from gemmweave.errors import ArgumentError, Error, suggest
 from gemmweave.frontend.config import read_config
-from gemmweave.frontend.signature import leaves
+from gemmweave.frontend.recorder import Caller
+from gemmweave.frontend.signature import Signature, leaves
+from gemmweave.frontend.trace import Trace
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import view_of
 from gemmweave.ir.spec import Spec
@@ -24,12 +28,24 @@ from gemmweave.runtime.geometry import Geometry, fold, output_specs
 T = TypeVar("T")
 
 
+class _InOneDialect(Traces):
+    """A job makes its own arrays. Their library must not change what a method such as `.transpose(0, 1)` means."""
+
+    def __init__(self, signature: Signature, dialect: str) -> None:
+        super().__init__(signature)
+        self._caller = Caller(dialect=dialect)
+
+    def find(self, values: Sequence[Value], caller: Caller | None = None) -> Trace:
+        return super().find(values, self._caller)
+
+
 @dataclass(frozen=True)
 class Job:
     """A fused function and its arguments."""
 
     function: Fused
     arguments: Mapping[str, Any]  # every one, in order: Specs or arrays, and numbers
+    dialect: str = ""  # of the arrays that the program was compiled for
 
     def __call__(self, **keywords: Any) -> tuple[Any, ...]:
         return tuple(each for each in leaves(self._apply(self.function, **keywords)) if each is not None)
@@ -38,7 +54,12 @@ class Job:
         return self._apply(self.function.compile)
 
     def on(self, device: str) -> Self:
-        return replace(self, function=self.function._with_options(device=device))
+        return self.with_options(device=device)
+
+    def with_options(self, **changes: Any) -> Self:
+        function = self.function._with_options(**changes)
+        function._traces = _InOneDialect(function._signature, self.dialect)
+        return replace(self, function=function)
 
     def given(self, arguments: Mapping[str, Any]) -> Self:
         return replace(self, arguments={**self.arguments, **arguments})
@@ -114,8 +135,8 @@ def load_job(program: str, m: int | None, batch: int | None, **given: str | bool
     if batch is not None:
         raise ArgumentError(f"--batch applies to configs; give {name}'s arguments their batch axis in {file}")
     compiled = _compiled_in(file, name)
-    function = compiled._function._with_options(**changes)
-    job = Job(function, dict(zip(function._signature.names(compiled._arguments), compiled._arguments, strict=True)))
+    arguments = dict(zip(compiled._function._signature.names(compiled._arguments), compiled._arguments, strict=True))
+    job = Job(compiled._function, arguments, compiled._caller.dialect).with_options(**changes)
     if m is not None and not job.row_axes:
         raise ArgumentError(f"--m cannot change {name}, which slices its rows or reads their number")
     return job if m is None else job.rows(0, m)
