@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
+from gemmweave.api import traces
 from tests.support.backend import Backend
 from tests.support.experts import moe, moe_arrays, token_by_token
 from tests.support.harness import Data, capturing
@@ -231,7 +232,7 @@ def test_a_layer_follows_changes_and_copies_and_compiles_whole(torch, layer_inpu
     assert np.array_equal(twin(*layer_inputs), before) and error(module(*layer_inputs), before.double()) > 0.1
 
 
-def test_a_weight_may_be_parametrized_or_pruned(torch, layer_inputs):
+def test_a_weight_may_be_parametrized_or_pruned(torch, layer_inputs, monkeypatch):
     from torch.nn.utils import parametrize, prune
 
     module = experts_with(torch, **dict.fromkeys(FLAGS, True))
@@ -243,6 +244,11 @@ def test_a_weight_may_be_parametrized_or_pruned(torch, layer_inputs):
             y = run(module, name, *layer_inputs)
             return [each.double() for each in (y, *torch.autograd.grad(y.square().sum(), list(module.parameters())))]
 
+    assert_close(results("gemmweave"), results("batched_mm"), most=1e-2)
+    module.limit = -0.5
+    assert_close(results("gemmweave"), results("batched_mm"), most=1e-2)
+    module.parametrizations = copy.deepcopy(module.parametrizations)  # peft makes them anew for each call
+    monkeypatch.setattr(traces, "trace", None)  # so that another trace would fail
     assert_close(results("gemmweave"), results("batched_mm"), most=1e-2)
 
 

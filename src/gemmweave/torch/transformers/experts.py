@@ -1,6 +1,6 @@
 """The experts of transformers' models, with 16-bit weights or those of an FP8 checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch._dynamo.comptime import comptime
@@ -134,7 +134,20 @@ def _with_traced_arrays(module: Any, arrays: Mapping[str, Any], watcher: Watcher
     for child in {name.partition(".")[0] for name in arrays} - members.keys():
         own = {name.partition(".")[2]: each for name, each in arrays.items() if name.startswith(f"{child}.")}
         members[child] = _with_traced_arrays(watcher.read(Access.ITEM, module._modules, child), own, watcher)
+    # Pruning sets its weight anew before each call, and peft its parametrizations. A guard on those would never hold.
+    state = _without(vars(module), members, watcher)
+    if "parametrizations" in module._modules:
+        children = _without(module._modules, ["parametrizations"], watcher)
+        state = _without(state, ["_modules"], watcher) | {"_modules": children}
     kind = type(module)
     twin: Any = object.__new__(type(kind.__name__, (kind,), members | {"__module__": kind.__module__}))
-    object.__setattr__(twin, "__dict__", vars(module))
+    object.__setattr__(twin, "__dict__", state)
     return twin
+
+
+def _without(entries: dict[str, Any], names: Collection[str], watcher: Watcher) -> dict[str, Any]:
+    """The dict itself if it has none of these names, and else a guarded copy of the rest."""
+    if entries.keys().isdisjoint(names):
+        return entries
+    watcher.read(Access.CALL, len, (entries,))
+    return {name: watcher.read(Access.ITEM, entries, name) for name in entries if name not in names}
