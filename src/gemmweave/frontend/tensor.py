@@ -190,7 +190,7 @@ class Tensor(ops.Symbolic):
                 f"`{self}` is indexed by an array; index it before the call, or select with gw.where. To choose "
                 "experts, index it with gw.route(ids, experts)"
             )
-        return self.seen_as(View.of(key, self.recorder.shape_now(self.node), name=str(self)))
+        return self.seen_as(View.of(key, self.recorder.shape_now(self.node), name=self))
 
     def __len__(self) -> int:
         if not self.node.shape:
@@ -209,7 +209,7 @@ class Tensor(ops.Symbolic):
 
     def _rounded(self, dtype: object) -> "Tensor":
         dtype = eager_type(dtype.node) if isinstance(dtype, Tensor) else dtype
-        wanted, value = as_dtype(dtype, f"`{self}`.to"), self.untransposed.node
+        wanted, value = as_dtype(dtype, ".to"), self.untransposed.node
         if wanted is UINT8:
             raise ProgramError(f"`{self}`.to: {wanted} is not supported here; use gw.packbits for a mask")
         if wanted is E8M0 and value.dtype is not E8M0:
@@ -232,14 +232,13 @@ class Tensor(ops.Symbolic):
         is_typed = has_own_type(value) and not (isinstance(value, Cast) and value.dtype is FP32)
         types = value.dtype if is_typed else None, eager_type(other.node)
         left, right = _autocast(*types, self.recorder) if FP32 in types else types
-        weight = str(other).removesuffix(".T")
         if left and left is not right and right.size == 2 and (left.size == 2 or left is FP32):
             raise ProgramError(
-                f"`{self}` is {left} and `{weight}` is {right}; convert the left one with .to({right.name!r})"
+                f"`{self}` is {left} and `{_weight_name(other)}` is {right}; convert the left one with .to({right.name!r})"
             )
         if left and left is not FP32 and right is FP32:
             raise ProgramError(
-                f"the weight `{weight}` is fp32, and `{self}` is {left}; convert the weight with .to({left.name!r}) or "
+                f"the weight `{_weight_name(other)}` is fp32, and `{self}` is {left}; convert the weight with .to({left.name!r}) or "
                 "by autocast, or else the left one with .float()"
             )
         product = nodes.matmul(self.to(left or right).node, other.to(right).node)
@@ -309,6 +308,10 @@ class Tensor(ops.Symbolic):
         if name.startswith("_"):
             raise AttributeError(name)
         return self.recorder.spelling.method(self, name)
+
+
+def _weight_name(right: Tensor) -> str:
+    return str(right).removesuffix(".T")
 
 
 def _autocast(left: DType | None, right: DType, recorder: Recorder) -> tuple[DType | None, DType]:

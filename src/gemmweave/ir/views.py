@@ -29,7 +29,7 @@ class View:
         return cls(tuple(Axis(axis) for axis in range(rank)))
 
     @classmethod
-    def of(cls, key: object, shape: Shape, name: str) -> Self:
+    def of(cls, key: object, shape: Shape, name: object) -> Self:
         """The view `[key]` of an array of this shape."""
         axes, fixed, sources = list[Axis](), list[tuple[int, int]](), iter(range(len(shape)))
         for item in _spelled_out(key, len(shape), name):
@@ -159,7 +159,7 @@ class View:
         return f"[{', '.join(items)}]"
 
 
-def _spelled_out(key: object, rank: int, name: str) -> list[Any]:
+def _spelled_out(key: object, rank: int, name: object) -> list[Any]:
     """One item an axis, with the ellipsis and the unnamed last axes written as `:`."""
     items: list[Any] = list(key) if isinstance(key, tuple) else [key]
     for item in items:  # Python would take these for 0 or 1, or for their one element
