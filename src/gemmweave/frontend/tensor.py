@@ -234,12 +234,13 @@ class Tensor(ops.Symbolic):
         left, right = _autocast(*types, self.recorder) if FP32 in types else types
         if left and left is not right and right.size == 2 and (left.size == 2 or left is FP32):
             raise ProgramError(
-                f"`{self}` is {left} and `{_weight_name(other)}` is {right}; convert the left one with .to({right.name!r})"
+                f"`{self}` is {left} and `{_weight_name(other)}` is {right}; "
+                f"convert the left one with .to({right.name!r})"
             )
         if left and left is not FP32 and right is FP32:
             raise ProgramError(
-                f"the weight `{_weight_name(other)}` is fp32, and `{self}` is {left}; convert the weight with .to({left.name!r}) or "
-                "by autocast, or else the left one with .float()"
+                f"the weight `{_weight_name(other)}` is fp32, and `{self}` is {left}; convert the weight with "
+                f".to({left.name!r}) or by autocast, or else the left one with .float()"
             )
         product = nodes.matmul(self.to(left or right).node, other.to(right).node)
         return Tensor(self.recorder, self.recorder.checked(product))
