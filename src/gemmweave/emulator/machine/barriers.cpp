@@ -22,13 +22,16 @@ void update(Barrier& barrier, int arrivals, int bytes, Site site) {
 void barrier_init(u32 barrier, int arrivals, Site site) {
   access_shared(barrier, 8, Access::write, site);
   self().block->barriers[barrier] = {arrivals, arrivals};
+  self().block->barriers[barrier].fences_before = self().block->fences + 1;
 }
 
 void barrier_arrive_expecting(u32 barrier, int bytes, Site site) {
+  end_epoch();
   update(barrier_at(*self().block, barrier, site), 1, bytes, site);
 }
 
 void barrier_arrive_at(u32 barrier, int rank, Site site) {
+  end_epoch();
   update(barrier_at(peer(rank, site), barrier, site), 1, 0, site);
 }
 

@@ -58,7 +58,11 @@ void copy_async(u32 to, const void* from, int bytes, bool inside, Site site) {
   if (inside) access_global(from, bytes, false, site);
   Block& block = *self().block;
   const Chunk chunk = {to, access_shared(block, to, bytes, Access::async_write, site), (u8*)from, inside ? bytes : 0};
-  schedule(self().copies.open, [&block, chunk, bytes, site] {
+  check_ordered(to, bytes, Access::async_write, site);
+  ++self().unlanded;
+  schedule(self().copies.open, [&thread = self(), chunk, bytes, site] {
+    Block& block = *thread.block;
+    --thread.unlanded;
     land(block, chunk, bytes);
     access_shared(block, chunk.address, bytes, Access::write, site);  // to wgmma this is an ordinary write
   });
@@ -80,6 +84,8 @@ void load_box(u32 to, u32 address, Box box, u16 blocks, Site site) {
     if (!(blocks >> rank & 1)) continue;
     Block& block = peer(rank, site);
     Barrier& barrier = barrier_at(block, address, site);
+    if (barrier.fences_before > block.fences)
+      fail(site, "TMA uses a barrier with no proxy fence after its initialisation");
     auto chunks = open_box(block, to, box, Access::async_write, site);
     for (const Chunk& chunk : chunks) check_reads_retired(block, chunk.address, 16, site);
     schedule(barrier.in_flight, [&block, &barrier, chunks = std::move(chunks), site] {

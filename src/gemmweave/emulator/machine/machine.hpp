@@ -44,6 +44,7 @@ struct Groups {
 
 struct Barrier {
   int arrivals, missing, bytes = 0, phase = 0;
+  u32 fences_before = 0;            // as for a Word: TMA reaches a barrier through the async proxy too
   std::vector<Deferred> in_flight;  // copies that will complete on it
 };
 
@@ -52,9 +53,15 @@ struct Barrier {
 // TMA and wgmma reach shared memory through the async proxy, which a barrier alone does not order with ordinary
 // accesses. So they may read an ordinary write only after a later proxy fence, and TMA may overwrite a word only after
 // each warp that read it has fenced.
+//
+// A thread's load or store is ordered before another thread's only if it has since synchronised: at a barrier, a warp
+// sync or a fence. That ends its epoch. A shuffle or a tensor-core instruction does not, though the lanes meet there.
 struct Word {
   u16 writers = 0, readers = 0;  // asynchronous accesses in flight
   bool written = false;
+  bool stored = false;  // the last load or store of the whole word: which it was, its thread, and that one's epoch
+  u16 thread = 0;
+  u32 epoch = 0;
   u32 fences_before = 0;   // for an ordinary write, 1 + the block's fence count at the time
   u32 unfenced_warps = 0;  // a bit for each warp whose ordinary read TMA could still overtake
 };
@@ -72,11 +79,15 @@ struct Accumulators {
   int per_lane;
 };
 
+// Pieces of 16 bytes that a wgmma reads: their addresses in shared memory, and their data.
+using Chunks = std::vector<std::pair<u32, const u8*>>;
+
 struct Warp {
   Meeting meeting;
   const void* operands[32];  // each lane's part of the collective instruction under way
   Groups wgmmas;
   std::deque<Accumulators> unsettled;  // those of the wgmmas that have not taken effect, oldest first
+  std::deque<Chunks> left_operands;    // those that it has finished with, and another warp of its warpgroup has not
   bool fenced = false;
   u64 wgmma_count = 0;
   std::vector<u32> unfenced_words;  // the words that have this warp's bit
@@ -87,6 +98,7 @@ struct Block {
   std::vector<u8> shared;
   std::vector<Word> words;
   u32 fences = 0;
+  std::vector<u32> epochs;  // each thread's, from 1
   std::map<u32, Barrier> barriers;
   std::vector<Warp> warps;
   Meeting meetings[16];
@@ -105,6 +117,7 @@ struct Thread {
   Barrier* barrier = nullptr;
 
   Groups copies, stores;  // cp.async that no barrier tracks, and TMA
+  int unlanded = 0;       // its cp.async in flight, tracked or not
 
   int lane() const { return index % 32; }
   Warp& warp() const { return block->warps[index / 32]; }
@@ -160,6 +173,8 @@ void collective(Operands mine, const char* what, Site site, Execute execute) {
 // memory.cpp
 u8* access_shared(Block&, u32 address, int bytes, Access, Site);
 void release(Block&, u32 address, int bytes, Access);
+inline void end_epoch() { ++self().block->epochs[self().index]; }
+void check_ordered(u32 address, int bytes, Access, Site);
 void retire_reads();
 void check_reads_retired(Block&, u32 address, int bytes, Site);
 inline u32 swizzled(u32 address, int span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }

@@ -82,6 +82,34 @@ u8* access_shared(u32 address, int bytes, Access access, Site site) {
   return access_shared(*self().block, address, bytes, access, site);
 }
 
+// Fails if another thread's store, or before a write its load, is in an epoch that has not ended.
+void check_ordered(u32 address, int bytes, Access access, Site site) {
+  const Block& block = *self().block;
+  const u32 offset = address - shared_start;
+  const bool write = access != Access::read;
+  for (u32 index = offset / 4; index <= (offset + bytes - 1) / 4; ++index) {
+    const Word& word = block.words[index];
+    if (word.epoch != block.epochs[word.thread] || word.thread == self().index || !(write || word.stored)) continue;
+    fail(site, describe(write, bytes) + " of shared memory at offset " + std::to_string(offset) +
+                   " races with thread " + std::to_string(word.thread) + ", which has not synchronised since its " +
+                   (word.stored ? "store" : "load"));
+  }
+}
+
+// One thread's load or store. Threads may share a word's bytes, so an access to less than all of it is not recorded.
+u8* access_by_thread(u32 address, int bytes, Access access, Site site) {
+  Block& block = *self().block;
+  u8* const data = access_shared(block, address, bytes, access, site);
+  check_ordered(address, bytes, access, site);
+  for (u32 index = (address - shared_start) / 4; bytes >= 4; ++index, bytes -= 4) {
+    Word& word = block.words[index];
+    word.stored = access == Access::write, word.thread = self().index, word.epoch = block.epochs[self().index];
+  }
+  return data;
+}
+
+void fence_block() { end_epoch(); }
+
 // ldmatrix or stmatrix, on four 8x8 matrices. Lane l gives the address of row l % 8 of matrix l / 8. Element (r, c)
 // of matrix i is half of register i in lane 4 r + c / 2.
 void move_matrices(u32* registers, u32 row, bool transpose, Access access, Site site) {
@@ -91,6 +119,7 @@ void move_matrices(u32* registers, u32 row, bool transpose, Access access, Site 
   collective(Operands{registers, row}, "ldmatrix or stmatrix", site, [&](auto lanes) {
     for (int line = 0; line < 32; ++line) {
       u16* memory = reinterpret_cast<u16*>(access_shared(lanes[line]->row, 16, access, site));
+      check_ordered(lanes[line]->row, 16, access, site);
       for (int element = 0; element < 8; ++element) {
         const int r = transpose ? element : line % 8, c = transpose ? line % 8 : element;
         u16& half = reinterpret_cast<u16*>(lanes[4 * r + c / 2]->registers + line / 8)[c % 2];

@@ -1,6 +1,6 @@
-// Runs a grid. Each warp goes as far as it can before the next one moves, which is the skew that shows
-// a missing barrier. When nobody can move, a copy that somebody waits for lands; if there is none, that
-// is a deadlock.
+// Runs a grid. Each warp goes as far as it can before the next one moves, and so does each block of a cluster. That is
+// the skew that shows a missing barrier. When nobody can move, a copy that somebody waits for lands; if there is none,
+// that is a deadlock.
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -38,7 +38,7 @@ void thread_main() {
   machine.launch.entry(machine.launch.parameters);
   const Site end = {"the kernel's end", 0};
   if (!self().stores.idle()) fail(end, "a TMA store has not been waited for");
-  if (!self().copies.idle()) fail(end, "a cp.async has not been waited for");
+  if (self().unlanded) fail(end, "a cp.async has not been waited for");
   if (!self().warp().wgmmas.idle()) fail(end, "a wgmma has not been waited for");
   self().done = true;
   --self().block->running;
@@ -74,6 +74,13 @@ bool advance_warp(std::vector<Thread>& threads, int warp) {
       again = true;
     }
   }
+  return moved;
+}
+
+bool advance_block(std::vector<Thread>& threads, int rank) {
+  const int warps = machine.launch.threads / 32;
+  bool moved = false;
+  for (int turn = 0; turn < warps; ++turn) moved |= advance_warp(threads, rank * warps + in_turn(turn, warps));
   return moved;
 }
 
@@ -123,6 +130,7 @@ void run_cluster(int first_block) {
     block.index = first_block++;
     block.shared.assign(launch.shared_bytes, 0xFF);  // NaN in every format
     block.words.resize((launch.shared_bytes + 3) / 4);
+    block.epochs.assign(launch.threads, 1);
     block.warps.resize(launch.threads / 32);
     for (; block.running < launch.threads; ++block.running) {
       threads.push_back({&block, block.running});
@@ -130,10 +138,11 @@ void run_cluster(int first_block) {
     }
   }
 
-  const int warps = threads.size() / 32;
   while (!std::all_of(threads.begin(), threads.end(), [](const Thread& thread) { return thread.done; })) {
     bool moved = false;
-    for (int turn = 0; turn < warps; ++turn) moved |= advance_warp(threads, in_turn(turn, warps));
+    for (int turn = 0; turn < launch.cluster && !moved; ++turn) {
+      moved = advance_block(threads, in_turn(turn, launch.cluster));
+    }
     if (!moved && !land_a_copy(threads)) report_deadlock(threads);
   }
   for (const Block& block : machine.cluster) check_finished(block);

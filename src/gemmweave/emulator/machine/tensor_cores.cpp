@@ -81,33 +81,55 @@ void multiply(const Accumulators& d, const Rows& a, const Rows& b, Format format
   }
 }
 
+void end_read(Block& block, const Chunks& chunks) {
+  for (const auto& [address, data] : chunks) release(block, address, 16, Access::async_read);
+}
+
+// A warp needs 16 rows of a left operand, but the instruction is the warpgroup's, and PTX does not say which warp reads
+// what. So all 64 must be there when any warp starts, and stay until all four have finished.
+void end_left_read(Block& block, int warp, const Chunks& chunks) {
+  block.warps[warp].left_operands.push_back(chunks);
+  Warp* const four = &block.warps[warp / 4 * 4];
+  if (std::any_of(four, four + 4, [](const Warp& each) { return each.left_operands.empty(); })) return;
+  for (Warp* each = four; each < four + 4; ++each) {
+    end_read(block, each->left_operands.front());
+    each->left_operands.pop_front();
+  }
+}
+
 // Starts an asynchronous read of `count` rows from `first` on, of the matrix that a wgmma descriptor selects. The
 // function that it returns ends the read, and gives the rows as they are by then.
-std::function<Rows()> start_reading(u64 descriptor, int first, int count, bool transposed, Format format, Site site) {
+std::function<Rows()> start_reading(u64 descriptor, int first, int count, bool is_left, bool transposed, Format format,
+                                    Site site) {
   const u32 start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4;
   const u32 stride = (descriptor >> 32 & 0x3FFF) << 4, span = 256 >> (descriptor >> 62);
   if (span == 256) fail(site, "the emulator has no unswizzled wgmma layout");
   if (transposed && bytes_of(format) != 2) fail(site, "wgmma can transpose only 16-bit types");
   // A chunk is 16 bytes: half of a row's step or, transposed, eight rows at one k.
-  std::vector<std::pair<u32, const u8*>> chunks;
-  for (int chunk = 0; chunk < 2 * count; ++chunk) {
-    const u32 line = transposed ? chunk % 16 : first + chunk / 2;
-    const u32 byte = transposed ? 2 * first + chunk / 16 * 16 : chunk % 2 * 16;
+  Chunks chunks;
+  chunks.reserve(2 * count + 3);
+  const auto start_chunk = [&](int top, int chunk) {
+    const u32 line = transposed ? chunk % 16 : top + chunk / 2;
+    const u32 byte = transposed ? 2 * top + chunk / 16 * 16 : chunk % 2 * 16;
     const u32 address =
         swizzled(start + line / 8 * stride + line % 8 * span + byte / span * leading + byte % span, span);
     chunks.emplace_back(address, access_shared(address, 16, Access::async_read, site));
+  };
+  for (int chunk = 0; chunk < 2 * count; ++chunk) start_chunk(first, chunk);
+  for (int top = 0; is_left && top < 64; top += 16) {
+    if (top != first) start_chunk(top, 0);  // to save time, one chunk stands for another warp's rows
   }
-  return [=, block = self().block] {
+  return [=, block = self().block, warp = self().index / 32] {
     Rows rows(count);
     for (int chunk = 0; chunk < 2 * count; ++chunk) {
-      const auto [address, data] = chunks[chunk];
+      const u8* const data = chunks[chunk].second;
       if (transposed) {
         for (int r = 0; r < 8; ++r) decode_into(rows[chunk / 16 * 8 + r], 2 * (chunk % 16), data + 2 * r, 2, format);
       } else {
         decode_into(rows[chunk / 2], 16 * (chunk % 2), data, 16, format);
       }
-      release(*block, address, 16, Access::async_read);
     }
+    is_left ? end_left_read(*block, warp, chunks) : end_read(*block, chunks);
     return rows;
   };
 }
@@ -132,15 +154,17 @@ void mma(float* d, const u32* a, const u32* b, Format a_format, Format b_format,
 }
 
 void wgmma(WgmmaShape shape, float* d, const u32* registers, u64 a, u64 b, bool accumulate, Site site) {
+  if (registers) end_epoch();  // it needs the values that the lane has loaded
   collective(Operands{d, registers}, "wgmma", site, [&](auto lanes) {
     Warp& warp = self().warp();
     if (!warp.fenced) fail(site, "a wgmma follows a wait with no wgmma fence between them");
     ++warp.wgmma_count;
     if (registers) retire_reads();  // it cannot start before the ldmatrix that gave its left operand has ended
     warp.unsettled.push_back(accumulators_of(lanes, shape.n));
-    const auto right = start_reading(b, 0, shape.n, shape.transposed_b, shape.b, site);
+    const auto right = start_reading(b, 0, shape.n, /*is_left=*/false, shape.transposed_b, shape.b, site);
+    const int own_rows = self().index / 32 % 4 * 16;
     const auto left = registers ? [rows = left_from_registers(lanes, shape.a)] { return rows; }
-                                : start_reading(a, self().index / 32 % 4 * 16, 16, shape.transposed_a, shape.a, site);
+                                : start_reading(a, own_rows, 16, /*is_left=*/true, shape.transposed_a, shape.a, site);
     schedule(warp.wgmmas.open, [&warp, left, right, shape, accumulate] {
       multiply(warp.unsettled.front(), left(), right(), shape.a, accumulate);
       warp.unsettled.pop_front();

@@ -8,15 +8,21 @@ int block_index() { return self().block->index; }
 int block_count() { return machine.launch.blocks; }
 void wait_for_earlier_kernels() { self().may_touch_global = true; }
 
-void sync_warp(Site site) { meet(self().warp().meeting, 32, "their warp", site); }
+void sync_warp(Site site) {
+  end_epoch();
+  meet(self().warp().meeting, 32, "their warp", site);
+}
+
 void sync_block(Site site) { sync_threads(0, machine.launch.threads, site); }
 
 void sync_threads(int barrier, int threads, Site site) {
   if (barrier >= 16 || threads % 32 != 0) fail(site, "a block has 16 barriers, each for whole warps");
+  end_epoch();
   meet(self().block->meetings[barrier], threads, "their block", site);
 }
 
 void sync_cluster(Site site) {
+  end_epoch();
   meet(machine.cluster_meeting, machine.launch.cluster * machine.launch.threads, "their cluster", site);
 }
 

@@ -71,6 +71,7 @@ enum class Access { read, write, async_read, async_write };
 u32 shared_base();
 void access_global(const void* address, int bytes, bool write, Site);
 u8* access_shared(u32 address, int bytes, Access, Site);
+u8* access_by_thread(u32 address, int bytes, Access, Site);
 void move_matrices(u32* registers, u32 row, bool transpose, Access, Site);
 
 template <class T>
@@ -88,8 +89,8 @@ void store_global(T* to, T value, GW_SITE) {
 inline void prefetch_global(const void* address, GW_SITE) { access_global(address, 1, false, site); }
 inline void prefetch_to_l1(const void* address, GW_SITE) { access_global(address, 1, false, site); }
 inline Vector<float, 4> load_published(const Vector<float, 4>* from, GW_SITE) { return load_global(from, site); }
-inline void fence_block() {}
-inline void fence_gpu() {}
+void fence_block();
+inline void fence_gpu() { fence_block(); }
 
 // Only one thread runs at a time, so these need no more care.
 inline void add_global(float* to, float value, GW_SITE) { store_global(to, load_global(to, site) + value, site); }
@@ -120,16 +121,16 @@ inline u64 atomic_compare_exchange(u64* word, u64 expected, u64 value, GW_SITE) 
 
 template <class T>
 T load_shared(u32 from, GW_SITE) {
-  return *reinterpret_cast<const T*>(access_shared(from, sizeof(T), Access::read, site));
+  return *reinterpret_cast<const T*>(access_by_thread(from, sizeof(T), Access::read, site));
 }
 
 template <class T>
 void store_shared(u32 to, T value, GW_SITE) {
-  *reinterpret_cast<T*>(access_shared(to, sizeof(T), Access::write, site)) = value;
+  *reinterpret_cast<T*>(access_by_thread(to, sizeof(T), Access::write, site)) = value;
 }
 
 inline void leave_undefined(u32 address, int bytes, GW_SITE) {
-  for (int at = 0; at < bytes; at += 16) store_shared(address + at, Vector<u32, 4>{~0u, ~0u, ~0u, ~0u}, site);
+  for (int at = 0; at < bytes; at += 16) __builtin_memset(access_shared(address + at, 16, Access::write, site), -1, 16);
   fence_async_proxy();
 }
 
