@@ -1,4 +1,6 @@
 import os
+import random
+from collections import defaultdict
 
 import pytest
 
@@ -11,6 +13,24 @@ from tests.support.harness import Bench, Data
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+
+EMULATED_CASES = 3  # of a kernel test. Each plans and compiles for about a second
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Leaves a fixed sample of each slow test's cases in `make test`, and moves the others to the sweep."""
+    cases = defaultdict(list)
+    for item in items:
+        if not any(each.name in ("gpu", "sweep") for each in item.iter_markers()):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for name, own in cases.items():
+        marker, fixtures = own[0].get_closest_marker("sample"), own[0].fixturenames
+        count = marker.args[0] if marker else EMULATED_CASES if "bench" in fixtures and "seed" not in fixtures else None
+        if count is not None:
+            for item in random.Random(name).sample(own, max(len(own) - count, 0)):
+                item.add_marker(pytest.mark.sweep)
 
 
 def pytest_runtest_setup(item):

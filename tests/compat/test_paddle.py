@@ -102,6 +102,7 @@ def test_a_long_sum_of_positive_terms_is_accurate(torch):
     torch.testing.assert_close(half(x, y).double(), x.double() @ y.double().T, rtol=2e-3, atol=0)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("fast_accum", [False, True])
 def test_the_example_tunes_each_shape(monkeypatch, tmp_path, fast_accum):
     monkeypatch.setattr(tuner, "PROPOSALS", 2)

@@ -42,6 +42,7 @@ def test_the_output_is_deterministic_and_holds_no_path(tmp_path, target):
     assert not [name for name, text in files.items() if any(root.encode() in text for root in roots)]
 
 
+@pytest.mark.sample(0)
 def test_every_architecture_that_has_the_types_is_included(few_kernels, tmp_path):
     compiled().export(tmp_path / "all")
     compiled("e4m3").export(tmp_path / "fp8")
@@ -62,6 +63,7 @@ def test_fp32_leaves_out_the_architecture_without_tf32(few_kernels, tmp_path):
     assert architectures(tmp_path) == sorted(set(GPUS) - {"sm_75"})
 
 
+@pytest.mark.sample(0)
 def test_the_ranges_of_every_case_cover_all_sizes_once(tmp_path):
     specs = gw.Spec((3, 300, 2048), "fp16"), gw.Spec((3, 256, 2048), "fp16"), gw.Spec((256,), "fp16")
     gw.fuse(programs.linear).compile(*specs).export(tmp_path, arch="sm_90")

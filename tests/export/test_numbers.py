@@ -116,6 +116,7 @@ def place(request, few_kernels):
     return request.param
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("place", PLACES, indirect=True)
 @pytest.mark.parametrize("name", [each if each == "linear" else sweep(each) for each in PROGRAMS])
 def test_a_sample_judges_scales_and_tf32(tmp_path, name, place):

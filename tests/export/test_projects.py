@@ -113,6 +113,7 @@ def test_a_sample_passes_and_can_fail(tmp_path, target):
         assert "FAILED" in run("./sample", cwd=build(tmp_path), expect=1)
 
 
+@pytest.mark.sample(0)
 @needs_onednn
 def test_onednn_computes_in_fp32_whatever_the_processs_default(tmp_path):
     compiled_tapered().export(tmp_path, "onednn")
@@ -132,6 +133,7 @@ def test_the_samples_check_allows_a_constant_row_no_error(tmp_path):
     assert run("./slack", cwd=tmp_path) == "0 0"
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("arch", "later"), [("sm_80", "sm_86"), ("sm_100", "sm_120")])
 def test_code_fits_the_later_cards_that_it_runs_on(plans_only, example44, tmp_path, arch, later):
     gemm = gw.fuse(programs.product).compile(*programs.chain_specs(8192, [4096, 4096]), arch=arch)

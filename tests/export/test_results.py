@@ -46,6 +46,7 @@ def test_a_config_serves_any_m_batch_and_first_k(exports, data, tmp_path):
         np.testing.assert_array_equal(y, gw.fuse(programs.biased_chain)(x, w0, b0[:, None], w1, b1[:, None]))
 
 
+@pytest.mark.sample(0)
 def test_a_pinned_plan_whose_sums_start_from_a_bias(exports, data):
     arrays = programs.biased_integers(data, 450, [40, 328, 24])
     library = exports.export(programs.biased_chain, *arrays, plan={"warpgroups": 3, "streamed": [], "cuts": []})
@@ -61,6 +62,7 @@ def test_a_gated_fp8_gemm(exports):
     assert np.abs(wide(exports.check(library, x[:7], gate, up, 0.1, 0.2, 900.0))).max() == 448
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("order", [pytest.param("row", marks=pytest.mark.sweep), "col"])
 def test_gelu_with_bias_and_aux_in_either_layout_with_a_padded_pitch(exports, data, order):
     def outs(m, order):
@@ -93,6 +95,7 @@ def test_norms_residuals_and_reductions(exports):
     assert np.isnan(wide(y)).sum() == 48 and np.isnan(most)
 
 
+@pytest.mark.sample(0)
 def test_a_backward_pass(exports, data):
     backward = gw.vjp(lambda x, a, bias, b: gw.gelu(x @ a.T + bias) @ b.T, ("x", "a", "bias", "b"))._function
 
@@ -132,6 +135,7 @@ def test_every_operation_agrees_on_special_values(exports):
     assert_one_meaning(exports, exports.export(every_operation, *all_pairs()))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("width", [96, 5000])
 def test_norms_of_constant_rows_large_means_and_outliers(exports, width):
     constant, difficult = arguments_for(constant_rows(width)), arguments_for(difficult_rows(width))
@@ -140,6 +144,7 @@ def test_norms_of_constant_rows_large_means_and_outliers(exports, width):
     assert_accurate(exports.check(library, *difficult), difficult[0])
 
 
+@pytest.mark.sample(0)
 @needs_onednn
 def test_conversions_round_as_numpy_does(tmp_path):
     narrow = [each for each in DTYPES if each is not FP32]
@@ -190,6 +195,7 @@ def test_bad_arguments_are_named_and_nothing_is_written(data, tmp_path):
     assert refusal()[0] == 0 and not np.isnan(both).any()
 
 
+@pytest.mark.sample(0)
 @needs_onednn
 def test_threads_share_a_library_while_their_sizes_come_and_go(data, tmp_path):
     x, *weights = programs.biased_integers(data, 100, [24, 40, 8])
@@ -204,6 +210,7 @@ def test_threads_share_a_library_while_their_sizes_come_and_go(data, tmp_path):
         assert all(pool.map(is_right, [*range(1, 101)] * 3))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("seed", seeds(1, 40))
 @pytest.mark.parametrize("kind", [random_chain, random_gemm, random_program])
 def test_a_random_program(exports, kind, seed):
@@ -217,6 +224,7 @@ def test_a_random_program(exports, kind, seed):
 QUICK_EPILOGS = {"DRELU_BGRAD", "BGRADA"}
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "epilog",
     [each if each.name in QUICK_EPILOGS else pytest.param(each, marks=pytest.mark.sweep) for each in Epilog],
@@ -227,6 +235,7 @@ def test_cublaslts_epilogues_give_the_real_results(exports, epilog):
     assert_real(epilog, results)
 
 
+@pytest.mark.sample(0)
 def test_an_encoding_and_slices_beside_matmuls(exports, data):
     def program(x, w, v):
         encoding = gw.concat([x, *(wave(x * 2.0**power) for power in (0, 9) for wave in (gw.sin, gw.cos))])

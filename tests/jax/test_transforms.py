@@ -79,6 +79,7 @@ def test_a_loss_trains_with_its_labels(fuse):
     assert lists((dw, ids)) == ([[0.25], [-0.25]], [0, 0, 0])
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize(
     ("shapes", "axes"),
     [

@@ -82,6 +82,7 @@ def test_a_block_with_a_norm_and_a_gate(bench, data, wrt, cols):
     bench.check(gw.vjp(block, wrt), *arrays, keywords={"grad": data.normal(300, 32)}, plan={"cuts": [], "slice": cols})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("hidden", "cols"), [(200, 48), (128, 64), (40, 0)])
 def test_a_hidden_layers_gradient_is_stored_from_its_tile(bench, data, hidden, cols):
     arrays = data.normal(3, 210, 64)[:, :200], [data.weight(hidden, 64), data.weight(32, hidden)], None
@@ -91,6 +92,7 @@ def test_a_hidden_layers_gradient_is_stored_from_its_tile(bench, data, hidden, c
     assert "gw::TileStore" in backward.compile(*arrays, grad=dy, plan=plan, arch="sm_90").source
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("dtype", "leading", "plan"),
     [

@@ -131,6 +131,7 @@ def test_a_swiglu_block(bench, data, arch):
     )
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(("arch", "hidden"), [("sm_90", 128), ("sm_90", 80), ("sm_89", 128)])
 def test_experts(bench, data, arch, hidden):
     weights = uneven(data, 3, 2 * hidden, 144), uneven(data, 3, 144, hidden)

@@ -15,7 +15,6 @@ from tests.support.experts import moe
 from tests.support.harness import packaged
 from tests.support.programs import block, chain_specs, gated, linear, relu_chain
 from tests.support.projects import needs_nvcc, run
-from tests.support.random_programs import every_other
 
 
 def specs(dtype, *shapes):
@@ -110,6 +109,7 @@ def compiled_for(name, arch):
     return [compile_kernel(kernel, GPUS[arch].version) for kernel in kernels_for(name, arch)]
 
 
+@pytest.mark.sample(12)
 @pytest.mark.parametrize(("name", "arch"), CASES)
 def test_no_spill_and_no_serialised_wgmma(name, arch):
     for binary in compiled_for(name, arch):
@@ -117,8 +117,9 @@ def test_no_spill_and_no_serialised_wgmma(name, arch):
         assert binary.flaw is None
 
 
+@pytest.mark.sample(3)
 @needs_nvcc
-@pytest.mark.parametrize("name", every_other(ANYWHERE | ON_HOPPER))
+@pytest.mark.parametrize("name", ANYWHERE | ON_HOPPER)
 def test_nvcc_takes_the_same_kernels(name, tmp_path):
     """It compiles exports. Unlike NVRTC, it keeps whatever is not marked for the device on the host."""
     for kernel in kernels_for(name, "sm_90"):

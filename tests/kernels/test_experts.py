@@ -81,6 +81,7 @@ def test_every_copy_gives_the_groups_gradients(bench, data, options):
         assert_same(db[e], wide(dy[rows]).sum(0))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("schedule", ["cooperative", "pingpong", "multistage"])
 def test_the_weights_gradients_gather_either_side_along_k(bench, data, schedule):
     """The gradient of `first` gathers its right side and that of `last` its left."""
@@ -103,6 +104,7 @@ def test_the_weights_gradients_gather_either_side_along_k(bench, data, schedule)
         bench.check(gradient, *arguments, keywords={"grad": dy}, plan=plan, **options)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("arch", ARCHS)
 def test_a_layer_takes_every_routing(bench, arch):
     for routing in ROUTINGS:

@@ -85,6 +85,7 @@ def test_sums_of_operands_are_not_rounded(bench, data, tf32):
     bench.check(lambda x, w: (x @ w.T, x.sum(-1), w.sum(-1)), data.normal(70, 96), data.weight(48, 96), tf32=tf32)
 
 
+@pytest.mark.sample(2)
 @BOTH
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
 def test_gradients(bench, data, arch, tf32):
@@ -93,6 +94,7 @@ def test_gradients(bench, data, arch, tf32):
     bench.check(backward, *arguments, keywords={"grad": data.normal(100, 260)}, tf32=tf32, arch=arch)
 
 
+@pytest.mark.sample(1)
 @BOTH
 def test_experts_and_their_gradients(bench, data, tf32):
     def layer(x, up, down, ids):

@@ -6,7 +6,6 @@ import pytest
 import gemmweave as gw
 from tests.support.harness import ARCHS, PATHS, Data, laid_out
 from tests.support.programs import gated, gated_integers, linear, linear_integers
-from tests.support.random_programs import every_other
 
 FP8_ARCHS = ["sm_90", "sm_89"]
 
@@ -50,6 +49,7 @@ PLANS = [
 ]
 
 
+@pytest.mark.sample(None)
 @pytest.mark.parametrize("path", PATHS)
 def test_every_path_is_exact(bench, path):
     bench.check(linear, *linear_integers(Data(), 300, 280, 328), exact=True, **path)
@@ -60,12 +60,12 @@ def test_other_architectures(bench, arch):
     bench.check(gated, *gated_integers(Data(dtype="bf16"), 200, 136, 264), exact=True, arch=arch)
 
 
-@pytest.mark.parametrize(("arch", "pins"), every_other(PLANS))
+@pytest.mark.parametrize(("arch", "pins"), PLANS)
 def test_every_schedule_on_a_gated_gemm(bench, arch, pins):
     bench.check(gated, *gated_integers(Data(), 410, 264, 328), exact=True, arch=arch, plan=pins)
 
 
-@pytest.mark.parametrize(("arch", "pins"), every_other(PLANS[::-1]))
+@pytest.mark.parametrize(("arch", "pins"), PLANS)
 def test_every_schedule_with_promoted_fp8(bench, arch, pins):
     bench.check(linear, *linear_integers(Data(dtype="e4m3"), 270, 200, 400), exact=True, arch=arch, plan=pins)
 

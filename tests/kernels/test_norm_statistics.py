@@ -16,6 +16,8 @@ from tests.support.norms import (
     difficult_rows,
 )
 
+pytestmark = pytest.mark.sample(None)
+
 CUT = {"cuts": [1]}  # the norm gets a rows kernel
 
 

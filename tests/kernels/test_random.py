@@ -21,6 +21,7 @@ def test_a_random_gemm(bench, seed):
     bench.check(program, *arrays, exact=True, **options)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", seeds(PROGRAMS, 700))
 def test_a_random_program(bench, seed):
     program, arrays, options = random_program(seed)

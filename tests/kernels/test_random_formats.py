@@ -38,6 +38,7 @@ def test_scaled_layers_and_their_gradients_mean_what_a_loop_does(torch, seed):
         assert np.linalg.norm(wide(got) - wanted) <= 0.01 * np.linalg.norm(wanted)
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", seeds(4, 300))
 def test_the_kernels_of_scaled_layers_are_right(bench, seed):
     case = RandomScaled(seed)

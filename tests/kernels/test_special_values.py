@@ -8,6 +8,8 @@ from gemmweave.ir import ops
 from tests.support.harness import ARCHS
 from tests.support.special_values import INF, NAN, all_pairs, assert_one_meaning, every_operation
 
+pytestmark = pytest.mark.sample(None)
+
 
 @pytest.mark.parametrize("arch", ARCHS)
 def test_kernels_agree_with_numpy(bench, arch):

@@ -16,6 +16,8 @@ from tests.support.programs import (
     relu_chain,
 )
 
+pytestmark = pytest.mark.sample(None)
+
 ONE = np.ones((1, 1), np.float16)
 
 

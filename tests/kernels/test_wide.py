@@ -17,7 +17,6 @@ from tests.support.programs import (
     relu_chain,
     swiglu_mlp,
 )
-from tests.support.random_programs import every_other
 
 STREAMED = {"streamed": [0, 1], "warpgroups": 2}
 
@@ -30,7 +29,7 @@ def form_arrays(shapes, dtype):
     ]
 
 
-@pytest.mark.parametrize("name", every_other(forms(0)))
+@pytest.mark.parametrize("name", forms(0))
 def test_each_form_with_its_plan_for_many_rows(bench, name):
     program, shapes, dtype = forms(1 << 18)[name]
     specs = (gw.Spec(shape, dtype) if shape else 0.5 for shape in shapes)
@@ -242,6 +241,7 @@ def test_reductions_of_any_layer(bench, cuts):
     bench.check(program, *arrays, exact=True, plan={"cuts": cuts})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("arch", ARCHS)
 def test_layers_too_large_to_fuse(bench, arch):
     data = Data()

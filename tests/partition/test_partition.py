@@ -69,6 +69,7 @@ def test_intermediates_take_the_place_of_those_that_are_done_with():
     assert plan.intermediate_bytes == 2 * 2048 * 2
 
 
+@pytest.mark.sample(5)
 @pytest.mark.parametrize("arch", GPUS)
 @pytest.mark.parametrize("widths", [(1, 70000, 1), (9000, 3, 9000, 300, 300), [64] * 41], ids=["wide", "mixed", "deep"])
 def test_no_size_is_refused(arch, widths):

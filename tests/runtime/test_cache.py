@@ -144,6 +144,7 @@ print(gw.fuse(relu_chain, arch="sm_80").compile(*chain_specs(16, (16, 16, 16))).
 """
 
 
+@pytest.mark.sample(0)
 def test_eight_processes_share_one_empty_cache(folder):
     path = os.pathsep.join([str(Path(gw.__file__).parents[1]), str(ROOT)])
     environment = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}

@@ -232,6 +232,7 @@ def test_no_array_is_kept_alive(convert):
     assert [each() for each in references] == [None] * 8
 
 
+@pytest.mark.sample(1)
 def test_calls_with_a_changing_m_keep_no_objects(convert):
     fused = gw.fuse(lambda x, w, c: (x @ w.T + c).sum(-2), device="emulator")  # with a workspace
     x, w, c = map(convert, operands(16))

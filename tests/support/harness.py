@@ -114,7 +114,7 @@ def _bytes(array):
 
 
 def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
 def problem_of(fused, *args):

@@ -192,12 +192,3 @@ def seeds(in_ci, in_all):
     """SWEEP_SCALE=3 makes the sweep three times as long."""
     in_all *= int(os.environ.get("SWEEP_SCALE", "1"))
     return [*range(in_ci), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(in_ci, in_all))]
-
-
-def every_other(cases):
-    """The others run only in the sweep."""
-    params = [each if hasattr(each, "marks") else pytest.param(each) for each in cases]
-    return [
-        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.sweep] * (place % 2)])
-        for place, each in enumerate(params)
-    ]

@@ -150,6 +150,7 @@ def test_a_saved_product_is_rounded_after_its_bias(monkeypatch):
     assert torch.autograd.grad(y.sum(), leaves[2])[0].tolist() == [8] * 8
 
 
+@pytest.mark.sample(1)
 @pytest.mark.usefixtures("plans_only")
 @pytest.mark.parametrize(("recompute", "arrays"), [("auto", 3), ("activations", 2)])
 def test_large_layers_are_gemms_only(recompute, arrays):
@@ -364,6 +365,7 @@ def test_nothing_is_rounded_between_rows(place):
     assert grads(w) == [[[-512], [512]]]
 
 
+@pytest.mark.sample(0)
 @pytest.mark.parametrize("name", ["numpy", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_nothing_underflows_before_the_loss_scale_applies(name):
     place = Place(name)

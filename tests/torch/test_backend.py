@@ -194,6 +194,7 @@ def after_a_stride(x, w):
     return image + (image.permute(0, 2, 3, 1) @ w.T).relu().permute(0, 3, 1, 2)
 
 
+@pytest.mark.sample(0)
 def test_images_of_any_size_share_one_graph():
     ours, w = Backend("inductor", **EMULATED), integers(32, 32)
     torch._dynamo.mark_static(w)

@@ -1,5 +1,6 @@
 """Two processes under PyTorch's engines compute what one does."""
 
+import pytest
 import torch
 from torch import distributed, multiprocessing, nn
 from torch.distributed.fsdp import fully_shard
@@ -83,5 +84,6 @@ def one_rank(rank, path):
     distributed.destroy_process_group()
 
 
+@pytest.mark.sample(0)
 def test_ddp_fsdp2_and_tensor_parallelism(tmp_path):
     multiprocessing.spawn(one_rank, args=(tmp_path / "store",), nprocs=RANKS)

@@ -7,10 +7,10 @@ import pytest
 
 import gemmweave as gw
 from tests.support import ROOT
-from tests.support.random_programs import every_other
 
 
-@pytest.mark.parametrize("name", every_other(["fit_sdf", "fit_image"]))
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", ["fit_sdf", "fit_image"])
 @pytest.mark.parametrize(
     ("device", "steps", "batch"), [("cpu", 40, 256), pytest.param("cuda", 300, 1 << 14, marks=pytest.mark.gpu)]
 )

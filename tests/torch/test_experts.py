@@ -13,7 +13,6 @@ from gemmweave.api import traces
 from tests.support.backend import Backend
 from tests.support.experts import moe, moe_arrays, token_by_token
 from tests.support.harness import Data, capturing
-from tests.support.random_programs import every_other
 
 SMALL = {
     "hidden_size": 64,
@@ -63,7 +62,8 @@ def assert_close(got, wanted, most=2e-3):
     assert max(map(error, got, wanted)) < most and len(got) == len(wanted)
 
 
-@pytest.mark.parametrize("recompute", every_other(["auto", "all"]))
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("recompute", ["auto", "all"])
 def test_a_layer_trains(torch, place, recompute):
     (device, options), sizes = place, {"width": 64, "hidden": 288}
     fused = gw.fuse(moe, recompute=recompute, **options)
@@ -136,7 +136,8 @@ def implementation(place):
     return "tested"
 
 
-@pytest.mark.parametrize("name", every_other(MODELS))
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", MODELS)
 def test_a_small_model_is_as_near_to_float64_as_eager(torch, place, implementation, name):
     import transformers
 

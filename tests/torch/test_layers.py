@@ -66,6 +66,7 @@ def assert_as_near_as_eager(got, eager, exact):
     assert errors[0] <= 1.1 * errors[1]
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_no_farther_from_float64_than_eager(place, name):
     (device, options), function, arguments = place, getattr(layers, name), LAYERS[name][0](150)

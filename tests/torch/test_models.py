@@ -62,6 +62,7 @@ def test_a_tiny_model_gives_pytorchs_output_with_its_mlps_fused(torch, place, na
     assert len(layers) >= 4 and [path for path in layers if path not in fused] == []
 
 
+@pytest.mark.sample(0)
 @pytest.mark.usefixtures("in_numpy")
 def test_a_language_model_trains_with_its_head_fused(torch):
     import transformers

@@ -45,6 +45,7 @@ def check(function, left, right, device="cpu", sizes=(136, 144, 400), stored=as_
     assert_within(got, value.relu(), slack)
 
 
+@pytest.mark.sample(3)
 @pytest.mark.usefixtures("fuses_all", "in_numpy")
 @pytest.mark.parametrize(("left", "right"), PAIRS, ids=str)
 def test_each_kind_of_scales_is_read(left, right):

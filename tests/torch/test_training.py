@@ -9,7 +9,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.backend import Backend, integers
-from tests.support.random_programs import every_other
 
 pytestmark = pytest.mark.usefixtures("fuses_all")
 WIDTH = 32
@@ -107,8 +106,9 @@ def case(name, device="cpu", dtype=torch.bfloat16):
     return copy.deepcopy(exact).to(dtype), exact, torch.randn(3, 20, WIDTH, device=device).bfloat16()
 
 
+@pytest.mark.sample(4)
 @pytest.mark.usefixtures("in_numpy")
-@pytest.mark.parametrize("name", every_other(LAYERS))
+@pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_is_one_run_and_trains(name):
     (model, exact, x), ours, (_, matmuls, word) = case(name), Backend(), LAYERS[name]
     compiled = torch.compile(model, backend=ours, fullgraph=True)

@@ -208,6 +208,7 @@ print(*torch.compile(lambda x: layer(x, x) * 2)(x).unique().tolist())
 """
 
 
+@pytest.mark.sample(0)
 def test_inductors_cache_does_not_serve_an_edited_function(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     for dtype in ("fp16", "bf16"):

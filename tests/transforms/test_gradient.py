@@ -74,6 +74,7 @@ def test_each_way_to_save_gives_the_same_gradients(monkeypatch, seed):
         assert all(each.function._clocks(inputs, None) for each, inputs in step.passes(values, Saved.KEEPS))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("seed", seeds(4, 400))
 def test_a_random_derivative_as_kernels(bench, seed):
     case = RandomGradient(seed)
@@ -167,6 +168,7 @@ def test_mistakes_are_named(cause):
         REFUSALS[cause]()
 
 
+@pytest.mark.sample(2)
 @pytest.mark.usefixtures("plans_only")
 @pytest.mark.parametrize(
     ("widths", "recompute", "saved"),

@@ -123,6 +123,7 @@ def test_tuning_never_touches_the_users_arrays_or_changes_fast_accum(tuning_file
     assert "promoted" in compiled.explain() and entries(tuning_file)[0]["options"]["fast_accum"] is False
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("layout", [{"order": "col"}, {"pad": 3}, {"shift": 1}, {"pad": 8, "step": 2}], ids=str)
 def test_the_tuning_is_for_the_arrays_own_layout(layout):
     def program(x, w, c):
@@ -393,7 +394,7 @@ def test_a_bad_file_warns_and_is_never_overwritten(tuning_file, text, cause):
     assert tuning_file.read_text() == text
 
 
-@settings(FUZZ, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(FUZZ, max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(content=damaged(STORED.read_text(), texts(STORED.read_text(), "tma", "};hostile(")))
 def test_any_damage_gives_a_plan_and_none_of_it_becomes_code_or_is_lost(plans_only, tuning_file, content):
     tuning_file.parent.mkdir(parents=True, exist_ok=True)
