@@ -52,7 +52,7 @@ def _write_one(folder: Path, machine_code: bool, name: str, arch: str) -> None:
         except gw.Error as error:
             (folder / f"{name}.{arch}.plan").write_text(f"{type(error).__name__}\n// {error}\n")
             return
-    plan, kernels = compiled.plan, compiled._variant.kernels
+    plan, kernels = compiled.plan, compiled.plan.generate()
     lines = [repr(plan), f"workspace {plan.workspace_bytes(1000, 3)}"]
     lines += [f"// {line}" for line in compiled.explain().splitlines()]
     for kernel in kernels:

@@ -81,7 +81,7 @@ def test_a_compiled_program_of_phases(data, tmp_path):
 
 def test_max_m_leaves_out_a_phase_that_makes_a_weight(plans_only):
     compiled = gw.fuse(scaled).compile(gw.Spec((4, 64), "fp16"), gw.Spec((5000, 64), "fp16"), max_m=300)
-    assert [rows_per_m for _, rows_per_m in compiled._parts] == [0, 1]
+    assert [each.call.rows_per_m for each in compiled._phases] == [0, 1]
 
 
 def test_max_m_is_refused_where_every_phase_has_a_fixed_m(plans_only):

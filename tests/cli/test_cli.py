@@ -21,7 +21,7 @@ from gemmweave import progress
 from gemmweave.cli import main
 from gemmweave.cli import run as running
 from gemmweave.cli.data import with_random_arrays
-from gemmweave.cli.job import Job
+from gemmweave.cli.job import Job, load_job
 from gemmweave.runtime import cuda
 from gemmweave.tune import tuner
 from tests.support import ROOT
@@ -536,6 +536,42 @@ def test_the_ends_cover_random_rows_and_follow_a_cap(job_of, monkeypatch):
     capped = running._capped(whole)
     assert (whole.arguments["ends"][-1], capped.arguments["ends"][-1]) == (40, 20)
     np.testing.assert_array_equal(capped()[0], whole()[0][:20])
+
+
+PHASED = """
+import gemmweave as gw
+
+def moe(x, ids, shares, w):
+    by = gw.route(ids, experts=len(w))
+    return by.combine(gw.relu(by.dispatch(x) @ w[by].T), shares)
+
+def scaled(temporary0, w):
+    return temporary0 @ (w * 2).T
+
+x, w = gw.Spec((40, 16), "fp16"), gw.Spec((5, 16, 16), "fp16")
+experts = gw.fuse(moe).compile(x, gw.Spec((40, 2), "int64"), gw.Spec((40, 2), "fp16"), w)
+weight = gw.fuse(scaled).compile(x, gw.Spec((40, 16), "fp16"))
+"""
+
+
+def test_a_program_of_several_phases_runs_at_any_m(cli):
+    Path("phased.py").write_text(PHASED)
+    done = cli("run phased.py:weight --m 9 --output y.npy")
+    assert done.status == 0 and done.line("program") == "scaled, M=9, 2 phases, random data"
+    assert "emulator" in done.line("device") and np.load("y.npy").shape == (9, 40)
+    assert "at M=18:" in cli("explain phased.py:experts --m 9").out
+
+
+def test_random_ids_reach_every_expert_and_each_phase_is_judged(cli, monkeypatch):
+    Path("phased.py").write_text(PHASED)
+    assert set(with_random_arrays(load_job("phased.py:experts", None, None)).arguments["ids"].flat) == set(range(5))
+    assert cli("run phased.py:experts --device cpu").status == 0
+
+    def with_a_wrong_weight(job, emulated):  # which the matmul after it would agree with
+        return [each + (not job.calls[0].graph.matmuls) for each in job()], 1
+
+    monkeypatch.setattr(running, "_on_host", with_a_wrong_weight)
+    assert cli("run phased.py:weight --device cpu").line("check").startswith("FAILED: 640 of 2240")
 
 
 def test_nested_results_of_integers_and_bools_are_saved_in_their_types(job_of):

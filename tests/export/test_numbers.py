@@ -9,7 +9,7 @@ import gemmweave as gw
 from gemmweave.ir.dtypes import E8M0, TF32
 from gemmweave.ir.tolerance import estimates
 from tests.support import scaling
-from tests.support.harness import Data, poisoned
+from tests.support.harness import Data, graph_of, poisoned
 from tests.support.projects import build, emulated_sample, needs_nvcc, needs_onednn, run
 from tests.support.scaling import ROWS, TILES, fake_quantized, uneven
 
@@ -180,7 +180,7 @@ def test_the_samples_allowance_is_pythons(tmp_path, program, options):
     function, *arrays = program
     fused = gw.fuse(function, arch="sm_90", **options)
     fused.compile(*arrays).export(tmp_path)
-    graph = fused._graph(*arrays)
+    graph = graph_of(fused, *arrays)
     loaded = [arrays[each.argument.index] for each in graph.ports[: len(arrays)]]
     shapes = ", ".join(f"{{{len(each)}, {each.shape[1]}}}" for each in loaded)
     types = ", ".join(f"Type::{each.dtype}" for each in graph.ports[: len(arrays)])

@@ -8,7 +8,7 @@ import pytest
 
 import gemmweave as gw
 from gemmweave.frontend.signature import leaves
-from tests.support.harness import assert_same, wide
+from tests.support.harness import assert_same, graph_of, wide
 
 Layer = namedtuple("Layer", "weight bias")
 
@@ -125,7 +125,7 @@ def test_results_come_back_in_the_functions_own_containers(data, function):
 
 def test_a_named_tuple_names_the_outputs_and_comes_back_from_out_and_from_vjp(data):
     x, fused = data.integers(2, 4), gw.fuse(lambda x: gw.topk(x, 2))
-    assert [each.name for each in fused._graph(x).outputs] == ["values", "indices"]
+    assert [each.name for each in graph_of(fused, x).outputs] == ["values", "indices"]
     first = fused(x)
     assert fused(x, out=first).indices is first.indices
     backward = gw.vjp(lambda layer: Layer(layer.weight * 2, layer.bias * 3), "layer")

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 import gemmweave as gw
 from gemmweave.frontend.config import read_config
 from tests.support.fuzzing import FUZZ, damaged, texts
-from tests.support.harness import wide
+from tests.support.harness import graph_of, wide
 from tests.support.programs import chain_specs
 
 
@@ -340,7 +340,7 @@ def test_any_damage_gives_a_chain_or_a_config_error(tmp_path_factory, content):
     with suppress(gw.ConfigError):
         chain = read_config(path)
         # What the reader accepts must be a program.
-        assert len(gw.load(path)._graph(*chain.specs().values()).matmuls) >= len(chain.layers)
+        assert len(graph_of(gw.load(path), *chain.specs().values()).matmuls) >= len(chain.layers)
 
 
 # Names

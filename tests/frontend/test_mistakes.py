@@ -9,7 +9,7 @@ import gemmweave as gw
 from gemmweave.frontend.signature import OPTIONS
 from gemmweave.ir.dtypes import E4M3, E8M0, as_dtype
 from gemmweave.kernels.planning.options import Options
-from tests.support.harness import Data, assert_same, wide
+from tests.support.harness import Data, assert_same, graph_of, wide
 from tests.support.programs import product
 
 DATA = Data()
@@ -110,7 +110,7 @@ def test_a_numpy_number_compares_as_a_python_number_does():
     def compared(two):
         return gw.fuse(lambda x: (two < x, two <= x, two > x, two >= x, two == x, two != x))
 
-    graphs = [compared(two)._graph(X) for two in (2, np.float16(2))]
+    graphs = [graph_of(compared(two), X) for two in (2, np.float16(2))]
     assert [each.value for each in graphs[0].outputs] == [each.value for each in graphs[1].outputs]
 
 

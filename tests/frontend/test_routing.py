@@ -95,6 +95,6 @@ def test_a_mistake_is_named(cause, function):
 def test_a_layer_is_tuned_and_built_ahead_by_its_tokens():
     fused, arrays = gw.fuse(moe, device="emulator"), moe_arrays(DATA, tokens=8, k=3)
     compiled = fused.compile(*arrays, max_m=8)
-    assert max(sizes.max_rows for sizes in compiled._parts[1][0]._executable._variants) >= 24
+    assert max(sizes.max_rows for sizes in compiled._phases[1].executable._variants) >= 24
     assert [each.m for each in compiled.tune(m=5, budget=0.2, quiet=True).tunings] == [15]
     np.testing.assert_allclose(wide(compiled(*arrays)), wide(gw.fuse(moe)(*arrays)), atol=4e-3)

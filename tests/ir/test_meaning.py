@@ -9,7 +9,7 @@ import pytest
 import gemmweave as gw
 from gemmweave.ir import ops
 from gemmweave.ir.tolerance import judge
-from tests.support.harness import Data, operations_missing_from, wide
+from tests.support.harness import Data, graph_of, operations_missing_from, wide
 from tests.support.programs import block
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -264,7 +264,7 @@ class Case:
         self.right = gw.fuse(block)(*self.arguments)
 
     def verdict(self, result):
-        return judge(gw.fuse(block)._graph(*self.arguments), self.arguments, [result])
+        return judge(graph_of(gw.fuse(block), *self.arguments), self.arguments, [result])
 
 
 @pytest.fixture(params=["fp16", "bf16"])
@@ -313,7 +313,7 @@ def test_the_judge_wants_a_nan_where_one_belongs(case):
 
 def test_the_judge_tells_the_two_gelus_apart():
     arguments = [Data().normal(64, 32), Data(1).weight(32, 32)]
-    graph = gw.fuse(lambda x, w: gw.gelu(x @ w.T))._graph(*arguments)
+    graph = graph_of(gw.fuse(lambda x, w: gw.gelu(x @ w.T)), *arguments)
     by_tanh = gw.fuse(lambda x, w: gw.gelu(x @ w.T, "tanh"))(*arguments)
     assert judge(graph, arguments, [by_tanh]).mismatches > 100
 
@@ -323,12 +323,12 @@ def test_the_judge_refuses_sums_kept_in_fp16():
     total = np.zeros((16, 16), np.float16)
     for k in range(0, 512, 16):
         total = (total + wide(x[:, k : k + 16]) @ wide(w[:, k : k + 16]).T).astype(np.float16)
-    assert judge(gw.fuse(lambda x, w: x @ w.T)._graph(x, w), [x, w], [total]).mismatches > 64
+    assert judge(graph_of(gw.fuse(lambda x, w: x @ w.T), x, w), [x, w], [total]).mismatches > 64
 
 
 def test_the_judge_checks_reductions():
     arguments = [Data().normal(50, 8), Data(1).normal(3, 8)]
-    graph, right = reductions._graph(*arguments), reductions(*arguments)
+    graph, right = graph_of(reductions, *arguments), reductions(*arguments)
     assert judge(graph, arguments, right).mismatches == 0
     assert judge(graph, arguments, [right[0] * np.float32(1.001), *right[1:]]).mismatches == 1
     assert judge(graph, arguments, [*right[:2], reductions(arguments[0][:-1], arguments[1])[2]]).mismatches == 3

@@ -11,7 +11,7 @@ import pytest
 import gemmweave as gw
 from gemmweave.kernels.backward.schedule import schedule_of
 from gemmweave.partition import plan as plans
-from tests.support.harness import PATHS, Data, laid_out
+from tests.support.harness import PATHS, Data, graph_of, laid_out
 from tests.support.programs import layers_with
 from tests.support.random_programs import seeds
 
@@ -168,7 +168,7 @@ def test_a_tied_weights_plan_is_not_remembered_for_two_weights(plans_only, monke
 
 def test_a_planned_graph_is_freed_with_what_was_derived_from_it():
     x = gw.Spec((1000, 32), "bf16")
-    graph = gw.vjp(lambda x, w: gw.relu(x @ w.T), "w")._graph(x, gw.Spec((32, 32), "bf16"), grad=x)
+    graph = graph_of(gw.vjp(lambda x, w: gw.relu(x @ w.T), "w"), x, gw.Spec((32, 32), "bf16"), grad=x)
     assert schedule_of(graph).levels
     graph = weakref.ref(graph)
     gc.collect()

@@ -182,7 +182,7 @@ def test_no_activation_branches_for_each_element(tmp_path):
         return sum(each(x @ w.T) for each in (gw.softplus, gw.elu, gw.mish, gw.erf, gw.tanh, gw.log, gw.log1p))
 
     compiled = gw.fuse(program, arch="sm_90", plan={"schedule": "pingpong", "tile_m": 64, "tile_n": 64})
-    (binary,) = compiled.compile(*specs("bf16", (4096, 64), (64, 64)))._variant.binaries
+    (binary,) = compiled.compile(*specs("bf16", (4096, 64), (64, 64)))._phases[0].variant.binaries
     assert machine_code(binary, tmp_path).count("BSSY") < 32  # a thread's elements
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import gemmweave as gw
 from gemmweave.ir.tolerance import judge
-from tests.support.harness import FUSED
+from tests.support.harness import FUSED, graph_of
 from tests.support.norms import (
     CONSTANTS,
     EPS,
@@ -65,4 +65,4 @@ def test_the_check_refuses_a_constant_row_that_is_not_zero():
     arguments = arguments_for(np.full((1, 96), 3.3, np.float32))
     fused = gw.fuse(lambda rows, x, w: (gw.layer_norm(rows, eps=EPS).to("fp32"), x @ w.T))
     y, zeros = fused(*arguments)
-    assert [judge(fused._graph(*arguments), arguments, [y + off, zeros]).mismatches for off in (0, 1e-3)] == [0, 96]
+    assert [judge(graph_of(fused, *arguments), arguments, [y + off, zeros]).mismatches for off in (0, 1e-3)] == [0, 96]

@@ -52,8 +52,8 @@ def test_no_cell_straddles_two_ranges_and_no_range_two_bands():
     ids=["linear", "mlp"],
 )
 def test_a_few_kernels_serve_every_m_up_to_8192(program, widths, most):
-    one_row, more = (gw.fuse(program, arch="sm_90").compile(*arguments(m, *widths)) for m in (1, 2))
-    variants = {one_row._variant, *(more._executable.variant(replace(more._geometry, rows=m)) for m in range(2, 8193))}
+    one_row, more = (gw.fuse(program, arch="sm_90").compile(*arguments(m, *widths))._phases[0] for m in (1, 2))
+    variants = {one_row.variant, *(more.executable.variant(replace(more.geometry, rows=m)) for m in range(2, 8193))}
     assert len(widths) < len({kernel.source for each in variants for kernel in each.kernels}) <= most
 
 

@@ -117,6 +117,11 @@ def as_tuple(results):
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
+def graph_of(fused, *args, **kwargs):
+    """The lowered graph that these arguments select."""
+    return fused._traces.choose(fused._read(args, kwargs)).graph
+
+
 def problem_of(fused, *args):
     """What the planner is given for these arguments. Nothing is compiled."""
     values = read_arguments(fused._signature, fused._signature.flatten(args, {}))
@@ -129,7 +134,7 @@ def problem_of(fused, *args):
 def operations_missing_from(functions):
     """The rows of the table that none of these elementwise functions uses."""
     fused, square = gw.fuse(lambda x, w: tuple(each(x @ w.T) for each in functions)), gw.Spec((8, 8), "fp16")
-    used = {node.op for node in fused._graph(square, square).nodes if isinstance(node, Apply)}
+    used = {node.op for node in graph_of(fused, square, square).nodes if isinstance(node, Apply)}
     return [name for name, row in OPERATIONS.items() if row not in used]
 
 
@@ -183,7 +188,7 @@ class Bench:
             for each, content in zip(outs, before, strict=True):
                 _bytes(each)[:] = content
             self.run(fused, args, outs, completion)
-            verdict = judge(meaning._graph(*args), originals, outs, fused._options.precision)
+            verdict = judge(graph_of(meaning, *args), originals, outs, fused._options.precision)
             assert verdict.mismatches == 0, f"{verdict} with {completion} completion"
             for got, wanted in zip(outs, expected, strict=True) if exact else ():
                 np.testing.assert_array_equal(got.astype(np.float32), wanted.astype(np.float32))

@@ -4,7 +4,7 @@ import pytest
 
 import gemmweave as gw
 from gemmweave.ir.shapes import Dim
-from tests.support.harness import assert_same, wide
+from tests.support.harness import assert_same, graph_of, wide
 from tests.support.tuned_programs import TUNED_WITH_A_STEP_TWICE, norm_twice
 
 
@@ -37,7 +37,7 @@ def test_what_is_written_twice_costs_what_it_does_once(plans_only):
 
 def test_only_rows_and_batches_stay_run_time_sizes():
     fused = gw.fuse(lambda x, w, bias, gate: (x @ w.T + bias) * gate)
-    graph = fused._graph(*(gw.Spec(shape, "fp16") for shape in [(3, 1, 8), (4, 8), (1, 4), (3, 7, 1)]))
+    graph = graph_of(fused, *(gw.Spec(shape, "fp16") for shape in [(3, 1, 8), (4, 8), (1, 4), (3, 7, 1)]))
     shapes = [tuple("any" if isinstance(size, Dim) else size for size in each.shape) for each in graph.arguments]
     assert shapes == [("any", "any", 8), (4, 8), (1, 4), ("any", "any", 1)]
 

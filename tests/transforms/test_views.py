@@ -10,7 +10,7 @@ import pytest
 import gemmweave as gw
 from gemmweave.ir.nodes import Apply
 from gemmweave.ir.ops import sin
-from tests.support.harness import as_tuple, assert_same, wide
+from tests.support.harness import as_tuple, assert_same, graph_of, wide
 from tests.support.random_language import random_function
 from tests.support.random_programs import seeds
 
@@ -114,7 +114,7 @@ def test_an_encoding_is_one_left_operand_with_one_sine():
     def program(x, w):
         return gw.concat([x, *(wave(x * 2**power) for power in range(10) for wave in (gw.sin, gw.cos))]) @ w.T
 
-    graph = gw.fuse(program)._graph(*specs((99, 3), (64, 63)))
+    graph = graph_of(gw.fuse(program), *specs((99, 3), (64, 63)))
     assert len(graph.matmuls) == 1 and sum(isinstance(node, Apply) and node.op is sin for node in graph.nodes) == 1
 
 

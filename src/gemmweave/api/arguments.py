@@ -16,8 +16,9 @@ from gemmweave.ir.spec import Spec
 from gemmweave.runtime.aliasing import check_distinct
 from gemmweave.runtime.arrays import HOST, Array
 from gemmweave.runtime.libraries import library_of
+from gemmweave.tune.data import Blank
 
-Value = Array | Spec | Given | Static
+Value = Array | Spec | Blank | Given | Static
 
 
 def read_arguments(signature: Signature, arguments: Sequence[Any]) -> list[Value]:
@@ -59,9 +60,22 @@ def read_sizes(m: object) -> list[int]:
     return list(map(int, sizes))
 
 
+def read_max_m(max_m: object) -> int | None:
+    if max_m is None:
+        return None
+    if isinstance(max_m, bool) or not (isinstance(max_m, numbers.Integral) and 0 < int(max_m) < 1 << 31):
+        raise ArgumentError(f"max_m is {max_m!r}; give a number of rows from 1 to 2^31 - 1")
+    return int(max_m)
+
+
+def laid_out(value: Value) -> Any:
+    """The value, with a Blank in place of an array or a Spec."""
+    return Blank.of(value) if isinstance(value, Array | Spec) else value
+
+
 def described(value: Value) -> Spec | Given | Static:
     """The value, with a Spec in place of an array."""
-    if not isinstance(value, Array):
+    if not isinstance(value, Array | Blank):
         return value
     column_major = len(value.shape) > 1 and value.strides[-2] == 1 and value.strides[-1] != 1
     return Spec(value.shape, value.dtype, "col" if column_major else "row")

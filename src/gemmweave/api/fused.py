@@ -14,14 +14,15 @@ from gemmweave.api.arguments import (
     lead_array,
     out_names,
     read_arguments,
+    read_max_m,
     read_outs,
     wanting_gradients,
 )
-from gemmweave.api.compiled import Compiled, CompiledPhases
+from gemmweave.api.compiled import Compiled
 from gemmweave.api.copies import deep_copy, portable
 from gemmweave.api.dispatcher import Dispatcher, untraced
 from gemmweave.api.kernels import Kernels
-from gemmweave.api.phases import Phases
+from gemmweave.api.phases import Call, Phases
 from gemmweave.api.traces import FixedTrace, Traces, caller_of, lists, remember
 from gemmweave.api.training import Step
 from gemmweave.errors import ArgumentError
@@ -29,7 +30,6 @@ from gemmweave.frontend.config import read_config
 from gemmweave.frontend.signature import Signature
 from gemmweave.frontend.trace import Trace
 from gemmweave.frontend.vjp import VectorJacobianProduct
-from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import evaluate
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
@@ -147,20 +147,9 @@ class Fused(Dispatcher):
         with progress(self._signature.name):
             lead, trace = lead_array(self._signature, values), self._traces.find(values)
             outs = read_outs(trace.graph, out, self._outputs(values, trace), lead) if out is not None and lead else ()
-            compiled = self._compile(values, lead, outs, max_m)
+            compiled = Compiled(self, values, outs, caller_of(values), lead, read_max_m(max_m))
         compiled._wanted = wanting_gradients(self._signature.flatten(args, kwargs))
         return compiled
-
-    def _compile(self, values: Sequence[Value], lead: Array | None, outs: Sequence[Any], max_m: object) -> Compiled:
-        """`outs` has the layouts of the results, or is empty for those that a call would allocate."""
-        trace = self._traces.find(values)
-        if trace.phases:
-            return CompiledPhases(self, values, outs, lead, caller_of(values), max_m)
-        graph, specs = self._traces.choose(values, trace)
-        outs = outs or specs
-        if max_m is not None:
-            self._kernels.build_ahead(graph, values, outs, lead, max_m)
-        return Compiled(self, graph, values, outs, lead)
 
     def outputs(self, *args: Any, **kwargs: Any) -> list[Spec]:
         """What a call with these arrays or Specs would return. Nothing is compiled."""
@@ -171,6 +160,13 @@ class Fused(Dispatcher):
         if trace.phases:
             return self._phases_of(trace).outputs(values)
         return list(self._traces.choose(values, trace).outputs)
+
+    def _calls(self, trace: Trace, values: Sequence[Value], outs: Sequence[Value] = ()) -> list[Call]:
+        """The call of each phase. `outs` has the layouts of the results, unless the call allocates those."""
+        if trace.phases:
+            return list(self._phases_of(trace).calls(values, outs))
+        graph, specs = self._traces.choose(values, trace)
+        return [Call(self, graph, values, outs or specs)]
 
     def _phases_of(self, trace: Trace) -> Phases:
         with self._lock:
@@ -191,21 +187,15 @@ class Fused(Dispatcher):
 
     def _clocks(self, values: Sequence[Value], lead: Array | None) -> float:
         """What the cost model expects a call to take. Nothing is compiled."""
-        trace = self._traces.find(values)
-        if trace.phases:
-            calls = self._phases_of(trace).calls(values)
-            return float(sum(each.chunks * each.function._clocks(each.values, lead) for each in calls))
-        graph, specs = self._traces.choose(values, trace)
-        executable, geometry = self._kernels.prepare(graph, values, specs, lead)
-        problem = executable.problem(geometry).at(max(geometry.rows, 1), max(geometry.batches, 1))
-        return len(geometry.launches) * remembered_clocks(problem)
+        total = 0.0
+        for call in self._calls(self._traces.find(values), values):
+            executable, geometry = call.function._kernels.prepare(call.graph, call.values, call.outs, lead)
+            problem = executable.problem(geometry).at(max(geometry.rows, 1), max(geometry.batches, 1))
+            total += call.chunks * len(geometry.launches) * remembered_clocks(problem)
+        return total
 
     def _with_options(self, **changes: Any) -> "Fused":
         return Fused(self._function, self._options.changed(**changes))
-
-    def _graph(self, *args: Any, **kwargs: Any) -> Graph:
-        """The lowered graph that these arguments select."""
-        return self._traces.choose(self._read(args, kwargs)).graph
 
     def _read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Value]:
         return read_arguments(self._signature, self._signature.flatten(args, kwargs))

@@ -1,17 +1,14 @@
 """The kernels of one fused function, and the routes by which C reaches them."""
 
 import functools
-import numbers
 import threading
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
-from gemmweave.api.arguments import Value
 from gemmweave.api.traces import REMEMBERED
 from gemmweave.errors import ArgumentError
 from gemmweave.ir.graph import Graph
-from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
 from gemmweave.kernels.planning.problem import Layout
 from gemmweave.runtime import cuda
@@ -67,15 +64,12 @@ class Kernels:
         return self.executable(graph, layouts, target), geometry
 
     def build_ahead(
-        self, graph: Graph, values: Sequence[Value], outs: Sequence[Array | Spec], lead: Array | None, max_m: object
+        self, graph: Graph, values: Sequence[Any], outs: Sequence[Blank], lead: Array | None, max_m: int
     ) -> None:
         """Compiles and loads the kernels for these arguments with any M up to `max_m`."""
-        if isinstance(max_m, bool) or not (isinstance(max_m, numbers.Integral) and 0 < int(max_m) < 1 << 31):
-            raise ArgumentError(f"max_m is {max_m!r}; give a number of rows from 1 to 2^31 - 1")
-        blanks = [Blank.of(each) if isinstance(each, Array | Spec) else each for each in values]
         # A single row has no pitch, and so may have other layouts than all larger sizes.
-        for rows, most in ((3, int(max_m)), (1, 1)):
-            executable, geometry = self.prepare(graph, *at_m(graph, blanks, list(map(Blank.of, outs)), rows), lead)
+        for rows, most in ((3, max_m), (1, 1)):
+            executable, geometry = self.prepare(graph, *at_m(graph, values, outs, rows), lead)
             executable.prepare(geometry, most)
 
     def executable(self, graph: Graph, layouts: Sequence[Layout], target: Target) -> Executable:

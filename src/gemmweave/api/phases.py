@@ -43,13 +43,16 @@ class _Phase(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One phase, with a Spec for each array that an earlier one makes."""
+    """One phase's part in a call, with a Spec for each array that an earlier one makes. Most calls have one part."""
 
     function: Any
-    values: list[Value]
-    outs: Sequence[Any]  # the layouts of its results. Empty for the usual ones
-    rows_per_m: int  # 0 if its rows do not change with a call's, as a weight's do not. Routed rows are several a token
+    graph: Graph  # lowered
+    values: Sequence[Any]
+    outs: Sequence[Any]  # the layouts of its results
+    rows_per_m: int = 1  # 0 if its rows do not change with M, as a weight's do not. Routed rows are several a token
     chunks: int = 1  # if there are several, this is the call for the first
+    place: int = 0  # of its phase, among the program's
+    targets: tuple[int, ...] = ()  # the slots of that phase's results
 
 
 class Phases:
@@ -106,16 +109,19 @@ class Phases:
         shapes = shapes_of(values)
         ids = (concrete(node.ids.shape, shapes) for node in self._graph.nodes if isinstance(node, Routed))
         choices = {tokens * k: k for tokens, k in ids if tokens}  # by the number of routed rows
-        for phase, graph in zip(self._phases, graphs, strict=True):
+        for place, (phase, graph) in enumerate(zip(self._phases, graphs, strict=True)):
             rows = {slots[each.index].shape[axis] for each, axis in graph.row_axes.items()}
             follows_m = bool(rows) and weights.isdisjoint(phase.targets)
             inputs, lead = phase.function.inputs(slots), values[self._lead]
             count = phase.chunk_count(inputs, lead.library if isinstance(lead, Array) else None)
             if phase.chunked and count > 1:
-                yield Call(*phase.chunked.first_call(inputs, [slots[slot] for slot in phase.targets]), (), 0, count)
+                function, inputs = phase.chunked.first_call(inputs, [slots[slot] for slot in phase.targets])
+                calls, rows_per_m = function._calls(function.trace, inputs), 0
             else:
-                own = [written[slot] for slot in phase.targets]
-                yield Call(phase.function, inputs, own, follows_m * choices.get(max(rows, default=0), 1))
+                calls = [Call(phase.function, graph, inputs, [written[slot] for slot in phase.targets])]
+                rows_per_m = follows_m * choices.get(max(rows, default=0), 1)
+            for call in calls:
+                yield call._replace(rows_per_m=rows_per_m, chunks=count, place=place, targets=phase.targets)
 
     def _choose(self, values: Sequence[Value]) -> tuple[dict[int, Any], list[Graph]]:
         """What each slot holds, with a Spec for an array that a phase makes, and each phase's lowered graph."""

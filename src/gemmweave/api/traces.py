@@ -8,17 +8,17 @@ from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from gemmweave.api.arguments import Value, described
-from gemmweave.errors import ArgumentError, UnsupportedError
+from gemmweave.errors import ArgumentError
 from gemmweave.frontend.guards import Guard
 from gemmweave.frontend.recorder import Caller
 from gemmweave.frontend.signature import Signature
 from gemmweave.frontend.trace import Trace, shapes_of, trace
-from gemmweave.ir.formula import formula
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.spec import Spec
 from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.geometry import specs_for
 from gemmweave.transforms.lower import lower
+from gemmweave.tune.data import Blank
 
 T = TypeVar("T")
 
@@ -61,8 +61,7 @@ class Traces:
     def choose(self, values: Sequence[Value], chosen: Trace | None = None) -> Choice:
         """The trace, lowered for these arguments. It must have one phase."""
         chosen, shapes = chosen or self.find(values), shapes_of(values)
-        if chosen.phases:
-            raise UnsupportedError(several_phases(chosen))
+        assert not chosen.phases
         with self._lock:
             graphs = self._lowered(chosen.fingerprint)
             graph = next((each for each in graphs if each.accepts(shapes)), None)
@@ -107,15 +106,6 @@ def caller_of(values: Sequence[Value]) -> Caller:
     return Caller(partial(lead.library.autocast, lead.device), lead.library.dialect) if lead else Caller()
 
 
-def several_phases(phased: Trace) -> str:
-    """Why what needs a single phase cannot have this program."""
-    value = formula(phased.phases[0].graph.outputs[0].value)
-    return (
-        f"{phased.graph.name} runs in {len(phased.phases)} phases, since `{value}` needs an array of its own, and this "
-        "takes only one; fuse that value as another function, and pass its result as an argument"
-    )
-
-
 def lists() -> Callable[[Hashable], list[T]]:
     """A function that gives each key a list of its own, as a bounded defaultdict would."""
     return lru_cache(REMEMBERED)(lambda key: [])
@@ -128,6 +118,6 @@ def remember(newest_first: list[T], item: T) -> T:
 
 def _kind(value: Value) -> Hashable:
     """What a trace fixes of an argument: an array's type and rank, that a number is one, or any other value."""
-    if isinstance(value, Array | Spec):
+    if isinstance(value, Array | Spec | Blank):
         return value.dtype, len(value.shape)
     return float if isinstance(value, float) else value

@@ -6,18 +6,15 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from gemmweave.api.arguments import read_sizes
+from gemmweave.api.phases import Call
 from gemmweave.errors import ArgumentError, DeviceError
-from gemmweave.ir.graph import Graph
-from gemmweave.kernels.planning.options import Options
 from gemmweave.partition.sizes import ROW_RANGES
 from gemmweave.progress import progress
 from gemmweave.runtime import cuda
 from gemmweave.runtime.device import Device, Target
 from gemmweave.tune import saved
-from gemmweave.tune.data import Blank, at_m
+from gemmweave.tune.data import at_m
 from gemmweave.tune.tuner import Tuner, Tuning
 
 SECONDS_PER_SIZE = 20
@@ -28,11 +25,9 @@ def sizes_between(low: int, high: int) -> list[int]:
     return [*(end for end in ROW_RANGES[:-1] if low <= end < high), high]
 
 
-def tuners_for(
-    graph: Graph, values: Sequence[Any], outs: Sequence[Blank], options: Options, target: Target, m: object
-) -> list[Tuner]:
-    """A tuner for each range of M that is asked for, at the largest M in it."""
-    sizes = read_sizes(m)
+def tuners_for(call: Call, target: Target, sizes: Sequence[int]) -> list[Tuner]:
+    """A tuner for each range of M that has one of the sizes, at the largest. Without any, one for the call's own M."""
+    graph, values, outs, options = call.graph, call.values, call.outs, call.function._options
     if not isinstance(target, Device):
         reason = cuda.why_no_gpu() or f"this was compiled for {options.arch}, which is not the GPU at hand"
         raise DeviceError(f"tuning needs the GPU that it is for, but {reason}")

@@ -13,21 +13,21 @@ from gemmweave.cli.job import Job
 from gemmweave.errors import ArgumentError, suggest
 from gemmweave.files import check_unread, replacing
 from gemmweave.ir.dtypes import INTEGERS, UINT8, Numbers
-from gemmweave.ir.meaning import view_of
 from gemmweave.ir.spec import Spec
-from gemmweave.tune.data import weight_scales
+from gemmweave.tune.data import route_at_random, weight_scales
 from gemmweave.tune.saved import tuning_file
 
 
 def with_random_arrays(job: Job) -> Job:
-    random, scales, arrays = np.random.default_rng(0), weight_scales(job.graph), {}
+    random, arrays = np.random.default_rng(0), {}
+    scales = {index: scale for call in job.calls for index, scale in weight_scales(call.graph).items()}
     for index, (name, spec) in enumerate(job.arguments.items()):
         if isinstance(spec, Spec):
             arrays[name] = _as_specified(spec.dtype.random(random, spec.shape, scales.get(index, 1)), spec)
-    for ends in job.graph.ends:  # groups of about one size, which cover all rows
-        counts = random.multinomial(job.geometry.rows, np.full(ends.width, 1 / ends.width))
-        view_of(ends, arrays[ends.argument.name])[...] = counts.cumsum()
-    return job.given(arrays)
+    filled = job.given(arrays)
+    for call in job.calls:  # whose further values are temporaries
+        route_at_random(call.graph, [*filled.arguments.values(), *call.values[len(job.arguments) :]])
+    return filled
 
 
 def with_arrays_from(job: Job, path: Path) -> Job:

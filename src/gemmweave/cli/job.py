@@ -10,20 +10,21 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from gemmweave.api.arguments import Value
+from gemmweave.api.arguments import Value, read_arguments
 from gemmweave.api.compiled import Compiled
 from gemmweave.api.fused import Fused
+from gemmweave.api.phases import Call
 from gemmweave.api.traces import Traces
 from gemmweave.errors import ArgumentError, Error, suggest
 from gemmweave.frontend.config import read_config
 from gemmweave.frontend.recorder import Caller
 from gemmweave.frontend.signature import Signature, leaves
 from gemmweave.frontend.trace import Trace
-from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import view_of
 from gemmweave.ir.spec import Spec
 from gemmweave.kernels.planning.options import Options
-from gemmweave.runtime.geometry import Geometry, fold, output_specs
+from gemmweave.runtime.geometry import Geometry, fold
+from gemmweave.transforms.sizes import axes_of_m
 
 T = TypeVar("T")
 
@@ -68,31 +69,61 @@ class Job:
         args, kwargs = self.function._signature.unflatten(list(self.arguments.values()))
         return method(*args, **kwargs, **keywords)
 
+    def by_phase(self, run: Callable[["Job"], Sequence[Any]]) -> Sequence[Any]:
+        """The results, where `run` gives those of a job of one phase."""
+        if not self.trace.phases:
+            return run(self)
+
+        def run_phase(function: Fused, inputs: list[Any]) -> Sequence[Any]:
+            return run(Job(function, {str(slot): each for slot, each in enumerate(inputs)}))
+
+        return self.function._phases_of(self.trace).run_by(run_phase, list(self.arguments.values()))
+
     @cached_property
-    def graph(self) -> Graph:
-        return self._apply(self.function._graph)
+    def _values(self) -> list[Value]:
+        return read_arguments(self.function._signature, list(self.arguments.values()))
+
+    @cached_property
+    def trace(self) -> Trace:
+        return self.function._traces.find(self._values)
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        return self.function._calls(self.trace, self._values)
 
     @property
     def arrays(self) -> dict[str, Any]:
         return {name: value for name, value in self.arguments.items() if hasattr(value, "shape")}
 
     @cached_property
-    def geometry(self) -> Geometry:
-        """The job's rows and batches. Its strides mean nothing, since it takes every array to be packed."""
-        specs = [Spec(each.shape, each.dtype) if hasattr(each, "shape") else each for each in self.arguments.values()]
-        return fold(self.graph, specs, output_specs(self.graph, specs))
+    def geometries(self) -> list[Geometry]:
+        """Each phase's rows and batches. Their strides mean nothing, since every array is taken to be packed."""
+
+        def packed(values: Sequence[Any]) -> list[Any]:
+            return [Spec(each.shape, each.dtype) if hasattr(each, "shape") else each for each in values]
+
+        return [fold(call.graph, packed(call.values), call.outs) for call in self.calls]
 
     @property
     def total_rows(self) -> int:
-        return self.geometry.rows * self.geometry.batches * len(self.geometry.launches)
+        """The rows of all batches, in the phase that has most of those that follow M."""
+        pairs = zip(self.calls, self.geometries, strict=True)
+        return max((_all_rows(geometry) for call, geometry in pairs if call.rows_per_m), default=0)
 
     @property
     def flops(self) -> int:
-        return 2 * self.total_rows * sum(matmul.width * matmul.weight.width for matmul in self.graph.matmuls)
+        total = 0
+        for call, geometry in zip(self.calls, self.geometries, strict=True):
+            per_row = sum(matmul.width * matmul.weight.width for matmul in call.graph.matmuls)
+            per_row += sum(each.height * each.cols for each in call.graph.outer_sums)
+            total += 2 * call.chunks * _all_rows(geometry) * per_row
+        return total
 
     @cached_property
     def row_axes(self) -> dict[str, int]:
-        return {argument.name: axis for argument, axis in self.graph.row_axes.items()}
+        axes = axes_of_m(self.trace.graph) if self.trace.phases else self.calls[0].graph.row_axes.items()
+        names = list(self.arguments)
+        return {names[argument.index]: axis for argument, axis in axes}
 
     @property
     def m(self) -> int:
@@ -111,13 +142,18 @@ class Job:
 
     def first_rows(self, count: int) -> Self:
         """The same job on its first rows. The groups that reach beyond them end there."""
-        job = self.rows(0, count)
-        for ends in self.graph.ends:
-            if isinstance(given := job.arguments[ends.argument.name], np.ndarray):
+        job, names = self.rows(0, count), dict(enumerate(self.arguments))
+        for ends in (each for call in self.calls for each in call.graph.ends):
+            name = names.get(ends.argument.index)  # a route's ends are a temporary, and follow by themselves
+            if name and isinstance(given := job.arguments[name], np.ndarray):
                 clipped = given.copy("K")
                 np.minimum(view_of(ends, given), count, out=view_of(ends, clipped))
-                job = job.given({ends.argument.name: clipped})
+                job = job.given({name: clipped})
         return job
+
+
+def _all_rows(geometry: Geometry) -> int:
+    return geometry.rows * geometry.batches * len(geometry.launches)
 
 
 def load_job(program: str, m: int | None, batch: int | None, **given: str | bool | None) -> Job:

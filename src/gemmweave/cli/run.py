@@ -32,9 +32,7 @@ def run_job(job: Job, asked: str, inputs: Path | None, output: Path | None, size
     job = data.with_arrays_from(job.on("auto"), inputs) if inputs else job.on("auto")
     if output:
         data.check_destination(output)
-    batch = f", batch {job.geometry.batches}" if job.geometry.batches > 1 else ""
-    source = f"data from {inputs}" if inputs else "random data"
-    _say("program", f"{job.graph.name}, M={job.geometry.rows}{batch}, {source}")
+    _say("program", f"{job.trace.graph.name}, {_sizes(job)}, " + (f"data from {inputs}" if inputs else "random data"))
     _compile(job, required=asked != "cpu")
 
     whole = job
@@ -43,9 +41,8 @@ def run_job(job: Job, asked: str, inputs: Path | None, output: Path | None, size
         note += f"; M is capped at {job.m}" if job is not whole else ""
     job = job if inputs else data.with_random_arrays(job)
     _say("device", note)
-    results, seconds = _on_gpu(job) if device == "cuda" else _on_host(job, emulated=device == "emulator")
+    results, verdict, seconds = _run_and_judge(job, device)
 
-    verdict = _judge(job, results)
     if verdict.mismatches:
         _say("check", f"FAILED: {verdict.mismatches} of {verdict.elements} elements are outside rounding of float64")
     else:
@@ -62,6 +59,13 @@ def run_job(job: Job, asked: str, inputs: Path | None, output: Path | None, size
 
 def _say(label: str, text: str) -> None:
     print(f"{label:9}{text}", flush=True)
+
+
+def _sizes(job: Job) -> str:
+    if phases := job.trace.phases:
+        return f"M={job.m}, {len(phases)} phases" if job.row_axes else f"{len(phases)} phases"
+    (geometry,) = job.geometries
+    return f"M={geometry.rows}" + (f", batch {geometry.batches}" if geometry.batches > 1 else "")
 
 
 def _choose_device(asked: str) -> tuple[str, str]:
@@ -96,9 +100,22 @@ def _capped(job: Job) -> Job:
     return job.first_rows(max(1, round(job.m * share))) if share < 1 and job.row_axes else job
 
 
+def _run_and_judge(job: Job, device: str) -> tuple[Results, Verdict, float]:
+    """Each phase is timed by itself, and judged on what the earlier ones gave."""
+    verdicts, times = list[Verdict](), list[float]()
+
+    def run(phase: Job) -> Results:
+        results, seconds = _on_gpu(phase) if device == "cuda" else _on_host(phase, emulated=device == "emulator")
+        verdicts.append(_judge(phase, results))
+        times.append(seconds)
+        return results
+
+    results = (job.on("emulator") if device == "emulator" else job).by_phase(run)
+    return results, sum(verdicts, Verdict()), sum(times)
+
+
 def _on_host(job: Job, emulated: bool) -> tuple[Results, float]:
     if emulated:
-        job = job.on("emulator")
         with progress("compiling for the emulator", shown="always"):
             job.compile()  # which is not to be timed
     started = time.perf_counter()
@@ -124,15 +141,15 @@ def _goes_by_row(graph: Graph) -> bool:
 
 def _judge(job: Job, results: Results) -> Verdict:
     """Checks against float64. Where the rows are independent, it does so a few thousand at a time."""
-    outputs, precision = job.graph.outputs, job.function._options.precision
-    if job.m <= CHECKED_AT_ONCE or not _goes_by_row(job.graph):
-        return judge(job.graph, list(job.arguments.values()), results, precision)
+    graph, precision = job.calls[0].graph, job.function._options.precision
+    if job.m <= CHECKED_AT_ONCE or not _goes_by_row(graph):
+        return judge(graph, list(job.arguments.values()), results, precision)
 
     def some_rows(start: int) -> Verdict:
         rows = slice(start, start + CHECKED_AT_ONCE)
-        pairs = zip(outputs, results, strict=True)
+        pairs = zip(graph.outputs, results, strict=True)
         parts = [result[..., rows] if output.transposed else result[..., rows, :] for output, result in pairs]
-        return judge(job.graph, list(job.rows(rows.start, rows.stop).arguments.values()), parts, precision)
+        return judge(graph, list(job.rows(rows.start, rows.stop).arguments.values()), parts, precision)
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         return sum(pool.map(some_rows, range(0, job.m, CHECKED_AT_ONCE)), Verdict())

@@ -5,10 +5,9 @@ from typing import Any
 
 from gemmweave.export.interface import Array, Interface, broadcast, default_strides
 from gemmweave.ir.nodes import Argument
-from gemmweave.ir.routing import Dispatch, Routed
 from gemmweave.ir.shapes import Dim
 from gemmweave.runtime.geometry import output_shapes
-from gemmweave.transforms.sizes import EqualSizes
+from gemmweave.transforms.sizes import axes_of_m
 
 
 class _Rows(str):
@@ -21,15 +20,10 @@ class _Rows(str):
 
 
 class PhasedInterface(Interface):
-    """Its one run-time size, m, is the tokens of its first route, or else the rows of its first matmul."""
+    """Its one run-time size is m."""
 
     def _run_time_axes(self) -> dict[tuple[Argument, int], str]:
-        graph, equal = self._graph, EqualSizes(self._graph.nodes)
-        for node in (each for each in graph.nodes if isinstance(each, Dispatch)):
-            equal.tie(node.table.shape[:1], node.places.shape[:1])
-        lead = next((node.ids for node in graph.nodes if isinstance(node, Routed)), graph.factors[0])
-        axes = [(each, axis) for each in self._arguments for axis in range(len(each.shape))]
-        alike = [(each, axis) for each, axis in axes if equal.holds(each.shape[axis:][:1], lead.shape[-2:-1])]
+        alike = axes_of_m(self._graph)
         # A phase may have fixed it, as it does a size of 1.
         lowered = (each for phase in self._subject.phases for each in phase.subject.graph.arguments)
         sizes = [own.shape[axis] for own in lowered for each, axis in alike if each.index == own.index]

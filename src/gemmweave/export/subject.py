@@ -31,6 +31,15 @@ class Subject:
     config: Chain | None = None
     phases: Sequence[Phase] = ()
 
+    @classmethod
+    def of_phases(cls, graph: Graph, argument_count: int, phases: Sequence[Phase]) -> Self:
+        slots: dict[int, Any] = {}
+        for subject, targets, _ in phases:
+            slots |= {slot: each for slot, each in enumerate(subject.values) if each is not None}
+            slots.update(zip(targets, subject.outs, strict=True))
+        outs = [slots[argument_count + index] for index in range(len(graph.outputs))]
+        return cls(graph, list(map(slots.get, range(argument_count))), outs, phases=phases)
+
     @cached_property
     def geometry(self) -> Geometry:
         return fold(self.graph, self.values, self.outs)

@@ -1,9 +1,9 @@
 """The plan of a whole program: its kernels, and the workspace that they share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from gemmweave.ir.dtypes import FP32, UINT8
 from gemmweave.ir.graph import Graph, Output, Port
@@ -128,6 +128,10 @@ class PhasedPlan(Plan):
     """The plans of a program's phases, seen as one."""
 
     phases: tuple[Plan, ...]
+
+    @classmethod
+    def of(cls, phases: Sequence[Plan]) -> Self:
+        return cls(phases[-1].problem, tuple(each for plan in phases for each in plan.main_kernels), tuple(phases))
 
     @property
     def choices(self) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Iterable
 
-from gemmweave.ir.nodes import Node, OuterSum
+from gemmweave.ir.graph import Graph
+from gemmweave.ir.nodes import Argument, Node, OuterSum
+from gemmweave.ir.routing import Dispatch, Routed
 from gemmweave.ir.shapes import Dim, Size, SymbolicShape
 
 
@@ -33,6 +35,20 @@ class EqualSizes:
         if not isinstance(size, Dim):
             return size
         return next((self._classes[each] for each in _members(size) if each in self._classes), _members(size))
+
+
+def axes_of_m(graph: Graph) -> list[tuple[Argument, int]]:
+    """The arguments' axes that are M in a program of several phases. There are none if the program fixes it.
+
+    M is the tokens of its first route, or else the rows of its first matmul, or else those of its first array.
+    """
+    equal = EqualSizes(graph.nodes)
+    for node in (each for each in graph.nodes if isinstance(each, Dispatch)):
+        equal.tie(node.table.shape[:1], node.places.shape[:1])
+    ids = [node.ids for node in graph.nodes if isinstance(node, Routed)]
+    m = [*ids, *graph.factors, *graph.loads][0].shape[-2:-1]
+    axes = ((each, axis, size) for each in graph.arguments for axis, size in enumerate(each.shape))
+    return [(each, axis) for each, axis, size in axes if isinstance(size, Dim) and equal.holds((size,), m)]
 
 
 def _members(dim: Dim) -> frozenset[Hashable]:

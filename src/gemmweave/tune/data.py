@@ -121,7 +121,7 @@ class Data:
             if isinstance(each, Blank)
         }
 
-        self._route_at_random()
+        route_at_random(graph, self.arguments())
 
         # A sum over the rows does not repeat, and nor do groups. They need the whole reference.
         by_row = all(not (each.over and each.over.takes_rows) and len(each.anchor.shape) > 1 for each in graph.outputs)
@@ -131,20 +131,6 @@ class Data:
         self._row_axes = {each.index: axis for each, axis in graph.row_axes.items()} if repeats and not shared else {}
         for index, axis in self._row_axes.items():
             _repeat(np.moveaxis(_bits(values[index].view(self._memories[index])), axis, 0), PERIOD)
-
-    def _route_at_random(self) -> None:
-        """Makes the indices valid, and the groups about as even as a trained router's."""
-        graph, arguments, random = self.graph, self.arguments(), np.random.default_rng(0)
-        for ends in graph.ends:
-            counts = random.multinomial(row_count(graph, arguments), np.full(ends.width, 1 / ends.width))
-            view_of(ends, arguments[ends.argument.index])[...] = counts.cumsum()
-        for node in graph.nodes:
-            if isinstance(node, Gathered | Routed):
-                index = node.lookups[0] if isinstance(node, Gathered) else node.ids
-                count = len(arguments[node.inverse.index]) if isinstance(node, Gathered) else node.experts
-                assert isinstance(index, Load)
-                indices = view_of(index, arguments[index.argument.index])
-                indices[...] = random.integers(count, size=indices.shape)
 
     @cached_property
     def expected(self) -> list[Estimate]:
@@ -181,6 +167,22 @@ class Data:
             if any(compare(each, expected, output.dtype).mismatches for each in periods):
                 return False
         return True
+
+
+def route_at_random(graph: Graph, arguments: Sequence[Any]) -> None:
+    """Makes the indices valid, and the groups about as even as a trained router's. It leaves Specs alone."""
+    random = np.random.default_rng(0)
+    for ends in graph.ends:
+        if isinstance(array := arguments[ends.argument.index], np.ndarray):
+            counts = random.multinomial(row_count(graph, arguments), np.full(ends.width, 1 / ends.width))
+            view_of(ends, array)[...] = counts.cumsum()
+    for node in (each for each in graph.nodes if isinstance(each, Gathered | Routed)):
+        index = node.lookups[0] if isinstance(node, Gathered) else node.ids
+        count = arguments[node.inverse.index].shape[0] if isinstance(node, Gathered) else node.experts
+        assert isinstance(index, Load)
+        if isinstance(array := arguments[index.argument.index], np.ndarray):
+            indices = view_of(index, array)
+            indices[...] = random.integers(count, size=indices.shape)
 
 
 def weight_scales(graph: Graph) -> dict[int, float]:
