@@ -1,8 +1,8 @@
 """What a graph means, in NumPy. Host arrays run through this, and every kernel is judged by it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -32,23 +32,33 @@ from gemmweave.ir.scaling import BlockCodes, BlockScales, Rescaled, ScaledContra
 from gemmweave.ir.shaping import Concat, merged_shape
 
 Real = type[np.float32] | type[np.float64]
+T = TypeVar("T")
 
 
 @np.errstate(all="ignore")
 def evaluate(graph: Graph, arguments: Sequence[Any], tf32: bool = False) -> list[Numbers]:
     """The outputs in their own types, from fp32 arithmetic."""
-    values: dict[Node, Numbers] = {}
-    last_reader = {child: node for node in graph.nodes for child in node.inputs}
-    returned, rows = {output.value for output in graph.outputs}, row_count(graph, arguments)
-    for node in graph.nodes:
-        inputs = [values[child] for child in node.inputs]
+    rows = row_count(graph, arguments)
+
+    def value_of(node: Node, inputs: list[Numbers]) -> Numbers:
         if tf32 and multiplies_fp32(node):
             inputs[:2] = map(TF32.round, inputs[:2])
-        values[node] = compute(node, inputs, arguments, np.float32, rows)
+        return compute(node, inputs, arguments, np.float32, rows)
+
+    return [output.dtype.round(as_stored(output, value)) for output, value in interpret(graph, value_of)]
+
+
+def interpret(graph: Graph, value_of: Callable[[Node, list[T]], T]) -> list[tuple[Output, T]]:
+    """Each output with its value, where a node's follows from its inputs'. A value is freed after its last use."""
+    values: dict[Node, T] = {}
+    last_reader = {child: node for node in graph.nodes for child in node.inputs}
+    returned = {output.value for output in graph.outputs}
+    for node in graph.nodes:
+        values[node] = value_of(node, [values[child] for child in node.inputs])
         for child in set(node.inputs) - returned:
             if last_reader[child] is node:
                 del values[child]
-    return [output.dtype.round(as_stored(output, values[output.value])) for output in graph.outputs]
+    return [(output, values[output.value]) for output in graph.outputs]
 
 
 def multiplies_fp32(node: Node) -> bool:

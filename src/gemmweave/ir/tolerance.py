@@ -17,7 +17,7 @@ from gemmweave.ir.accuracy import ARITHMETIC, FULL_PRECISION, Estimate, Precisio
 from gemmweave.ir.composites import ROW_REDUCTIONS, Composite
 from gemmweave.ir.dtypes import BOOL, TF32, UINT8, DType, Numbers
 from gemmweave.ir.graph import Graph, Output
-from gemmweave.ir.meaning import as_stored, compute, multiplies_fp32, operands_of, product, row_count
+from gemmweave.ir.meaning import as_stored, compute, interpret, multiplies_fp32, operands_of, product, row_count
 from gemmweave.ir.nodes import ABSMAX, SUM, Apply, Cast, Contract, Node, OuterSum, Reduce
 from gemmweave.ir.scaling import BlockCodes, BlockScales, Rescaled, ScaledContract, block_absmax, scales_for, spread
 
@@ -48,14 +48,22 @@ def judge(
 @np.errstate(all="ignore")
 def estimates(graph: Graph, arguments: Sequence[Any], precision: Precision) -> list[Estimate]:
     """An estimate of each output of a lowered graph."""
-    known, rows = dict[Node, Estimate](), row_count(graph, arguments)
-    for node in graph.nodes:
-        inputs = [known[child] for child in node.inputs]
+    rows = row_count(graph, arguments)
+
+    def estimate(node: Node, inputs: list[Estimate]) -> Estimate:
         if precision.tf32 and multiplies_fp32(node):
             inputs[:2] = map(_as_tf32, inputs[:2])
         value = compute(node, [each.value for each in inputs], arguments, np.float64, rows)
-        known[node] = Estimate(value, _slack(node, value, inputs, arguments, precision.fast_accum))
-    return [_as_stored(output, known[output.value]) for output in graph.outputs]
+        return Estimate(value, _slack(node, value, inputs, arguments, precision.fast_accum))
+
+    return [_as_stored(output, each) for output, each in interpret(graph, estimate)]
+
+
+@np.errstate(all="ignore")
+def repeated_sum(output: Output, period: Estimate, times: int, rest: Estimate, depth: int) -> Estimate:
+    """A sum of `depth` rows that repeat: so many times a period's, and the rest's. Errors that repeat do not cancel."""
+    value, slack = (times * each + other for each, other in zip(period, rest, strict=True))
+    return Estimate(value, slack + _sum_error(output.value, value, np.zeros(()), depth))
 
 
 def _as_tf32(operand: Estimate) -> Estimate:
@@ -111,7 +119,7 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequen
     return np.zeros(())
 
 
-def _sum_error(node: Contract | OuterSum, value: Numbers, magnitude: Numbers, depth: int) -> Any:
+def _sum_error(node: Node, value: Numbers, magnitude: Numbers, depth: int) -> Any:
     """What the tensor cores' truncation adds to a sum of so many terms, whose total magnitude is given."""
     step = 8 if multiplies_fp32(node) else 16
     return SUM_STEP * (depth / step * np.abs(value) + 8 * magnitude)

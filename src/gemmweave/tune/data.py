@@ -2,6 +2,7 @@
 
 Rows repeat with a short period. So the float64 reference is needed only for the first few, and most other rows have
 the very same bits as one of those. Under stream-K some do not, since tiles are split at different places in K.
+A sum over the rows is a multiple of one period's sum, and the rest's.
 """
 
 import math
@@ -19,16 +20,17 @@ from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.meaning import evaluate, row_count, view_of
 from gemmweave.ir.nodes import Load
 from gemmweave.ir.routing import Gathered, Routed
-from gemmweave.ir.shapes import Dim
+from gemmweave.ir.shapes import Dim, concrete
 from gemmweave.ir.shaping import groups
 from gemmweave.ir.spec import Shape, Spec
-from gemmweave.ir.tolerance import compare, estimates, judge
+from gemmweave.ir.tolerance import compare, estimates, judge, repeated_sum
 from gemmweave.kernels.planning.tiles import ceil_div
 from gemmweave.runtime.aliasing import overlaps_itself
 from gemmweave.runtime.arrays import Array, span
 from gemmweave.runtime.geometry import output_specs
 
 PERIOD = 67  # no tile's height shares a factor with it
+SUM_PERIOD = 1031  # a sum's allowance grows with each repeat, so there are fewer
 POOL = 1_000_003  # random numbers, which a larger array repeats
 POISON = 0xFF  # NaN in every type
 
@@ -123,28 +125,36 @@ class Data:
 
         route_at_random(graph, self.arguments())
 
-        # A sum over the rows does not repeat, and nor do groups. They need the whole reference.
-        by_row = all(not (each.over and each.over.takes_rows) and len(each.anchor.shape) > 1 for each in graph.outputs)
-        repeats = by_row and not graph.is_routed
+        self._sums = [each for each in graph.outputs if each.over and each.over.takes_rows]
+        self._period = SUM_PERIOD if self._sums else PERIOD
+        # Groups do not repeat, and need the whole reference.
+        repeats = all(len(each.anchor.shape) > 1 for each in graph.outputs) and not graph.is_routed
         # Nor can rows repeat that share their memory, as sliding windows do.
         shared = any(overlaps_itself(values[each.index].shape, values[each.index].strides) for each in graph.row_axes)
         self._row_axes = {each.index: axis for each, axis in graph.row_axes.items()} if repeats and not shared else {}
         for index, axis in self._row_axes.items():
-            _repeat(np.moveaxis(_bits(values[index].view(self._memories[index])), axis, 0), PERIOD)
+            _repeat(np.moveaxis(_bits(values[index].view(self._memories[index])), axis, 0), self._period)
 
     @cached_property
     def expected(self) -> list[Estimate]:
-        return estimates(self.graph, self._first_rows(), self._precision)
+        """An estimate of each output: of its first period, if it has rows."""
+        first = estimates(self.graph, self._first_rows(self._period), self._precision)
+        rows = max((self._values[index].shape[axis] for index, axis in self._row_axes.items()), default=0)
+        if not self._sums or rows <= self._period:
+            return first
+        times = (rows - 1) // self._period
+        rest = estimates(self.graph, self._first_rows(rows - times * self._period), self._precision)
+        shapes = {index: each.shape for index, each in enumerate(self._values) if isinstance(each, Blank)}
+        return [
+            repeated_sum(y, own, times, other, depth=math.prod(concrete(y.leading, shapes))) if y in self._sums else own
+            for y, own, other in zip(self.graph.outputs, first, rest, strict=True)
+        ]
 
     def overflows(self) -> bool:
         """Whether even NumPy fails the check in fp32, so that it says nothing of a kernel."""
-        arguments = self._first_rows()
-        return (
-            judge(
-                self.graph, arguments, evaluate(self.graph, arguments, self._precision.tf32), self._precision
-            ).mismatches
-            > 0
-        )
+        arguments = self._first_rows(self._period)
+        results = evaluate(self.graph, arguments, self._precision.tf32)
+        return judge(self.graph, arguments, results, self._precision).mismatches > 0
 
     def arguments(self, array: Callable[[Blank, Numbers], Any] = Blank.view) -> list[Any]:
         """A call's arguments. `array` makes each array from its Blank and its memory."""
@@ -153,17 +163,17 @@ class Data:
             for index, each in enumerate(self._values)
         ]
 
-    def _first_rows(self) -> list[Any]:
+    def _first_rows(self, count: int) -> list[Any]:
         arguments = self.arguments()
         for index, axis in self._row_axes.items():
-            arguments[index] = _first_period(arguments[index], axis)
+            arguments[index] = _first(arguments[index], axis, count)
         return arguments
 
     def is_right(self, memories: Sequence[Numbers]) -> bool:
         """Whether the outputs in these memories are right."""
         for output, out, memory, expected in zip(self.graph.outputs, self.outs, memories, self.expected, strict=True):
             result, axis = out.view(memory), _row_axis(output)
-            periods = _distinct_periods(result, axis) if self._row_axes and axis else [result]
+            periods = _distinct_periods(result, axis, self._period) if self._row_axes and axis else [result]
             if any(compare(each, expected, output.dtype).mismatches for each in periods):
                 return False
         return True
@@ -190,18 +200,18 @@ def weight_scales(graph: Graph) -> dict[int, float]:
     return {matmul.weight.argument.index: 1 / math.sqrt(matmul.weight.width or 1) for matmul in graph.matmuls}
 
 
-def _first_period(array: Numbers, axis: int) -> Numbers:
-    return array.swapaxes(axis, 0)[:PERIOD].swapaxes(0, axis)
+def _first(array: Numbers, axis: int, count: int) -> Numbers:
+    return array.swapaxes(axis, 0)[:count].swapaxes(0, axis)
 
 
-def _distinct_periods(array: Numbers, axis: int) -> Iterator[Numbers]:
+def _distinct_periods(array: Numbers, axis: int, period: int) -> Iterator[Numbers]:
     """The first period, and each that differs from the one before. That one also fills up a short last one."""
     rows = array.swapaxes(axis, 0)
-    yield _first_period(array, axis)
-    differs = (_bits(rows[PERIOD:]) != _bits(rows[:-PERIOD])).any(tuple(range(1, rows.ndim)))
-    for start in PERIOD + PERIOD * np.unique(np.flatnonzero(differs) // PERIOD):
-        own = rows[start : start + PERIOD]
-        yield np.concatenate([own, rows[start - PERIOD + len(own) : start]]).swapaxes(0, axis)
+    yield _first(array, axis, period)
+    differs = (_bits(rows[period:]) != _bits(rows[:-period])).any(tuple(range(1, rows.ndim)))
+    for start in period + period * np.unique(np.flatnonzero(differs) // period):
+        own = rows[start : start + period]
+        yield np.concatenate([own, rows[start - period + len(own) : start]]).swapaxes(0, axis)
 
 
 def _row_axis(output: Output) -> int:
