@@ -1,7 +1,8 @@
 """Times many plans of many shapes, for benchmarks/fit.py. All cores compile, and they take turns at the card.
 
 A kernel serves any M, so each is timed at several. The plans are those that the present model likes, and others at
-random that it thinks not much worse: its mistakes matter only among those.
+random that it thinks not much worse: its mistakes matter only among those. They run on the tuner's own arrays, and
+so are checked against float64.
 """
 
 import gzip
@@ -19,34 +20,46 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock
 
 import gemmweave as gw
-from benchmarks.forms import Workload, from_recipe
-from benchmarks.measure import Case, as_tuple, workers
+from benchmarks import families  # noqa: F401  It registers its forms, which a recipe may name
+from benchmarks.forms import Program, from_recipe
+from benchmarks.measure import workers
+from gemmweave.api.arguments import laid_out
+from gemmweave.api.phases import Call
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.partition.repertoire import repertoire
 from gemmweave.partition.search import Rated, Search
 from gemmweave.partition.sizes import band_of
 from gemmweave.partition.steps import steps_of
-from gemmweave.runtime import cuda, timing
+from gemmweave.runtime import cuda
+from gemmweave.runtime.device import Device
+from gemmweave.runtime.executable import Executable
+from gemmweave.runtime.geometry import fold
 from gemmweave.target.architectures import Gpu
+from gemmweave.tune.data import Data, at_m
+from gemmweave.tune.trial import trial_on
 
 VERSION = 1
 PLANS, SIZES, REPLAYS = 14, 7, 3  # for each shape
 NEAR = (1.05, 1.12, 1.25, 1.5)  # times the best plan's clocks: each plan is drawn from within one of these
 MOST_FLOPS = 3e11
 
-Record = dict[str, Any]  # a workload's recipe, its sizes, and each plan with its microseconds at those
+# A program's recipe, which of its phases this is (by default the first), that phase's numbers of rows, and each plan
+# with its microseconds at those.
+Record = dict[str, Any]
 
 
-def problem_of(workload: Workload, gpu: Gpu) -> Problem:
-    """What the planner is given for the band that the workload's M lies in."""
-    fused = gw.fuse(workload.program, **workload.options)
-    values = fused._read(workload.specs(), {})
-    graph, outs = fused._traces.choose(values)
-    executable, geometry = fused._kernels.prepare(graph, values, outs, lead=None)
+def calls_of(program: Program) -> list[Call]:
+    fused = gw.fuse(program.program, **program.options)
+    values = fused._read(program.specs(), {})
+    return fused._calls(fused._traces.find(values), values)
+
+
+def problem_of(call: Call, gpu: Gpu) -> Problem:
+    """What the planner is given for the band that the call's rows lie in."""
+    executable, geometry = call.function._kernels.prepare(call.graph, call.values, call.outs, lead=None)
     low, high = band_of(geometry.rows)
     return replace(executable.problem(geometry), gpu=gpu, rows=high, fewest_rows=low)
 
@@ -58,71 +71,93 @@ def read(path: Path) -> dict[str, Any]:
     return document
 
 
-def collect(workloads: Sequence[Workload], seconds: float, path: Path) -> None:
-    """Adds to the file what can be timed in so many seconds. Every result is checked."""
+def collect(programs: Sequence[Program], seconds: float, path: Path) -> None:
+    """Adds to the file what can be timed in so many seconds, and is not yet in it."""
     card = asdict(cuda.card(0))
     document = read(path) if path.exists() else {"version": VERSION, "card": card, "records": []}
     if document["card"] != card:
         raise SystemExit(f"{path} has timings of another card; name another file")
-    failures = []
+    failures, timed = [], {json.dumps(each["recipe"]) for each in document["records"]}
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder, workers() as pool:
-        task = partial(_time_plans, lock=Path(folder, "card"), deadline=time.time() + seconds)
-        futures = {pool.submit(task, each.recipe): each for each in workloads}
+        task = partial(_on_the_card, lock=Path(folder, "card"), deadline=time.time() + seconds)
+        futures = {pool.submit(task, each.recipe): each for each in programs if json.dumps(each.recipe) not in timed}
         for future in as_completed(futures):
             if error := future.exception():
                 failures.append(f"{futures[future].description}: {error!r}")
                 print(failures[-1], file=sys.stderr)
-            elif record := future.result():
-                document["records"].append(record)
+            elif records := future.result():
+                document["records"] += records
                 path.write_bytes(gzip.compress(json.dumps(document).encode(), mtime=0))
-                print(f"{len(record['plans'])} plans of {futures[future].description}", file=sys.stderr)
+                count = sum(len(each["plans"]) for each in records)
+                print(f"{count} plans of {futures[future].description}", file=sys.stderr)
     if failures:
         raise SystemExit("\n".join(["These failed, and were left out:", *failures]))
 
 
-def _time_plans(recipe: Mapping[str, Any], lock: Path, deadline: float) -> Record | None:
-    if time.time() > deadline:
-        return None
-    workload, rng = from_recipe(recipe), random.Random(json.dumps(recipe))
-    problem = problem_of(workload, cuda.card(0).gpu(workload.options.get("arch")))
-    low = max(problem.fewest_rows // 2, 2)
-    high = max(min(problem.rows, int(recipe["m"] * MOST_FLOPS / workload.flops)), recipe["m"])
+def _on_the_card(recipe: Mapping[str, Any], lock: Path, deadline: float) -> list[Record]:
+    return list(time_plans(recipe, cuda.cuda_device(0), lock, deadline)) if time.time() < deadline else []
+
+
+def time_plans(recipe: Mapping[str, Any], device: Device, lock: Path, deadline: float) -> Iterator[Record]:
+    """A record for each of the program's phases whose rows follow M. A wrong result raises."""
+    program, rng = from_recipe(recipe), random.Random(json.dumps(recipe))
+    for phase, call in enumerate(calls_of(program)):
+        if not (call.rows_per_m and call.graph.row_axes) or time.time() > deadline:
+            continue
+        problem = problem_of(call, device.gpu(program.options.get("arch")))
+        sizes = _sizes(call, problem, program.flops, rng)
+        cases = [_Case(call, rows, device) for rows in sizes]
+        plans = [plan for plan in _plans(problem, sizes, rng) if time.time() < deadline and _builds(plan, cases)]
+        if plans:
+            times = zip(*(each.microseconds(plans, lock, rng) for each in cases), strict=True)
+            yield {"recipe": recipe, "phase": phase, "sizes": sizes, "plans": plans, "microseconds": list(times)}
+
+
+def _sizes(call: Call, problem: Problem, flops: int, rng: random.Random) -> list[int]:
+    """The call's own rows, and others across their band. Groups get no more, since their reference does not repeat."""
+    own = max(fold(call.graph, call.values, call.outs).rows, 2)  # a single row may have other layouts
+    high = own if call.graph.is_routed else max(min(problem.rows, int(own * MOST_FLOPS / flops)), own)
+    low = max(min(problem.fewest_rows, high // 4) // 2, 2)
     drawn = (round(low * (high / low) ** ((place + rng.random()) / (SIZES - 1))) for place in range(SIZES - 1))
-    sizes = sorted({max(recipe["m"], 2), *drawn})  # a single row may have other layouts
-    shapes = [workload.at(m) for m in sizes]
+    return sorted({own, *(max(rows // call.rows_per_m, 2) * call.rows_per_m for rows in drawn)})
 
-    examples, functions = [each.specs() for each in shapes], []
-    if "arch" in workload.options:  # with Specs, that would be compiled for another card
-        with FileLock(lock):
-            examples = [shapes[0].inputs()]
-    for plan in _plans(problem, sizes, rng):
-        if time.time() > deadline:
-            break
-        fused = gw.fuse(workload.program, **{**workload.options, "plan": plan})
-        with suppress(gw.UnsupportedError, gw.CompileError):
-            variants = [fused.compile(*each)._variant for each in examples]
-            if not any(binary.flaw for binary in variants[0].binaries):
-                functions.append((plan, fused))
 
-    record: Record = {"recipe": recipe, "sizes": sizes, "plans": [plan for plan, _ in functions]}
-    record["microseconds"] = [[] for _ in functions]
-    for shape in shapes if functions else ():
-        with FileLock(lock), torch.cuda.stream(stream := torch.cuda.Stream()):
-            case = Case(shape)
-            turns = list(zip(functions, record["microseconds"], strict=True))
-            rng.shuffle(turns)  # the first ones find the card cooler
-            for (plan, fused), times in turns:
-                outs = fused(*case.inputs)
-                for out in as_tuple(outs):
-                    out.reshape(-1).view(torch.uint8).fill_(0xFF)
-                calls = [partial(fused, *copy, out=outs) for copy in case.copies]
-                times.append(round(timing.microseconds(stream.cuda_stream, calls, REPLAYS), 2))
-                if case.mismatches(as_tuple(outs)):
-                    raise gw.DeviceError(f"a wrong result at M={shape.recipe['m']}, with {plan}")
-            del case, calls, outs
-            torch.cuda.empty_cache()
-    return record if functions else None
+class _Case:
+    """A phase, with so many rows."""
+
+    def __init__(self, call: Call, rows: int, device: Device) -> None:
+        self._graph, self._options, self._device = call.graph, call.function._options, device
+        self._values, self._outs = at_m(
+            call.graph, *(list(map(laid_out, each)) for each in (call.values, call.outs)), rows
+        )
+        self.geometry = fold(call.graph, self._values, self._outs)
+        self._executables: dict[str, Executable] = {}
+
+    def executable(self, plan: Mapping[str, Any]) -> Executable:
+        layouts = self.geometry.layouts([0] * (len(self._values) + len(self._outs)))
+        fresh = Executable(self._graph, layouts, self._options.changed(plan=plan), self._device)
+        return self._executables.setdefault(json.dumps(plan), fresh)
+
+    def microseconds(self, plans: Sequence[Mapping[str, Any]], lock: Path, rng: random.Random) -> list[float]:
+        """Each plan's time. The results are checked after the card has passed to the next process."""
+        data = Data(self._graph, self._values, self._outs, self._options.precision, scale=1)
+        turns = rng.sample(range(len(plans)), len(plans))  # the first ones find the card cooler
+        with FileLock(lock), trial_on(self._device, data, self.geometry) as trial:
+            outcomes = {turn: trial.run(self.executable(plans[turn]), REPLAYS) for turn in turns}
+            del trial  # and its arrays, whose freeing would disturb the next one's timings
+        for turn, (_, results) in outcomes.items():
+            if not data.is_right(results):
+                raise gw.DeviceError(f"a wrong result with {self.geometry.rows} rows and {plans[turn]}")
+        return [round(outcomes[turn][0], 2) for turn in range(len(plans))]
+
+
+def _builds(plan: Mapping[str, Any], cases: Sequence[_Case]) -> bool:
+    """Compiles the plan, and says whether it suits every size and has no spill."""
+    with suppress(gw.UnsupportedError, gw.CompileError):
+        variants = (each.executable(plan).variant(each.geometry) for each in cases)
+        return not any(binary.flaw for each in variants for binary in each.binaries)
+    return False
 
 
 def _plans(problem: Problem, sizes: list[int], rng: random.Random) -> Iterator[dict[str, Any]]:

@@ -62,9 +62,8 @@ def layer(name: str, tokens: int, sizes: tuple[int, ...], skew: float = 0, train
     width, hidden, experts, k = sizes
 
     def arguments() -> Tensors:
-        scores, ids = (normal(tokens, experts, dtype=torch.float32) + skew * normal(experts, dtype=torch.float32)).topk(
-            k
-        )
+        own, shared = normal(tokens, experts, dtype=torch.float32), normal(experts, dtype=torch.float32)
+        scores, ids = (own + skew * shared).topk(k)
         gate_up, down = weight(experts * 2 * hidden, width, BF16), weight(experts * width, hidden, BF16)
         matrices = gate_up.view(experts, -1, width), down.view(experts, width, hidden)
         return [normal(tokens, width, dtype=BF16), *matrices, ids, scores.softmax(-1).to(BF16)]

@@ -16,8 +16,8 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.special import softmax
 
-from benchmarks import collect, sweep
-from benchmarks.forms import Workload, from_recipe
+from benchmarks import collect, families, sweep
+from benchmarks.forms import Program, from_recipe
 from benchmarks.measure import require_gpu
 from benchmarks.workloads import AMPERE, WORKLOADS
 from gemmweave.errors import UnsupportedError
@@ -53,7 +53,8 @@ def shapes_in(document: dict[str, Any]) -> list[Shape]:
     card, shapes = Card(**document["card"]), []
     for record in document["records"]:
         workload = from_recipe(record["recipe"])
-        problem = collect.problem_of(workload, card.gpu(workload.options.get("arch"))).at(min(record["sizes"]), 1)
+        call = collect.calls_of(workload)[record.get("phase", 0)]
+        problem = collect.problem_of(call, card.gpu(workload.options.get("arch"))).at(min(record["sizes"]), 1)
         plans, times = [], []
         for pins, microseconds in zip(record["plans"], record["microseconds"], strict=True):
             with suppress(UnsupportedError):  # the planner may have stopped offering it
@@ -114,13 +115,17 @@ def quality(shapes: Sequence[Shape], cost: Costs) -> str:
     )
 
 
-def workloads_to_time(seed: int) -> list[Workload]:
-    """The benchmark's, and then the sweep's. A few take the mma.sync plans, which a Hopper card can time too."""
-    rng = random.Random(seed)
-    drawn = [workload for each in range(seed, seed + 5) for _, workload in rng.sample(sweep.draw(each), 80)]
-    drawn[::12] = [each if each.fp8 else from_recipe({**each.recipe, "options": AMPERE}) for each in drawn[::12]]
-    named = [each for each in WORKLOADS if each.recipe["form"] != "loss"]  # which has a plan for each of its phases
-    return [*named, *drawn] if seed == FIRST_SEED else drawn
+def programs_to_time(seed: int) -> list[Program]:
+    """The benchmark's workloads, and then for five seeds the other families' programs and the sweep's.
+
+    A few take the mma.sync plans, which a Hopper card can time too.
+    """
+    rng, programs = random.Random(seed), list[Program](WORKLOADS if seed == FIRST_SEED else ())
+    for own in range(seed, seed + 5):
+        drawn = [workload for _, workload in rng.sample(sweep.draw(own), 80)]
+        drawn[::12] = [each if each.fp8 else from_recipe({**each.recipe, "options": AMPERE}) for each in drawn[::12]]
+        programs += [*families.draw(own), *drawn]
+    return programs
 
 
 def main() -> None:
@@ -133,7 +138,7 @@ def main() -> None:
     path = options.timings or TIMINGS / f"{arch}.json.gz"
     if options.collect:
         require_gpu()
-        collect.collect(workloads_to_time(options.seed), options.collect, path)
+        collect.collect(programs_to_time(options.seed), options.collect, path)
     if not path.exists():
         raise SystemExit(f"there are no timings in {path}; pass --collect SECONDS on the card")
 

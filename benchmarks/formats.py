@@ -27,7 +27,7 @@ def quantize_rows(x: torch.Tensor) -> Quantized:
     """The scales lie along M, as both peers want them."""
     blocks = x.float().unflatten(-1, (-1, 128))
     scales = blocks.abs().amax(-1).clamp(min=1e-12) / 448
-    return (blocks / scales[..., None]).flatten(-2).to(E4M3), scales.T.contiguous().T
+    return (blocks / scales.unsqueeze(-1)).flatten(-2).to(E4M3), scales.T.clone(memory_format=torch.contiguous_format).T
 
 
 def quantized_weight(*shape: int) -> Quantized:

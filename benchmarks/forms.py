@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -18,20 +18,13 @@ Tensors = list[torch.Tensor]
 FP16, BF16, E4M3 = torch.half, torch.bfloat16, torch.float8_e4m3fn
 
 
-@dataclass(frozen=True)
-class Workload:
+@dataclass(frozen=True, kw_only=True)
+class Program:
     name: str
     description: str
     program: Callable[..., Any]  # for gw.fuse
     inputs: Callable[[], Tensors]
-    reference: Callable[..., Any]  # takes the inputs as they are, and computes in fp32
-    peers: Mapping[str, Callable[..., Any]]  # in PyTorch; the first is also given to torch.compile
     flops: int
-    # Other tools' microseconds, recorded on an H100 80GB HBM3 with CUDA 13.0, PyTorch 2.11 and Triton 3.6.
-    recorded: Mapping[str, float] = field(default_factory=dict)
-    bare: Callable[..., Any] | None = None  # cuBLASLt on the matmul alone
-    roundings: int = 1  # how often a value is rounded to 16 bits between the inputs and an output
-    fp8: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
     recipe: Mapping[str, Any] = field(default_factory=dict)  # what `from_recipe` makes it again from, as JSON
 
@@ -40,18 +33,30 @@ class Workload:
         with FakeTensorMode():
             return [gw.Spec(each.shape, each.dtype) for each in self.inputs()]
 
-    def at(self, m: int) -> "Workload":
+    def at(self, m: int) -> Self:
         return from_recipe({**self.recipe, "m": m})
 
 
-FORMS: dict[str, Callable[..., Workload]] = {}
+@dataclass(frozen=True, kw_only=True)
+class Workload(Program):
+    reference: Callable[..., Any]  # takes the inputs as they are, and computes in fp32
+    peers: Mapping[str, Callable[..., Any]]  # in PyTorch; the first is also given to torch.compile
+    # Other tools' microseconds, recorded on an H100 80GB HBM3 with CUDA 13.0, PyTorch 2.11 and Triton 3.6.
+    recorded: Mapping[str, float] = field(default_factory=dict)
+    bare: Callable[..., Any] | None = None  # cuBLASLt on the matmul alone
+    roundings: int = 1  # how often a value is rounded to 16 bits between the inputs and an output
+    fp8: bool = False
 
 
-def form(make: Callable[..., Workload]) -> Callable[..., Workload]:
-    """Marks a function that makes workloads, and has each remember its arguments."""
+Made = TypeVar("Made", bound=Program)
+FORMS: dict[str, Callable[..., Any]] = {}
+
+
+def form(make: Callable[..., Made]) -> Callable[..., Made]:
+    """Marks a function that makes programs, and has each remember its arguments."""
 
     @functools.wraps(make)
-    def remembering(*args: Any, **kwargs: Any) -> Workload:
+    def remembering(*args: Any, **kwargs: Any) -> Made:
         given = inspect.signature(make).bind(*args, **kwargs).arguments
         recipe = {"form": make.__name__, **given, **given.get("fields", {})}
         recipe = {name: value for name, value in recipe.items() if name not in ("fields", "recorded")}
@@ -63,7 +68,7 @@ def form(make: Callable[..., Workload]) -> Callable[..., Workload]:
     return remembering
 
 
-def from_recipe(recipe: Mapping[str, Any]) -> Workload:
+def from_recipe(recipe: Mapping[str, Any]) -> Any:
     arguments = dict(recipe)
     if "dtype" in arguments:
         arguments["dtype"] = getattr(torch, arguments["dtype"])

@@ -1,15 +1,22 @@
 """The parts of benchmarks/ that need no GPU: the sweep's shapes, the stored timings, and the cost model's fitter."""
 
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import gemmweave as gw
-from benchmarks import collect, fit, sweep
+from benchmarks import collect, families, fit, forms, sweep
+from benchmarks.workloads import WORKLOADS, select
+from gemmweave.emulator import emulator
+from gemmweave.kernels.families import FAMILIES, family_of
 from gemmweave.partition.cost import plan_clocks
-from gemmweave.target.costs import costs_for
+from gemmweave.partition.search import partition
+from gemmweave.runtime.device import Target
+from gemmweave.target.costs import Costs, costs_for
+from gemmweave.tune.data import Data
 
 pytestmark = pytest.mark.usefixtures("plans_only")
 
@@ -62,6 +69,46 @@ def test_the_fit_moves_a_wrong_cost_back_toward_the_truth(timings, factor):
 
     assert abs(np.log(fitted.gemm_start / truth.gemm_start)) < abs(np.log(factor)) / 2
     assert error(fitted) < error(wrong) / 4
+
+
+@pytest.mark.sweep
+def test_the_programs_for_the_fit_reach_every_family():
+    drawn = [*families.draw(fit.FIRST_SEED)[:6], *select(["ex44-1k", "dgelu-128"], WORKLOADS)]
+    drawn.append(forms.linear("unaligned", 4096, 2730, 1024))
+    calls = (call for program in drawn for call in collect.calls_of(program))
+    plans = (partition(collect.problem_of(call, Target().gpu("sm_90")).at(4096, 1)).best for call in calls)
+    reached = [family_of(kernel) for plan in plans for kernel in plan.kernels]
+    assert not [each.plan_type for each in FAMILIES if each not in reached]
+
+
+SMALL = {
+    "gradients": families.gradients("", 200, [16, 32, 16], "ReLU"),
+    "experts": families.expert_layer("", 24, (64, 32, 4, 2), fp8=False),
+    "experts in FP8": families.expert_layer("", 24, (128, 128, 4, 2), fp8=True),
+    "block scales": families.block_scaled("", 40, 128, 128, gated=True),
+    "fp32": families.fp32_mlp("", 100, [16, 32, 16], tf32=False),
+    "rows": families.row_function("", 20, 96, "softmax"),
+}
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("name", SMALL)
+def test_each_phase_is_timed_checked_and_read_back_for_the_fit(name, timings, monkeypatch, tmp_path):
+    for constant, value in {"PLANS": 2, "SIZES": 2, "MOST_FLOPS": SMALL[name].flops}.items():
+        monkeypatch.setattr(collect, constant, value)
+
+    def collected():
+        return list(collect.time_plans(SMALL[name].recipe, emulator(), tmp_path / "lock", deadline=math.inf))
+
+    records = json.loads(json.dumps(collected()))
+    assert [each["phase"] for each in records] == list(range(len(collect.calls_of(SMALL[name]))))
+    two_sets = Costs(**{name: np.array([[cost], [1.1 * cost]]) for name, cost in vars(costs_for("sm_90")).items()})
+    for record, shape in zip(records, fit.shapes_in(timings | {"records": records}), strict=True):
+        errors = fit.log_errors(shape, two_sets, count=2)
+        assert errors.shape == (2, len(record["plans"]), len(record["sizes"])) and (errors[1] > errors[0]).all()
+    monkeypatch.setattr(Data, "is_right", lambda *_: False)
+    with pytest.raises(gw.DeviceError, match="a wrong result"):
+        collected()
 
 
 def test_a_models_reference_in_parts_is_that_of_the_whole_batch(torch):

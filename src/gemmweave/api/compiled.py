@@ -21,6 +21,7 @@ from gemmweave.ir.spec import Spec
 from gemmweave.partition.plan import PhasedPlan, Plan
 from gemmweave.progress import progress
 from gemmweave.runtime.arrays import Array
+from gemmweave.runtime.variants import Variant
 from gemmweave.tune.data import fixed_m
 from gemmweave.tune.tuner import Tuning
 
@@ -34,7 +35,7 @@ class _CompiledPhase:
         if max_m and call.rows_per_m:
             self.kernels.build_ahead(call.graph, self.call.values, self.call.outs, lead, call.rows_per_m * max_m)
         self.executable, self.geometry = self.kernels.prepare(call.graph, call.values, call.outs, lead)
-        self.variant = self.executable.variant(self.geometry)
+        self.variant: Variant = self.executable.variant(self.geometry)
 
     def rows(self, sizes: Sequence[int]) -> list[int]:
         """Its own rows in calls of these M. There are none if they do not change."""

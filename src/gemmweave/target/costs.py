@@ -23,6 +23,7 @@ class Costs:
     small_kernel: float  # all that one takes which has next to no work
     gemm_start: float  # from the launch to the first stage's arrival
     chain_start: float  # the same, to a chain's first rows
+    backward_starts: float  # in a chain's: its code is longer, and runs cold for a first tile
     cluster_start: float
     exposed_launch: float  # where the kernel before leaves no room to start beside it
 
@@ -43,6 +44,7 @@ class Costs:
     input_multicast: float  # the same for the n blocks of a cluster, which share a tile of the input
     weight_multicast: float  # or one of a weight
     streamed_misses: float  # the share of stream-K's repeated reads that are too far apart for L2
+    drifted_share: float  # of a group's weights, which its second tile reads from device memory again
 
     # Loading into an SM.
     line: float
@@ -67,6 +69,9 @@ class Costs:
     wgmma: float  # on the tensor cores, beyond its arithmetic
     slice: float  # the fences around one of a chain's
     lockstep: float  # a factor, where a chain's warpgroups get in each other's way
+    split_waits: float  # a factor, for converting and folding split products
+    warp_split: float  # one element of an fp32 weight that every warp splits for itself
+    column_scale: float  # a strip's wait for one column's block scale
     tensor_power: float  # the clocks that the power limit allows for one of the tensor cores'
     l2_power: float  # the same, for a byte from L2
     shared_power: float  # and for one from shared memory
@@ -89,6 +94,11 @@ class Costs:
     slice_wait: float  # for a slice's wgmma, if no other is queued
     beside_mainloop: float  # a factor, for an epilogue that shares the SM with another warpgroup's mainloop
     idle_epilogues: float  # how many of them device memory is idle for
+
+    # Kernels on CUDA cores.
+    round_of_loads: float
+    span: float  # one pass over a span of a row
+    ranking: float  # each of 16 warps ranks 32 ids
 
     # Where two bounds are close, the time exceeds both. These are the orders of the p-norms that say by how much.
     units_order: float  # the units that a GEMM's stage needs

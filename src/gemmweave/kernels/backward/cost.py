@@ -7,8 +7,6 @@ from gemmweave.kernels.backward.plan import ROWS, STEP, BackwardPlan
 from gemmweave.kernels.planning.cost import memory_clocks, smooth_max, store_clocks
 from gemmweave.target.costs import Clocks, Costs
 
-STARTS = 3  # of a chain's: its code is longer, and runs cold for a first tile
-
 
 def clocks(plan: BackwardPlan, rows: Numbers, cost: Costs) -> Clocks:
     """The start, and then the longer of the SMs' work and device memory's."""
@@ -19,7 +17,8 @@ def clocks(plan: BackwardPlan, rows: Numbers, cost: Costs) -> Clocks:
     weights = cost.resident_line * sum(plan.tile(each).bytes for each in plan.resident) / 128
     sums = cost.direct_column * 2 * sum(each.registers for each in plan.orientations.values())
     memory = memory_clocks(problem, rows, cost)
-    return STARTS * cost.chain_start + weights + sums + smooth_max(work, memory, order=cost.memory_order)
+    start = cost.backward_starts * cost.chain_start + weights
+    return start + sums + smooth_max(work, memory, order=cost.memory_order)
 
 
 def _one_round(plan: BackwardPlan, warpgroups: Numbers, cost: Costs) -> Clocks:

@@ -22,7 +22,6 @@ from gemmweave.target.copies import COVER
 from gemmweave.target.costs import Clocks, Costs
 
 CROWDING_BYTES = 32 * 1024  # of an SM's loads in flight, beyond which device memory gets slower
-SPLIT_BY_WARPS = 0.55  # clocks for each element of a weight that every warp splits for itself, measured on an H100
 
 
 class TileClocks(NamedTuple):
@@ -162,7 +161,7 @@ def _one_tile(plan: ChainPlan, cost: Costs) -> TileClocks:
                 if gpu.has_wgmma:
                     idle = idle + cost.drain * folds * layer.padded / layer.fold_cols
                 else:
-                    epilogue = epilogue + SPLIT_BY_WARPS * matmul.weight.width * layer.padded
+                    epilogue = epilogue + cost.warp_split * matmul.weight.width * layer.padded
                 continue
             promotions = ceil_div(matmul.weight.width, plan.layers[index - 1].subtile if layer.running else 128)
             epilogue = epilogue + promotions * elements

@@ -20,9 +20,6 @@ from gemmweave.kernels.planning.cost import (
 from gemmweave.target.costs import Clocks, Costs
 
 NEIGHBOURS = 16  # the SMs that reach L2 together
-DRIFT = 1 / 3  # of the weights, measured on an H200
-SPLIT_WAITS = 1.3  # what converting and folding add to split products, measured on an H100
-COLUMN_SCALE = 1.1  # the clocks for which a strip waits for one column's block scale, measured on an H200
 LONG_TILE = 6  # times L2's size: stream-K's workers share nothing of such operands, as of a vocabulary's
 
 
@@ -53,14 +50,15 @@ def clocks(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
 
     stages_per_sm = waves.tiles * plan.grid.cluster * plan.k_blocks / gpu.sms
     loaded = sum(each.tile.bytes / each.tile.multicast for each in plan.stage_factors)
-    energy = cost.tensor_power * _tensor_clocks(plan) + cost.l2_power * loaded + cost.shared_power * _shared_reads(plan)
+    energy = cost.tensor_power * _tensor_clocks(plan, cost) + cost.l2_power * loaded
+    energy = energy + cost.shared_power * _shared_reads(plan)
     work = smooth_max(work, stages_per_sm * energy, order=cost.power_order)
     read_again, out_of_step = _bytes_read_again(plan, rows, waves, cost)
     streaming = work * waves.streamed / waves.tiles  # the whole tiles' work hides none of this part's reads
     work = work - streaming + smooth_max(streaming, out_of_step / gpu.bytes_per_clock, order=cost.streamed_order)
     cuts_per_row = (plan.level.width - 1) // plan.tile_n * (len(plan.stores) + plan.matrix_bytes / 2)
     if plan.groups:
-        read_again = read_again + _bytes_for_second_tiles(plan, rows)
+        read_again = read_again + _bytes_for_second_tiles(plan, rows, cost)
     wasted = read_again + cost.cut_row_bytes * cuts_per_row * rows * plan.problem.batches
     memory = memory_clocks(plan.problem, rows, cost) + wasted / gpu.bytes_per_clock
 
@@ -70,10 +68,10 @@ def clocks(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
     return start + smooth_max(work, memory + cost.idle_epilogues * epilogue, order=cost.memory_order) + handover
 
 
-def _tensor_clocks(plan: GemmPlan) -> float:
+def _tensor_clocks(plan: GemmPlan, cost: Costs) -> Clocks:
     """What the tensor cores take for one stage."""
     flops: float = 2 * plan.tile_m * plan.tile_n * plan.weights * plan.tile_k * _products(plan)
-    flops *= SPLIT_WAITS if plan.splits else 1
+    flops = flops * (cost.split_waits if plan.splits else 1)
     return flops * plan.factors[0].load.dtype.size / 2 / plan.problem.gpu.flops_per_clock
 
 
@@ -97,8 +95,9 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     Three things bound them: the units that the blocks share, one warp's own work, and the latency of the loads.
     """
     gpu, (strips, cols), factors = plan.problem.gpu, plan.accumulators, plan.stage_factors
-    tensor, read = _tensor_clocks(plan), _shared_reads(plan)
-    tensor += COLUMN_SCALE * strips * cols if plan.scales_columns else 0
+    tensor, read = _tensor_clocks(plan, cost), _shared_reads(plan)
+    if plan.scales_columns:
+        tensor = tensor + cost.column_scale * strips * cols
     alone: Clocks = tensor * 4 / plan.warps_per_tile
     if gpu.has_wgmma and (plan.promote or plan.converts or not plan.has_producer):  # nothing is queued behind a wgmma
         folds = strips * cols // (plan.fold.strips * plan.fold.cols)
@@ -184,11 +183,11 @@ def _bytes_read_again(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) 
     return count * (for_groups + for_waves * misses(one_wave)), apart * waves.streamed * per_tile
 
 
-def _bytes_for_second_tiles(plan: GemmPlan, rows: Numbers) -> Clocks:
+def _bytes_for_second_tiles(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
     """Where a group has a second tile, the two drift apart, and one reads part of the weights from device memory."""
     busy = busy_groups(plan.groups, np.maximum(rows, 1))
     weights = sum(each.weight.nbytes for each in plan.level.matmuls)
-    return DRIFT * weights * np.clip(tiles_down(plan, rows) - busy, 0, busy)
+    return cost.drifted_share * weights * np.clip(tiles_down(plan, rows) - busy, 0, busy)
 
 
 def _epilogue(plan: GemmPlan, cost: Costs) -> Clocks:

@@ -17,9 +17,6 @@ from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, Scratch
 from gemmweave.kernels.planning.problem import Problem
 from gemmweave.target.costs import Clocks, Costs
 
-LATENCY = 600  # the clocks of a round of loads
-STEP = 1800  # those in which each of 16 warps ranks 32 ids, measured on an H100
-
 # Each part's row, column and value.
 _OF_EXPERT = {Part.ENDS: "0, expert, end", Part.COUNTS: "0, expert, count"}
 _OF_CHOICE = {
@@ -84,8 +81,8 @@ def plans(problem: Problem, pins: Pins) -> list[RoutePlan]:
 
 def clocks(plan: RoutePlan, rows: Numbers, cost: Costs) -> Clocks:
     steps = np.ceil(rows * plan.sort.ids.width / plan.blocks / plan.threads)
-    walk = LATENCY * np.ceil(steps / 4) + STEP * steps
-    others = LATENCY * np.ceil(plan.blocks / 16) if plan.blocks > 1 else 0
+    walk = cost.round_of_loads * np.ceil(steps / 4) + cost.ranking * steps
+    others = cost.round_of_loads * np.ceil(plan.blocks / 16) if plan.blocks > 1 else 0
     return cost.small_kernel + (walk if plan.only_counts else 2 * walk + others)
 
 

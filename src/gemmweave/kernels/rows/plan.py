@@ -23,7 +23,6 @@ from gemmweave.target.copies import kinds_on
 from gemmweave.target.costs import Clocks, Costs
 
 SPAN = 8  # the columns that a thread takes at a time
-LATENCY = 600  # the clocks of a round of loads
 MOST_LANES = 1024  # then an SM has one row at a time, and all of its shared memory for it
 LANES = (1, 2, 4, 8, 16, 32, 128, 256, 512, MOST_LANES)
 LONG_ROW = 1 << 15
@@ -114,7 +113,7 @@ def clocks(plan: RowsPlan, rows: Numbers, cost: Costs) -> Clocks:
     passes = 1 + sum(each.passes for each in plan.measured)
     waves = np.ceil(rows * plan.lanes / (gpu.sms * gpu.threads_per_sm // 2))
     meeting = 4 if plan.lanes > 32 else 2  # what the lanes' exchange after a pass is worth in spans
-    latency = waves * (LATENCY * ceil_div(spans, 2) + 40 * passes * (spans + meeting))
+    latency = waves * (cost.round_of_loads * ceil_div(spans, 2) + cost.span * passes * (spans + meeting))
     # With too few lanes a warp's loads scatter, and with too many spans a row leaves L1 between its passes.
     again = 1 + 0.05 * max(0, spans - 4) * (0.25 if plan.kept else 1)
     waste = max(1, min(8, ceil_div(plan.width, SPAN)) / plan.lanes) * again

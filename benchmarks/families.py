@@ -1,0 +1,85 @@
+"""Programs that reach the kernels which the workloads and the sweep do not. They are timed only for the cost model."""
+
+import random
+from typing import Any
+
+import gemmweave as gw
+from benchmarks import experts, formats, steps
+from benchmarks.forms import BF16, Program, form, normal
+from benchmarks.sweep import ALIGNED, CHAIN_WIDTHS
+
+# The width, the experts' width, their number and a token's choices. They are small, since no row of their float64
+# reference repeats, and still too large for L2.
+EXPERTS = [(1024, 384, 64, 8), (1536, 256, 64, 4), (2048, 1024, 8, 2), (768, 512, 32, 4)]
+EACH = 4  # programs of each form, for a seed
+
+
+def _forward(step: steps.Step) -> Program:
+    fields = {"name": step.name, "description": step.description, "flops": step.flops, "options": step.options}
+    return Program(program=step.function, inputs=step.arguments, **fields)
+
+
+@form
+def gradients(name: str, m: int, widths: list[int], activation: str) -> Program:
+    step = steps.mlp(name, m, widths, BF16, activation, biases=True)
+    backward = gw.vjp(step.function, ("x", "parameters")).__wrapped__
+    return Program(
+        name=name,
+        description=f"{step.description}, backward",
+        program=lambda grad, *arguments: backward(*arguments, grad=grad),
+        inputs=lambda: [*step.given(), *step.arguments()],
+        flops=step.flops,
+    )
+
+
+@form
+def expert_layer(name: str, m: int, sizes: tuple[int, ...], fp8: bool) -> Program:
+    return _forward(formats.moe(name, m, sizes) if fp8 else experts.layer(name, m, sizes))
+
+
+@form
+def block_scaled(name: str, m: int, k: int, n: int, gated: bool) -> Program:
+    return _forward((formats.ffn if gated else formats.linear)(name, m, k, n))
+
+
+@form
+def fp32_mlp(name: str, m: int, widths: list[int], tf32: bool) -> Program:
+    return _forward(formats.fp32_mlp(name, m, widths, tf32))
+
+
+@form
+def row_function(name: str, m: int, width: int, function: str) -> Program:
+    def program(x: Any) -> Any:
+        return getattr(gw, function)(x)
+
+    return Program(
+        name=name,
+        description=f"M={m}, {width}, bf16, {function}",
+        program=program,
+        inputs=lambda: [normal(m, width, dtype=BF16)],
+        flops=m * width,
+    )
+
+
+def draw(seed: int) -> list[Program]:
+    """Each form in turn. M is log-uniform."""
+    rng, drawn = random.Random(seed), list[Program]()
+
+    def rows(low: int, high: int) -> int:
+        return round(low * (high / low) ** rng.random())
+
+    def narrow(most: int) -> list[int]:
+        return rng.choices([each for each in CHAIN_WIDTHS if 16 <= each <= most], k=rng.randint(3, 5))
+
+    in_blocks = [pair for pair in ALIGNED if not (pair[0] % 128 or pair[1] % 128) and pair[0] * pair[1] < 3e7]
+    for index in range(EACH):
+        name, is_odd = f"family{index}", index % 2 == 1
+        widths = list(rng.choice(in_blocks)) if is_odd else narrow(256)
+        drawn += [
+            gradients(name, rows(2000, 400_000), narrow(512 if is_odd else 128), rng.choice(["ReLU", "tanh GELU"])),
+            expert_layer(name, rows(4, 2048), rng.choice(EXPERTS), fp8=is_odd),
+            block_scaled(name, rows(4, 8192), *rng.choice(in_blocks), gated=is_odd),
+            fp32_mlp(name, rows(100, 4096 if is_odd else 400_000), widths, tf32=rng.random() < 0.5),
+            row_function(name, rows(100, 20_000), rng.choice(ALIGNED)[0], rng.choice(["layer_norm", "softmax"])),
+        ]
+    return drawn
