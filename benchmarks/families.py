@@ -68,15 +68,16 @@ def draw(seed: int) -> list[Program]:
     def rows(low: int, high: int) -> int:
         return round(low * (high / low) ** rng.random())
 
-    def narrow(most: int) -> list[int]:
-        return rng.choices([each for each in CHAIN_WIDTHS if 16 <= each <= most], k=rng.randint(3, 5))
+    def layers(least: int, most: int) -> list[int]:
+        return rng.choices([each for each in CHAIN_WIDTHS if least <= each <= most], k=rng.randint(3, 5))
 
     in_blocks = [pair for pair in ALIGNED if not (pair[0] % 128 or pair[1] % 128) and pair[0] * pair[1] < 3e7]
     for index in range(EACH):
         name, is_odd = f"family{index}", index % 2 == 1
-        widths = list(rng.choice(in_blocks)) if is_odd else narrow(256)
+        widths = list(rng.choice(in_blocks)) if is_odd else layers(16, 256)
+        trained = layers(256, 1024)[:3] if is_odd else layers(16, 128)  # by GEMMs, or by one backward kernel
         drawn += [
-            gradients(name, rows(2000, 400_000), narrow(512 if is_odd else 128), rng.choice(["ReLU", "tanh GELU"])),
+            gradients(name, rows(2000, 400_000), trained, rng.choice(["ReLU", "tanh GELU"])),
             expert_layer(name, rows(4, 2048), rng.choice(EXPERTS), fp8=is_odd),
             block_scaled(name, rows(4, 8192), *rng.choice(in_blocks), gated=is_odd),
             fp32_mlp(name, rows(100, 4096 if is_odd else 400_000), widths, tf32=rng.random() < 0.5),

@@ -1,4 +1,4 @@
-"""A few hundred varied programs for tools/snapshot.py. They use only the public API, so any commit can plan them."""
+"""A few hundred varied programs for tools/snapshot.py. They use only the public API, so other commits plan them too."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -47,6 +47,8 @@ class Case(NamedTuple):
 
 def cases() -> Iterator[tuple[str, Case]]:
     yield from _named()
+    for m in (16, 256, 8192):
+        yield from ((f"{name}-{m}", case) for name, case in _model_layers(m))
     for seed in range(110):
         yield f"gemm-{seed}", _gemm(random.Random(seed))
         yield f"layers-{seed}", _layers(random.Random(seed))
@@ -98,6 +100,44 @@ def _named() -> Iterator[tuple[str, Case]]:
     masked = [*_specs("fp16", (500, 128), (100, 128)), gw.Spec((500, 13), "uint8")]
     yield "mask", Case(lambda x, w, mask: x @ w.T * gw.unpackbits(mask, 100), masked, {})
     yield "mask-in-a-norm", Case(lambda x, w, mask: gw.rms_norm(x @ w.T * gw.unpackbits(mask, 100)), masked, {})
+
+
+def _backward(case: Case, wrt: tuple[str, ...], grad: gw.Spec) -> Case:
+    backward = gw.vjp(case.function, wrt).__wrapped__
+    return Case(lambda grad, *arguments: backward(*arguments, grad=grad), [grad, *case.arguments], case.options)
+
+
+def _model_layers(m: int) -> Iterator[tuple[str, Case]]:
+    """Gradients, losses, experts, block scales and fp32."""
+
+    def mlp(x: Any, w1: Any, b1: Any, w2: Any) -> Any:
+        return gw.gelu(x @ w1.T + b1) @ w2.T
+
+    def loss(h: Any, w: Any, labels: Any) -> Any:
+        return gw.cross_entropy(h @ w.T, labels)
+
+    def experts(x: Any, up: Any, down: Any, ids: Any, shares: Any) -> Any:
+        by = gw.route(ids, experts=len(down))
+        return by.combine(gw.silu(by.dispatch(x) @ up[by].T) @ down[by].T, shares)
+
+    def block_scaled(x: Any, w: Any, scales: Any) -> Any:
+        return gw.dequantize(*gw.quantize(x, "e4m3", (1, 128)), (1, 128)) @ gw.dequantize(w, scales, (128, 128)).T
+
+    for c in (64, 768):
+        shapes = (m, c), (4 * c, c), (4 * c,), (c, 4 * c)
+        forward = Case(mlp, _specs("bf16", *shapes), {})
+        yield f"gradients-{c}", _backward(forward, ("x", "w1", "b1", "w2"), forward.arguments[0])
+        yield f"fp32-{c}", Case(mlp, _specs("fp32", *shapes), {})
+        yield f"tf32-{c}", Case(mlp, _specs("fp32", *shapes), {"tf32": True})
+    head = Case(loss, [*_specs("bf16", (m, 1024), (50257, 1024)), gw.Spec((m,), "int64")], {})
+    yield "loss", head
+    yield "loss-gradients", _backward(head, ("h", "w"), gw.Spec((), "fp32"))
+    arrays = _specs("bf16", (m, 2048), (128, 768, 2048), (128, 2048, 768))
+    layer = Case(experts, [*arrays, gw.Spec((m, 8), "int64"), gw.Spec((m, 8), "bf16")], {})
+    yield "experts", layer
+    yield "experts-gradients", _backward(layer, ("x", "up", "down", "shares"), arrays[0])
+    scaled = [gw.Spec((m, 7168), "bf16"), gw.Spec((4096, 7168), "e4m3"), gw.Spec((32, 56), "fp32")]
+    yield "block-scaled", Case(block_scaled, scaled, {})
 
 
 def _array(choose: random.Random, shape: tuple[int, ...], dtype: str) -> Any:
