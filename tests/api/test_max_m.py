@@ -34,6 +34,25 @@ def test_no_m_up_to_it_compiles_anything(plans_only, monkeypatch, example, max_m
     assert compiled
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, w, c: x @ w.T + c, lambda x, w, c: gw.rms_norm(x), lambda x, w, c: gw.softmax(x) @ (w * 2).T],
+    ids=["residual", "rows", "phases"],
+)
+def test_one_row_is_refused_as_an_example_where_it_could_be_broadcast(plans_only, monkeypatch, function):
+    def specs(m):
+        return [gw.Spec(shape, "fp16") for shape in ((m, 16), (16, 16), (m, 16))]
+
+    fused = gw.fuse(function)
+    with pytest.raises(gw.ArgumentError, match="max_m needs an example of 2 rows or more"):
+        fused.compile(*specs(1), max_m=40)
+    fused.compile(*specs(2), max_m=40)
+    compiled = counted(monkeypatch, Target, "compile")
+    for m in (1, 3, 40):
+        fused.compile(*specs(m))
+    assert not compiled
+
+
 def test_calls_find_their_kernels_loaded(monkeypatch, data):
     x, w = data.integers(70, 32), data.integers(24, 32)
     compiled = gw.fuse(product, device="emulator").compile(x[:20], w, max_m=70)

@@ -22,6 +22,7 @@ from gemmweave.partition.plan import PhasedPlan, Plan
 from gemmweave.progress import progress
 from gemmweave.runtime.arrays import Array
 from gemmweave.runtime.variants import Variant
+from gemmweave.transforms.sizes import axes_of_m
 from gemmweave.tune.data import fixed_m
 from gemmweave.tune.tuner import Tuning
 
@@ -67,10 +68,22 @@ class Compiled(Dispatcher):
         self._caller = caller._replace(autocast=partial(copy, caller.autocast()))  # as it is now, for a later copy
         self._trace = function._traces.find(values, caller)
         calls = function._calls(self._trace, values, outs)
-        if max_m and not any(call.rows_per_m for call in calls):
-            raise fixed_m(self._trace.graph)
+        if max_m:
+            self._check_that_m_can_change(calls)
         self._phases = [_CompiledPhase(call, lead, max_m) for call in calls]
         self.tunings: list[Tuning] = []  # what `tune` has found
+
+    def _check_that_m_can_change(self, calls: Sequence[Call]) -> None:
+        graph, lowered = self._trace.graph, {each.index: each for each in calls[0].graph.arguments}
+        axes = [(each.index, axis) for each, axis in axes_of_m(graph)]
+        is_one_row = axes and all(self._values[index].shape[axis] == 1 for index, axis in axes)
+        if is_one_row and (self._trace.phases or any(lowered[index].shape[axis] == 1 for index, axis in axes)):
+            raise ArgumentError(
+                f"max_m needs an example of 2 rows or more for {graph.name}, since one row does not show which arrays "
+                "grow with M and which are broadcast"
+            )
+        if not any(call.rows_per_m for call in calls):
+            raise fixed_m(graph)
 
     def __repr__(self) -> str:
         return f"<compiled {self._trace.graph.name}: {self.plan}>"

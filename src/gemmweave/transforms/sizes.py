@@ -38,7 +38,7 @@ class EqualSizes:
 
 
 def axes_of_m(graph: Graph) -> list[tuple[Argument, int]]:
-    """The arguments' axes that are M in a program of several phases. There are none if the program fixes it.
+    """The arguments' axes that are M, in a graph that is not lowered. There are none if the program fixes it.
 
     M is the tokens of its first route, or else the rows of its first matmul, or else those of its first array.
     """
