@@ -10,7 +10,12 @@ from gemmweave.kernels.planning.outputs import Reduction, Store
 
 def declare_store(source: KernelSource, store: Store, offset: int) -> str:
     """`offset` is that of its staging boxes in shared memory."""
-    (kind, to), name = _store(source, store, offset), source.names[store.output]
+    name, ragged = source.names[store.output], bool(source.problem.graph.ends)
+    kind = store_type(source, name, store, offset, ragged=ragged)
+    if store.by_tma and store.tile:
+        to = source.parameters.tensor_map(store.output, store.tile, store.swapped, ragged)
+    else:
+        to = source.parameters.tensor(store.output, store.swapped)
     if isinstance(store.output.value, BlockCodes):
         return f"gw::CodeStore<{quantizing(source, store.output)}, {kind}> {name}({to});"
     return f"{'' if store.by_tma else 'const '}{kind} {name}({to});"
@@ -24,19 +29,16 @@ def quantizing(source: KernelSource, output: Output) -> str:
     return source.constants(name, width=scales.value.width, largest=scales.largest, power_of_two=scales.power_of_two)
 
 
-def _store(source: KernelSource, store: Store, offset: int) -> tuple[str, str]:
-    """The store's type, and what it writes to."""
-    output, name, parameters = store.output, source.names[store.output], source.parameters
-    if store.tile and store.unit:
-        constants = source.constants(name, Tile=tile_type(store.tile), unit=store.unit, offset=offset)
-        return f"gw::RowStore<{constants}>", parameters.tensor(output)
-    if store.tile:
-        constants = source.constants(name, Tile=tile_type(store.tile), stages=store.stages, offset=offset)
-        ragged = bool(source.problem.graph.ends)
-        kind = f"RaggedStore<{constants}, /*Swapped=*/{literal(store.swapped)}>" if ragged else f"TmaStore<{constants}>"
-        return f"gw::{kind}", parameters.tensor_map(output, store.tile, store.swapped, ragged)
-    kind = f"gw::DirectStore<{output.dtype.cuda}, /*Aligned=*/{literal(store.aligned)}>"
-    return kind, parameters.tensor(output, store.swapped)
+def store_type(source: KernelSource, name: str, store: Store, offset: int, ragged: bool = False) -> str:
+    """The type in include/epilogue/store.cuh. A ragged one clips at the end of any group."""
+    if not store.tile:
+        return f"gw::DirectStore<{store.output.dtype.cuda}, /*Aligned=*/{literal(store.aligned)}>"
+    if store.unit:
+        return f"gw::RowStore<{source.constants(name, Tile=tile_type(store.tile), unit=store.unit, offset=offset)}>"
+    constants = source.constants(name, Tile=tile_type(store.tile), stages=store.stages, offset=offset)
+    if ragged:
+        return f"gw::RaggedStore<{constants}, /*Swapped=*/{literal(store.swapped)}>"
+    return f"gw::TmaStore<{constants}>"
 
 
 def declare_reduction(source: KernelSource, reduction: Reduction) -> str:

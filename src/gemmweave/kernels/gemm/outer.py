@@ -21,15 +21,16 @@ from gemmweave.ir.graph import Graph, Output, Port, group_count
 from gemmweave.ir.nodes import SUM, Argument, Contract, Load, Over, Reduce, Weight
 from gemmweave.ir.shapes import Dim
 from gemmweave.ir.views import View
+from gemmweave.kernels.codegen.access import store_type
 from gemmweave.kernels.codegen.outline import Outline
 from gemmweave.kernels.codegen.source import KernelSource
-from gemmweave.kernels.codegen.text import call_with, closure, literal, tile_type
+from gemmweave.kernels.codegen.text import call_with, closure
 from gemmweave.kernels.family import Description, describe_copy, describe_fp32
 from gemmweave.kernels.gemm import cost as gemm_cost
 from gemmweave.kernels.gemm import search
 from gemmweave.kernels.gemm.emit import declare_factor, declare_plan, input_sums
 from gemmweave.kernels.gemm.plan import GemmPlan, suits_a_producer
-from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums
+from gemmweave.kernels.planning.outputs import AddPartsPlan, PartialSums, Store
 from gemmweave.kernels.planning.pins import Pins
 from gemmweave.kernels.planning.plan import ALL_ROWS, Grid, KernelPlan, RegisterSplit, Scratch
 from gemmweave.kernels.planning.problem import Layout, Problem
@@ -89,6 +90,20 @@ class OuterPlan(KernelPlan):
     def partial_sums(self) -> Mapping[Output, PartialSums]:
         outputs = (each for each in self.problem.graph.outputs if self.split_k > 1 or not each.is_outer_sum)
         return {each: PartialSums(each, self.split_k * self.sharers(each)) for each in outputs}
+
+    @property
+    def store(self) -> Store:
+        """All blocks store their tiles at the same time, and L2 takes whole lines several times as fast as sectors."""
+        in_parts = self.split_k > 1
+        output = replace(self.output, dtype=FP32) if in_parts else self.output
+        direct = Store(output, aligned=in_parts or self.problem.is_contiguous(output, 16), swapped=False)
+        if direct.aligned and self.groups:
+            (own,) = self.gemm.stores
+            return replace(direct, tile=own.tile, stages=own.stages)
+        if direct.aligned and self.staging:
+            box = Tile(output.dtype, 16, min(self.gemm.subtile, STAGING // 16 // output.dtype.size))
+            return replace(direct, tile=box, stages=1, unit=16 // output.dtype.size)
+        return direct
 
     def sharers(self, output: Output) -> int:
         """The tiles that load the same columns share the work of summing them, so that none holds up its wave."""
@@ -240,23 +255,15 @@ def emit(plan: OuterPlan, source: KernelSource) -> None:
 
 
 def _sink(plan: OuterPlan, source: KernelSource, parts: str | None) -> str:
-    """All blocks store their tiles at the same time, and L2 takes whole lines several times as fast as sectors."""
-    name, dtype = source.names[plan.output], FP32 if parts else plan.output.dtype
-    aligned = bool(parts) or plan.problem.is_contiguous(plan.output, 16)
-    store, add = f"gw::DirectStore<{dtype.cuda}, /*Aligned=*/{literal(aligned)}>", "gw::DirectAdd"
-    if plan.groups:
-        (own,), offset = plan.gemm.stores, plan.gemm.offsets[2]
-        if aligned and own.tile:
-            constants = source.constants(name, Tile=tile_type(own.tile), stages=own.stages, offset=offset)
-            return f"gw::TmaStore<{constants}> {name}({source.parameters.tensor_map(plan.output, own.tile)});"
-    elif aligned and plan.staging:
-        box = Tile(dtype, 16, min(plan.gemm.subtile, STAGING // 16 // dtype.size))
-        constants = source.constants(name, Tile=tile_type(box), unit=16 // dtype.size, offset=plan.gemm.offsets[2])
-        store, add = f"gw::RowStore<{constants}>", f"gw::RowStore<{constants}, /*Adds=*/true>"
+    name, store = source.names[plan.output], plan.store
+    kind = store_type(source, name, store, offset=plan.gemm.offsets[2])
+    if store.by_tma and store.tile:
+        return f"{kind} {name}({source.parameters.tensor_map(plan.output, store.tile)});"
     to = parts or source.parameters.tensor(plan.output)
     if not parts and (continues := source.parameters.continues()):
-        return f"const gw::RunningStore<{store}, {add}> {name} = {{{to}, {continues}}};"
-    return f"const {store} {name}({to});"
+        adding = f"{kind.removesuffix('>')}, /*Adds=*/true>" if store.tile else "gw::DirectAdd"
+        return f"const gw::RunningStore<{kind}, {adding}> {name} = {{{to}, {continues}}};"
+    return f"const {kind} {name}({to});"
 
 
 def describe(plan: OuterPlan, outline: Outline) -> Description:
