@@ -25,6 +25,7 @@ def assert_level(torch, device, warm_up, work):
 
     def usage():
         gc.collect()
+        sys._clear_type_cache()  # which holds up to 4,096 of the names that PyTorch's C++ has looked up
         loaded = len((cuda.cuda_device(0) if device == "cuda" else emulator())._functions)
         on_device = torch.cuda.memory_allocated() if device == "cuda" else 0
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
