@@ -41,7 +41,8 @@ def test_each_slope_is_the_limit_of_differences(name):
 
 
 @pytest.mark.parametrize("seed", seeds(20, 1500))
-def test_random_functions_have_pytorchs_first_and_second_derivatives(seed):
+def test_random_functions_have_pytorchs_first_and_second_derivatives(monkeypatch, seed):
+    monkeypatch.setattr("gemmweave.transforms.temporaries.MOST_TEMPORARIES", 1024)  # a few seeds pass the usual limit
     case = RandomGradient(seed)
     if any(each is not None for each in case.grad):
         first = unrounded(case.first, case.floats, case.others, grad=case.grad)
@@ -72,6 +73,14 @@ def test_each_way_to_save_gives_the_same_gradients(monkeypatch, seed):
             assert got.shape == exact[place].shape
             np.testing.assert_allclose(got, exact[place], rtol=1e-5, atol=1e-5 * np.abs(exact[place]).max(initial=1))
         assert all(each.function._clocks(inputs, None) for each, inputs in step.passes(values, Saved.KEEPS))
+
+
+@pytest.mark.parametrize("saving", [Saving.PRODUCTS, Saving.LAYERS])
+def test_a_parameter_without_axes_may_be_used_twice(monkeypatch, torch, saving):
+    monkeypatch.setattr(Step, "_fastest", lambda *_: saving)
+    x, w, s = (torch.ones(shape, dtype=torch.half, requires_grad=True) for shape in ((2, 2), (2, 2), ()))
+    gw.fuse(lambda x, w, s: (x @ w.T * s) @ w.T * s)(x, w, s).sum().backward()
+    assert (x.grad == 4).all() and (w.grad == 8).all() and s.grad == 32
 
 
 @pytest.mark.sample(2)

@@ -94,8 +94,8 @@ class Differentiated:
         if saving is Saving.SMALL:
             widest = max((each.width for each in matmuls), default=0)
             large = {each for each in large & multiplied if 1 < columns_of([each]) <= NARROW_FRACTION * widest}
-        widths = {each.width for each in logits_among(nodes)}
-        return worthy | {each for each in large if each.shape[-1] not in widths}
+        vocabularies = {(each.width,) for each in logits_among(nodes)}
+        return worthy | {each for each in large if each.shape[-1:] not in vocabularies}
 
     @cached_property
     def _unit_gradients(self) -> Mapping[Argument, Node]:
