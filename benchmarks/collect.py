@@ -132,12 +132,14 @@ class _Case:
             call.graph, *(list(map(laid_out, each)) for each in (call.values, call.outs)), rows
         )
         self.geometry = fold(call.graph, self._values, self._outs)
+        self._layouts = self.geometry.layouts([0] * (len(self._values) + len(self._outs)))
         self._executables: dict[str, Executable] = {}
 
     def executable(self, plan: Mapping[str, Any]) -> Executable:
-        layouts = self.geometry.layouts([0] * (len(self._values) + len(self._outs)))
-        fresh = Executable(self._graph, layouts, self._options.changed(plan=plan), self._device)
-        return self._executables.setdefault(json.dumps(plan), fresh)
+        if (key := json.dumps(plan)) not in self._executables:
+            options = self._options.changed(plan=plan)
+            self._executables[key] = Executable(self._graph, self._layouts, options, self._device)
+        return self._executables[key]
 
     def microseconds(self, plans: Sequence[Mapping[str, Any]], lock: Path, rng: random.Random) -> list[float]:
         """Each plan's time. The results are checked after the card has passed to the next process."""
