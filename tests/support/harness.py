@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
-from gemmweave.api.arguments import read_arguments
 from gemmweave.emulator import emulator
 from gemmweave.frontend.signature import leaves
 from gemmweave.ir import ops
@@ -124,7 +123,7 @@ def graph_of(fused, *args, **kwargs):
 
 def problem_of(fused, *args):
     """What the planner is given for these arguments. Nothing is compiled."""
-    values = read_arguments(fused._signature, fused._signature.flatten(args, {}))
+    values = fused._read(args, {})
     graph, outputs = fused._traces.choose(values)
     geometry = fold(graph, values, outputs)
     layouts = geometry.layouts([getattr(each, "address", 0) for each in (*values, *outputs)])

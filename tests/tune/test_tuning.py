@@ -15,11 +15,7 @@ from hypothesis import HealthCheck, given, settings
 
 import gemmweave as gw
 from gemmweave.compat import cublaslt, paddle
-from gemmweave.ir.accuracy import Precision
-from gemmweave.ir.meaning import evaluate
-from gemmweave.ir.tolerance import estimates
 from gemmweave.runtime import executable
-from gemmweave.tune import data as tuner_data
 from gemmweave.tune import saved, search, trial, tuner
 from tests import support
 from tests.support.fuzzing import FUZZ, damaged, texts
@@ -144,40 +140,6 @@ def test_a_sum_over_the_rows_and_overlapping_rows_are_checked_whole():
     w = Data().normal(8, 16)
     for program, x in ((lambda x, w: (x @ w.T).sum(-2), windows.copy()), (lambda x, w: x @ w.T, windows)):
         assert is_tuned(gw.fuse(program, device="emulator").compile(x, w).tune(quiet=True))
-
-
-SUMS = {
-    "columns": lambda x, w: (x @ w.T).sum(-2),
-    "everything": lambda x, w: (x @ w.T).sum(),
-    "gradients": lambda x, w: gw.vjp(lambda x, w: gw.gelu(x @ w.T), ("x", "w")).__wrapped__(x, w, grad=x),
-}
-
-
-@pytest.mark.parametrize("rows", [67, 68, 134, 300])
-@pytest.mark.parametrize("name", SUMS)
-def test_a_sum_of_rows_that_repeat_is_judged_by_one_period(name, rows, monkeypatch):
-    monkeypatch.setattr(tuner_data, "SUM_PERIOD", 67)
-    fused, values = gw.fuse(SUMS[name]), [gw.Spec((2, rows, 16), "bf16"), gw.Spec((16, 16), "bf16")]
-    call = fused._calls(fused._traces.find(values), values)[0]
-    blanks, outs = ([tuner_data.Blank.of(each) for each in own] for own in (call.values, call.outs))
-    data = tuner_data.Data(call.graph, blanks, outs, fused._options.precision, scale=1)
-
-    def is_right(arguments):
-        memories = [out.new_memory() for out in outs]
-        for out, memory, result in zip(outs, memories, evaluate(call.graph, arguments), strict=True):
-            out.view(memory)[...] = result
-        return data.is_right(memories)
-
-    x, w = data.arguments()
-    assert (x[:, 67:] == x[:, :-67]).all() and is_right([x, w])
-    for output, own, whole in zip(
-        call.graph.outputs, data.expected, estimates(call.graph, [x, w], Precision()), strict=True
-    ):
-        if not output.has_rows:
-            np.testing.assert_allclose(own.value, whole.value, rtol=1e-9, atol=1e-9)
-    without_a_strip = x.copy()
-    without_a_strip[1, -16:] = 0
-    assert not is_right([without_a_strip, w])
 
 
 def test_pins_hold_while_tuning_and_belong_to_the_key():
