@@ -61,6 +61,16 @@ def row_function(name: str, m: int, width: int, function: str) -> Program:
     )
 
 
+# The dense rows of benchmarks/formats.py.
+WORKLOADS = [
+    *(block_scaled(f"fp8b-{m}", m, 7168, 4096, gated=False) for m in (16, 256, 4096)),
+    block_scaled("fp8b-short", 4096, 2048, 7168, gated=False),
+    *(block_scaled(f"fp8b-ffn-{m}", m, 4096, 12288, gated=True) for m in (16, 4096)),
+    *(fp32_mlp("fp32-mlp", 1 << 18, formats.NARROW, tf32) for tf32 in (False, True)),
+    *(fp32_mlp("fp32-gemm", 4096, formats.SQUARE, tf32) for tf32 in (False, True)),
+]
+
+
 def draw(seed: int) -> list[Program]:
     """Each form in turn. M is log-uniform."""
     rng, drawn = random.Random(seed), list[Program]()

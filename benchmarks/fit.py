@@ -37,7 +37,7 @@ CHOOSING = 15  # how much more the loss from choosing the wrong plan counts
 TIE = 0.015  # between two modelled times
 PULL = 0.3  # toward the present costs, which holds those that the timings say nothing of
 EMPHASIS = 6  # on the benchmark's own workloads, which are common shapes
-NAMED = {workload.name for workload in WORKLOADS}
+NAMED = [*WORKLOADS, *families.WORKLOADS]
 STEP = 1e-4
 
 
@@ -61,7 +61,8 @@ def shapes_in(document: dict[str, Any]) -> list[Shape]:
                 plans.append(partition(replace(problem, options=problem.options.changed(plan=pins))).best)
                 times.append(microseconds)
         rows = np.array(record["sizes"], float)
-        emphasis = np.where(rows == workload.recipe["m"], EMPHASIS if workload.name in NAMED else 1, 1)
+        is_named = any(each.name == workload.name for each in NAMED)
+        emphasis = np.where(rows == workload.recipe["m"], EMPHASIS if is_named else 1, 1)
         shapes.append(Shape(workload.description, rows, emphasis, plans, np.array(times) * CLOCKS_PER_MICROSECOND))
     return shapes
 
@@ -120,7 +121,7 @@ def programs_to_time(seed: int) -> list[Program]:
 
     A few take the mma.sync plans, which a Hopper card can time too.
     """
-    rng, programs = random.Random(seed), list[Program](WORKLOADS if seed == FIRST_SEED else ())
+    rng, programs = random.Random(seed), list[Program](NAMED if seed == FIRST_SEED else ())
     for own in range(seed, seed + 5):
         drawn = [workload for _, workload in rng.sample(sweep.draw(own), 80)]
         drawn[::12] = [each if each.fp8 else from_recipe({**each.recipe, "options": AMPERE}) for each in drawn[::12]]

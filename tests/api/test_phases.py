@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -38,6 +39,26 @@ def test_what_needs_an_array_of_its_own_gets_a_phase(bench, data, name):
 def test_nothing_is_multiplied_twice(plans_only):
     plan = gw.fuse(centered).compile(gw.Spec((99, 64), "fp16"), gw.Spec((32, 64), "fp16")).plan
     assert [len(each.problem.graph.matmuls) for each in plan.phases] == [1, 0]
+
+
+def test_a_temporary_is_freed_after_its_last_use(data):
+    x, w = data.normal(4096, 32), data.weight(32, 32)
+
+    def peak_bytes(layers):
+        @gw.fuse
+        def whitened(x, w):
+            for _ in range(layers):
+                x = (x @ w.T - (x @ w.T).mean(0)).to("fp16")
+            return x
+
+        whitened(x, w)
+        tracemalloc.start()
+        whitened(x, w)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+    assert peak_bytes(12) < peak_bytes(4) + x.nbytes
 
 
 def test_later_calls_of_any_size_reach_the_phases_from_c(data, monkeypatch):

@@ -64,6 +64,11 @@ class Phases:
             self._phases.append(_Phase(fused(Trace(phase.graph), own), phase.targets, chunked))
         first = min(slot for phase in self._phases for slot in phase.targets)
         self._returned = range(first, first + len(trace.graph.outputs))
+        last_use = {
+            slot: at for at, each in enumerate(trace.phases) for slot in (*each.targets, *each.graph.slots_read)
+        }
+        temporaries = [slot for slot in last_use if slot >= self._returned.stop]
+        self._spent = [[slot for slot in temporaries if last_use[slot] == at] for at in range(len(self._phases))]
         self._lead = trace.graph.arguments[0].index
         self._writes_last = self._phases[-1].targets == tuple(self._returned) and not self._phases[-1].chunked
 
@@ -76,9 +81,10 @@ class Phases:
         given = {} if outs is None else dict(zip(self._returned, given_outs(self._graph, outs), strict=True))
         if given and not self._writes_last:
             self.check([self._read(each) for each in arguments], outs)
-        for phase in self._phases:
-            results = phase.run(phase.function.inputs(slots), given, library, like)
-            slots.update(zip(phase.targets, results, strict=True))
+        for phase, spent in zip(self._phases, self._spent, strict=True):
+            slots.update(zip(phase.targets, phase.run(phase.function.inputs(slots), given, library, like), strict=True))
+            for slot in spent:  # so that the next phase's arrays can have its memory
+                del slots[slot]
         return tuple(slots[slot] for slot in self._returned)
 
     def run_by(self, call: Callable[[Any, list[Any]], Sequence[Any]], arguments: Sequence[Any]) -> list[Any]:
