@@ -218,8 +218,14 @@ BY_HEADER = {
         "no proxy fence after barriers are made": without(FENCE, "gemm", UNFENCED_BARRIER),
         "no sync after barriers are made": without("sync_cluster<Plan::cluster>();", "gemm", NO_BARRIER),
         "only the block meets": Mutant("sync_cluster<Plan::cluster>", "sync_cluster<1>", "gemm, cluster", NO_BARRIER),
-        "the other block's releases are not counted": without(
-            "* Plan::cluster", "gemm, cluster", OUT_OF_STEP, after="teams"
+        "the other block's releases are not counted": Mutant(
+            "arrivals = Plan::cluster", "arrivals = 1", "gemm, cluster", OUT_OF_STEP
+        ),
+        "one lane speaks for all that read scales": Mutant(
+            "if constexpr (Plan::lanes_read) ptx::barrier_arrive(",
+            "for (int each = 0; Plan::lanes_read && lane() == 0 && each < 32; ++each) ptx::barrier_arrive(",
+            "gemm, block scales",
+            UNORDERED,
         ),
         "no arrival for the thread that uses TMA": without("+ all_load", "gemm, gather", OUT_OF_STEP),
         "no bytes expected": Mutant("Plan::Left::bytes + Plan::Right::bytes - left_out", "0", "gemm", IN_FLIGHT),
@@ -284,7 +290,6 @@ BY_HEADER = {
     },
     "gemm/block_scales.cuh": {
         "no fence after a scale is widened": without("ptx::fence_block();", "gemm, e8m0 scales", UNORDERED),
-        "no sync after the scales are read": without("Warp::sync();", "gemm, block scales", UNORDERED),
         "no wait for a part": too_short("wait<0>(part)", "gemm, block scales"),
     },
     "gemm/input_sums.cuh": {

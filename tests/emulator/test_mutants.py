@@ -18,7 +18,7 @@ MUTANTS = {(header, name): mutant for header, named in BY_HEADER.items() for nam
 QUICK = [
     ("pipeline/ring.cuh", "no wait for an empty stage"),
     ("pipeline/copy.cuh", "no wait for a group of cp.async"),
-    ("gemm/block_scales.cuh", "no sync after the scales are read"),
+    ("gemm/specialized.cuh", "one lane speaks for all that read scales"),
     ("gemm/partial_sums.cuh", "no wait for the last part"),
     ("epilogue/store.cuh", "no proxy fence before a store"),
     ("chain/kernel.cuh", "no sync between batches"),

@@ -155,11 +155,14 @@ GW_DEVICE Monoid merge_lanes(Monoid mine) {
 // Takes in this lane's elements of one row of a patch. The first of them is values.at[strip][first].
 template <class Monoid, int Rows, int Cols>
 GW_DEVICE void add_row(Monoid& state, Patch<Rows, Cols> patch, const Values<Rows, Cols>& values, int strip, int first) {
+  // Most widths are whole patches, as the compiler can tell. One test then serves all elements.
+  const bool is_cut = patch.cols % Cols != 0 || patch.col % Cols != 0;
+  if (!is_cut && patch.col >= patch.cols) return;
   state.add([&](auto visit) GW_INLINE {
 #pragma unroll
     for (int j = 0; j < Cols / 4; ++j) {
       const int i = j / 2 * 4 + first + j % 2;
-      if (patch.col + 8 * (j / 2 + 1) <= patch.cols || patch.col_of(i) < patch.cols) {
+      if (!is_cut || patch.col + 8 * (j / 2 + 1) <= patch.cols || patch.col_of(i) < patch.cols) {
         visit(values.at[strip][i], patch.col_of(i));
       }
     }

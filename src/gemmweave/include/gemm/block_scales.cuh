@@ -105,7 +105,6 @@ struct BlockScales {
       });
       Values<Rows, Cols> part = {};
       multiply(part);
-      Warp::sync();  // one lane releases the stage for all, and no tensor-core instruction orders their reads
       Mma::template wait<0>(part);
       part.each([&](int down, int i) {
         float& sum = acc.at[strip + down][col / 2 + i];

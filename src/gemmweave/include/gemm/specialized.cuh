@@ -35,6 +35,9 @@ class Specialized : Factors... {
   static constexpr int all_strips = InputTile::rows / 16, strip_bytes = InputTile::bytes / all_strips;
   static constexpr bool all_load = Plan::Producers::size > 1;
   static constexpr int gathered_bytes = ((Factors::Copy::is_tma ? 0 : Factors::Tile::bytes) + ...);
+  // To release a stage, a warp arrives once in each block of the cluster. Lanes that have read it themselves, as they
+  // do block scales, also arrive one by one: ptxas drops a warp's barrier, and racecheck would then see a race.
+  static constexpr int arrivals = Plan::cluster + (Plan::lanes_read ? 32 : 0);
 
  public:
   static constexpr int teams = Plan::pingpong ? 2 : 1, in_flight = 1;
@@ -43,7 +46,7 @@ class Specialized : Factors... {
   GW_DEVICE explicit Specialized(const Factors&... factors) : Factors(factors)... {
     if (leads_producers<Plan>(warp_index())) {
       (factors.prefetch_maps(), ...);
-      Stages::prepare(/*releases=*/Plan::warps / teams * Plan::cluster, /*teams=*/2,
+      Stages::prepare(/*releases=*/Plan::warps / teams * arrivals, /*teams=*/2,
                       /*fills=*/Plan::Producers::size + all_load);
       ptx::fence_async_proxy();
     }
@@ -93,6 +96,7 @@ class Specialized : Factors... {
   GW_DEVICE void refill() {}  // the producer does
 
   GW_DEVICE void release() {
+    if constexpr (Plan::lanes_read) ptx::barrier_arrive(Stages::ticket(oldest_));
     if (lane() < Plan::cluster) Stages::release(Stages::ticket(oldest_));
     oldest_.advance();
   }

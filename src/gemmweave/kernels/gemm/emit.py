@@ -97,6 +97,7 @@ def declare_plan(plan: GemmPlan, source: KernelSource, schedule: str, **of_sched
         consumer_registers=consumer,
         swap=plan.swap,
         converts=plan.converts,
+        lanes_read=bool(plan.scales or plan.converts or plan.summed),
         skips_rows=plan.skips_rows if plan.has_producer else None,
         pingpong=plan.schedule == "pingpong",
         **of_schedule,
