@@ -24,6 +24,8 @@ class Costs:
     gemm_start: float  # from the launch to the first stage's arrival
     chain_start: float  # the same, to a chain's first rows
     backward_starts: float  # in a chain's: its code is longer, and runs cold for a first tile
+    scales_start: float  # on top of a GEMM's, with block scales
+    lookup: float  # a load that others need for their addresses: of the groups' ends, or of gathered rows' numbers
     cluster_start: float
     exposed_launch: float  # where the kernel before leaves no room to start beside it
 
@@ -50,6 +52,7 @@ class Costs:
     line: float
     split_sectors: float  # a factor, for rows that start amid a sector
     filled_line: float  # on top of that, for one past the end of M
+    scale: float  # one block scale
     strip: float  # one box of 16 rows
     cluster_latency: float  # on top of a load's, where the blocks of a cluster all have to free its stage
     resident_line: float  # of a chain's weight, which all SMs load at once
@@ -64,8 +67,10 @@ class Costs:
     # Multiplying.
     shared_bytes_per_clock: float  # as the tensor cores' operands
     stage: float  # the least that one takes: barriers, and issuing
+    copying_stage: float  # the same, where the producers also copy scales or gather rows
     lone_warpgroup: float  # a factor, for the tensor cores' time where each wgmma waits for the last
     drain: float  # from a wgmma's end to the next instruction that needs it
+    scaled_drain: float  # the same, with block scales to read and apply
     wgmma: float  # on the tensor cores, beyond its arithmetic
     slice: float  # the fences around one of a chain's
     lockstep: float  # a factor, where a chain's warpgroups get in each other's way

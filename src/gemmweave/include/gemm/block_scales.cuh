@@ -43,13 +43,14 @@ struct ScaleCopy : CpAsync<4> {
         const bool inside = entry(round) < Tile::rows && line < at.rows && Tile::k_blocks > 0;
         int row = inside ? int(u32(line) / Tile::block_rows) : -1;
         if constexpr (IsGathered) row = row < 0 ? -1 : from.source_of(row);
-        sources_[round] = row < 0 ? nullptr : table_->address(at.batch, row, at.col);
+        exists_[round] = row >= 0;
+        sources_[round] = table_->address(at.batch, row, at.col);
       }
     }
 
     GW_DEVICE void advance() {
 #pragma unroll
-      for (const T*& source : sources_) source += source ? table_->col_stride : 0;
+      for (const T*& source : sources_) source += table_->col_stride;
     }
 
     GW_DEVICE void issue(u32 stage, u32) const {
@@ -57,11 +58,11 @@ struct ScaleCopy : CpAsync<4> {
 #pragma unroll
       for (int round = 0; round < rounds; ++round) {
         if (entry(round) >= Tile::rows) continue;
-        const T* const source = sources_[round];
         if constexpr (same<T, float>) {
-          ptx::copy_async<4>(to + 4 * entry(round), source, source != nullptr);
+          ptx::copy_async<4>(to + 4 * entry(round), sources_[round], exists_[round]);
         } else {
-          ptx::store_shared(to + 4 * entry(round), source ? ptx::widen(ptx::load_global(source)) : 0.0f);
+          ptx::store_shared(to + 4 * entry(round),
+                            exists_[round] ? ptx::widen(ptx::load_global(sources_[round])) : 0.0f);
           ptx::fence_block();  // the wait for cp.async then covers this store too
         }
       }
@@ -79,6 +80,7 @@ struct ScaleCopy : CpAsync<4> {
 
     const Tensor<T>* table_;
     const T* sources_[rounds];
+    bool exists_[rounds];
   };
 };
 

@@ -1,5 +1,5 @@
 // Hopper's pipeline: one producer thread loads by TMA, ahead of the warpgroups that multiply, and on across tiles.
-// Its warp loads block scales, and its whole warpgroup a factor that is gathered. The one thread still loads the rest.
+// Its warp or its warpgroup loads block scales, and a factor that is gathered. The one thread still loads the rest.
 //
 // Cooperative warpgroups share each tile. In ping-pong, two take alternate tiles and take turns at the tensor cores,
 // so that one's epilogue is hidden by the other's mainloop.

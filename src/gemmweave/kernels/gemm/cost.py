@@ -65,6 +65,7 @@ def clocks(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:
     partial_sums = (1 + waves.parts) * plan.warps_per_tile * plan.slot_bytes / cost.partial_bytes_per_clock
     handover = (waves.parts > 1) * (cost.handover + partial_sums)
     start = cost.gemm_start + exposed_launch(plan, blocks, cost)
+    start = start + cost.scales_start * bool(plan.scales) + cost.lookup * (bool(plan.groups) + plan.gathers)
     return start + smooth_max(work, memory + cost.idle_epilogues * epilogue, order=cost.memory_order) + handover
 
 
@@ -101,7 +102,9 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     alone: Clocks = tensor * 4 / plan.warps_per_tile
     if gpu.has_wgmma and (plan.promote or plan.converts or not plan.has_producer):  # nothing is queued behind a wgmma
         folds = strips * cols // (plan.fold.strips * plan.fold.cols)
-        alone = alone + cost.drain * (folds * (2 if plan.splits else 1) + plan.converts)
+        alone = alone + (cost.scaled_drain if plan.scales else cost.drain) * (
+            folds * (2 if plan.splits else 1) + plan.converts
+        )
     elif gpu.has_wgmma:  # only those on one accumulator wait for each other
         alone = alone / strips * cost.lone_warpgroup
 
@@ -110,6 +113,7 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     if plan.groups:  # every group has such a tile, but its last rows are the next group's, and need no filling
         at_the_end = 0 * at_the_end
     into_sm: Clocks = cost.line * sum(lines_of(plan.problem, each.load, each.tile, each.copy, cost) for each in factors)
+    into_sm = into_sm + cost.scale * sum(each.entries for each in plan.scales)
     if plan.skips_rows:
         into_sm = into_sm + at_the_end * _last_tile(plan, rows, cost)
     blocks_per_sm = waves.workers * plan.grid.cluster / gpu.sms
@@ -124,7 +128,8 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     # A multistage ring issues its loads during the stage, which leaves them that much less time.
     stages_ahead = plan.stages - 1 if plan.has_producer else plan.stages - 1.5
     latency = cost.load_latency + (cost.cluster_latency if plan.grid.cluster > 1 else 0)
-    return smooth_max(shared, alone, cost.stage, latency / stages_ahead, order=8)
+    least = cost.copying_stage if plan.has_producer and (plan.scales or plan.gathers) else cost.stage
+    return smooth_max(shared, alone, least, latency / stages_ahead, order=8)
 
 
 def _last_tile(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:

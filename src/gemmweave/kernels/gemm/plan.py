@@ -23,6 +23,7 @@ from gemmweave.kernels.planning.tiles import BARRIER_BYTES, Tile, ceil_div, choo
 from gemmweave.target.copies import GATHER, Copy
 
 SCHEDULES = ("cooperative", "pingpong", "multistage")
+LONG_STAGE = 128 * 256  # accumulators
 # By the number of consumer warpgroups, the roomiest for the producer first.
 REGISTER_SPLITS = {2: [RegisterSplit(40, 232), RegisterSplit(24, 240)], 3: [RegisterSplit(32, 160)]}
 GATHERING_SPLITS = {2: [RegisterSplit(56, 224)], 3: [RegisterSplit(56, 152)]}
@@ -150,7 +151,11 @@ class GemmPlan(MatmulPlan):
             return "gw::Nobody"
         if self.gathers:
             return "gw::Warpgroup"
-        return "gw::Warp" if self.scales else "gw::Thread"
+        if not self.scales:
+            return "gw::Thread"
+        # One warp is 2% faster, where a stage takes long enough for it to keep up with the scales.
+        is_long = self.tile_m * self.tile_n * self.weights >= LONG_STAGE
+        return "gw::Warp" if is_long and all(each.entries <= 128 for each in self.scales) else "gw::Warpgroup"
 
     def oriented(self, m: Any, n: Any) -> tuple[Any, Any]:
         """What holds for M and N, as it does for rows and columns."""

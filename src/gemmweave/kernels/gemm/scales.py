@@ -18,5 +18,9 @@ class ScaleFactor(NamedTuple):
         return math.gcd(self.lines, self.scales.block_rows)
 
     @property
+    def entries(self) -> int:
+        return self.lines // self.span
+
+    @property
     def bytes(self) -> int:
-        return 4 * self.lines // self.span
+        return 4 * self.entries

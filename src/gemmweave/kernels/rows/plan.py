@@ -114,6 +114,8 @@ def clocks(plan: RowsPlan, rows: Numbers, cost: Costs) -> Clocks:
     waves = np.ceil(rows * plan.lanes / (gpu.sms * gpu.threads_per_sm // 2))
     meeting = 4 if plan.lanes > 32 else 2  # what the lanes' exchange after a pass is worth in spans
     latency = waves * (cost.round_of_loads * ceil_div(spans, 2) + cost.span * passes * (spans + meeting))
+    if any(load.lookups for load in problem.graph.loads):
+        latency = latency + waves * cost.lookup
     # With too few lanes a warp's loads scatter, and with too many spans a row leaves L1 between its passes.
     again = 1 + 0.05 * max(0, spans - 4) * (0.25 if plan.kept else 1)
     waste = max(1, min(8, ceil_div(plan.width, SPAN)) / plan.lanes) * again
