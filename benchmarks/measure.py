@@ -45,23 +45,16 @@ def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-class CapturedCalls:
-    """Calls of a function in a CUDA graph, each on the next copy of the inputs."""
+class QueuedCalls:
+    """Calls of a function, each on the next copy of the inputs."""
 
     def __init__(self, function: Callable[..., Any], copies: Sequence[Tensors]) -> None:
-        function(*copies[0])
-        torch.cuda.synchronize()
-        if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0] / 2:  # a graph cannot use what is cached
-            torch.cuda.empty_cache()
-        self._graph, self._calls = torch.cuda.CUDAGraph(), len(copies) * math.ceil(MIN_CALLS / len(copies))
-        # torch.cuda.graph would also collect garbage and empty the allocator, which takes longer than the rest.
-        with torch.cuda.stream(torch.cuda.Stream()):
-            self._graph.capture_begin()
-            try:
-                for call in range(self._calls):
-                    self.results = as_tuple(function(*copies[call % len(copies)]))
-            finally:
-                self._graph.capture_end()
+        self._function, self._turns = function, list(copies) * math.ceil(MIN_CALLS / len(copies))
+        self.results = as_tuple(function(*copies[0]))
+
+    def replay(self) -> None:
+        for inputs in self._turns:
+            self.results = as_tuple(self._function(*inputs))
 
     def microseconds(self, pause: float = PAUSE, replays: int = REPLAYS) -> float:
         for result in self.results:
@@ -72,11 +65,32 @@ class CapturedCalls:
         for _ in range(replays):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             start.record()
-            self._graph.replay()
+            self.replay()
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end))
-        return statistics.median(times) * 1000 / self._calls
+        return statistics.median(times) * 1000 / len(self._turns)
+
+
+class CapturedCalls(QueuedCalls):
+    """The same in a CUDA graph, so that the host's time stays out of it."""
+
+    def __init__(self, function: Callable[..., Any], copies: Sequence[Tensors]) -> None:
+        super().__init__(function, copies)
+        torch.cuda.synchronize()
+        if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[0] / 2:  # a graph cannot use what is cached
+            torch.cuda.empty_cache()
+        self._graph = torch.cuda.CUDAGraph()
+        # torch.cuda.graph would also collect garbage and empty the allocator, which takes longer than the rest.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self._graph.capture_begin()
+            try:
+                super().replay()
+            finally:
+                self._graph.capture_end()
+
+    def replay(self) -> None:
+        self._graph.replay()
 
 
 class Case:

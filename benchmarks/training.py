@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import gemmweave as gw
-from benchmarks.measure import ROUNDS, CapturedCalls, require_gpu, workers
+from benchmarks.measure import ROUNDS, CapturedCalls, QueuedCalls, require_gpu, workers
 from benchmarks.report import table_header, table_row
 from benchmarks.steps import STEPS, Step, eikonal, random_steps
 from gemmweave.runtime.timing import REPLAYS, copies_for_cold_cache
@@ -54,10 +54,11 @@ def measure(step: Step, compiles: bool) -> dict[str, Any]:
     count = copies_for_cold_cache(sum(each.nbytes for each in inputs))
     copies = [inputs, *([each.clone() for each in inputs] for _ in range(count - 1))]
 
-    captured = {name: CapturedCalls(run, copies) for name, run in runs.items()}
-    replays = 1 if step.flops > 5e12 else REPLAYS  # a loss's eight calls take a sixth of a second
-    rounds = [{name: each.microseconds(replays=replays) for name, each in captured.items()} for _ in range(ROUNDS)]
-    wrong = {name: errors(each.results, exact) for name, each in captured.items()}
+    # A loss's eight calls take a sixth of a second, and need no graph. Liger's reads a count back, and allows none.
+    kind, replays = (QueuedCalls, 1) if step.flops > 5e12 else (CapturedCalls, REPLAYS)
+    calls = {name: kind(run, copies) for name, run in runs.items()}
+    rounds = [{name: each.microseconds(replays=replays) for name, each in calls.items()} for _ in range(ROUNDS)]
+    wrong = {name: errors(each.results, exact) for name, each in calls.items()}
     return {
         "name": step.name,
         "description": step.description,
