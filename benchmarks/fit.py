@@ -35,7 +35,8 @@ FIRST_SEED = 100  # the sweep's earlier ones stay unseen
 RANKING = 3  # how much more an error counts between two plans of one shape than one that all its plans share
 CHOOSING = 15  # how much more the loss from choosing the wrong plan counts
 TIE = 0.015  # between two modelled times
-PULL = 0.3  # toward the present costs, which holds those that the timings say nothing of
+# Toward the present costs, so that one moves only on clear evidence. Otherwise each fit would flip some near ties.
+PULL = 30
 EMPHASIS = 6  # on the benchmark's own workloads, which are common shapes
 NAMED = [*WORKLOADS, *families.WORKLOADS]
 STEP = 1e-4

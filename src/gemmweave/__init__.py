@@ -44,7 +44,7 @@ from gemmweave.ir.ops import (
 from gemmweave.ir.spec import Spec
 from gemmweave.partition.plan import Plan
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

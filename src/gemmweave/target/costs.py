@@ -21,6 +21,7 @@ class Costs:
 
     # Starting a kernel.
     small_kernel: float  # all that one takes which has next to no work
+    rows_start: float  # of a rows or a route kernel, whose loads are counted apart
     gemm_start: float  # from the launch to the first stage's arrival
     chain_start: float  # the same, to a chain's first rows
     backward_starts: float  # in a chain's: its code is longer, and runs cold for a first tile
@@ -52,7 +53,6 @@ class Costs:
     line: float
     split_sectors: float  # a factor, for rows that start amid a sector
     filled_line: float  # on top of that, for one past the end of M
-    scale: float  # one block scale
     strip: float  # one box of 16 rows
     cluster_latency: float  # on top of a load's, where the blocks of a cluster all have to free its stage
     resident_line: float  # of a chain's weight, which all SMs load at once
@@ -67,10 +67,8 @@ class Costs:
     # Multiplying.
     shared_bytes_per_clock: float  # as the tensor cores' operands
     stage: float  # the least that one takes: barriers, and issuing
-    copying_stage: float  # the same, where the producers also copy scales or gather rows
     lone_warpgroup: float  # a factor, for the tensor cores' time where each wgmma waits for the last
     drain: float  # from a wgmma's end to the next instruction that needs it
-    scaled_drain: float  # the same, with block scales to read and apply
     wgmma: float  # on the tensor cores, beyond its arithmetic
     slice: float  # the fences around one of a chain's
     lockstep: float  # a factor, where a chain's warpgroups get in each other's way

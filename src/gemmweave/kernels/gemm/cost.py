@@ -102,7 +102,7 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     alone: Clocks = tensor * 4 / plan.warps_per_tile
     if gpu.has_wgmma and (plan.promote or plan.converts or not plan.has_producer):  # nothing is queued behind a wgmma
         folds = strips * cols // (plan.fold.strips * plan.fold.cols)
-        alone = alone + (cost.scaled_drain if plan.scales else cost.drain) * (
+        alone = alone + cost.drain * (
             folds * (2 if plan.splits else 1) + plan.converts
         )
     elif gpu.has_wgmma:  # only those on one accumulator wait for each other
@@ -113,7 +113,6 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     if plan.groups:  # every group has such a tile, but its last rows are the next group's, and need no filling
         at_the_end = 0 * at_the_end
     into_sm: Clocks = cost.line * sum(lines_of(plan.problem, each.load, each.tile, each.copy, cost) for each in factors)
-    into_sm = into_sm + cost.scale * sum(each.entries for each in plan.scales)
     if plan.skips_rows:
         into_sm = into_sm + at_the_end * _last_tile(plan, rows, cost)
     blocks_per_sm = waves.workers * plan.grid.cluster / gpu.sms
@@ -128,8 +127,7 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     # A multistage ring issues its loads during the stage, which leaves them that much less time.
     stages_ahead = plan.stages - 1 if plan.has_producer else plan.stages - 1.5
     latency = cost.load_latency + (cost.cluster_latency if plan.grid.cluster > 1 else 0)
-    least = cost.copying_stage if plan.has_producer and (plan.scales or plan.gathers) else cost.stage
-    return smooth_max(shared, alone, least, latency / stages_ahead, order=8)
+    return smooth_max(shared, alone, cost.stage, latency / stages_ahead, order=8)
 
 
 def _last_tile(plan: GemmPlan, rows: Numbers, cost: Costs) -> Clocks:

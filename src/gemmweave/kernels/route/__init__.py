@@ -83,7 +83,7 @@ def clocks(plan: RoutePlan, rows: Numbers, cost: Costs) -> Clocks:
     steps = np.ceil(rows * plan.sort.ids.width / plan.blocks / plan.threads)
     walk = cost.round_of_loads * np.ceil(steps / 4) + cost.ranking * steps
     others = cost.round_of_loads * np.ceil(plan.blocks / 16) if plan.blocks > 1 else 0
-    return cost.small_kernel + (walk if plan.only_counts else 2 * walk + others)
+    return cost.rows_start + (walk if plan.only_counts else 2 * walk + others)
 
 
 def emit(plan: RoutePlan, source: KernelSource) -> None:

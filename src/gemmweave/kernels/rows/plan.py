@@ -122,4 +122,4 @@ def clocks(plan: RowsPlan, rows: Numbers, cost: Costs) -> Clocks:
     memory = waste * rows * sum(bytes_per_row(problem.graph)) / gpu.bytes_per_clock
     instructions = sum(padded(each.width, SPAN) * each.cost for each in (*plan.measured.values(), *plan.writing))
     issue = cost.chain_instruction * rows * instructions / (128 * gpu.sms)  # an SM issues for 128 threads at a time
-    return cost.small_kernel + np.maximum(smooth_max(latency, memory, order=4), issue)
+    return cost.rows_start + np.maximum(smooth_max(latency, memory, order=4), issue)
