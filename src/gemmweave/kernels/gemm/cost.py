@@ -102,9 +102,7 @@ def _one_stage(plan: GemmPlan, rows: Numbers, waves: Waves, cost: Costs) -> Cloc
     alone: Clocks = tensor * 4 / plan.warps_per_tile
     if gpu.has_wgmma and (plan.promote or plan.converts or not plan.has_producer):  # nothing is queued behind a wgmma
         folds = strips * cols // (plan.fold.strips * plan.fold.cols)
-        alone = alone + cost.drain * (
-            folds * (2 if plan.splits else 1) + plan.converts
-        )
+        alone = alone + cost.drain * (folds * (2 if plan.splits else 1) + plan.converts)
     elif gpu.has_wgmma:  # only those on one accumulator wait for each other
         alone = alone / strips * cost.lone_warpgroup
 
