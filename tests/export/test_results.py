@@ -132,7 +132,8 @@ def test_views_leading_axes_and_any_strides(exports, data):
 
 
 def test_every_operation_agrees_on_special_values(exports):
-    assert_one_meaning(exports, exports.export(every_operation, *all_pairs()))
+    fused = gw.fuse(every_operation, plan={"tile_m": 64, "tile_n": 16})  # nvcc takes minutes over some other plans
+    assert_one_meaning(exports, exports.export(fused, *all_pairs()))
 
 
 @pytest.mark.sample(1)

@@ -133,8 +133,12 @@ def random_gemm(seed, fp32=False):
     if seed % 5 == 3:  # the planner offers stream-K only for a longer K than these
         with suppress(gw.UnsupportedError):
             candidates = plans_for(replace(problem, options=problem.options.changed(plan={"stream_k": 1})))
-    candidate = choose.choice(candidates or plans_for(problem))
-    pins = {name: value for name, value in candidate.choices.items() if name not in ("staging", "stages")}
+    try:
+        choices = choose.choice(candidates or plans_for(problem)).choices
+    except gw.UnsupportedError:
+        assert fp32 and factor  # only a chain can scale such a term, and where none fits the planner cuts
+        choices = {}
+    pins = {name: value for name, value in choices.items() if name not in ("staging", "stages")}
     return program, arrays, options | {"plan": pins, "out_layout": layout()}
 
 
