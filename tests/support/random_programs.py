@@ -136,7 +136,7 @@ def random_gemm(seed, fp32=False):
     try:
         choices = choose.choice(candidates or plans_for(problem)).choices
     except gw.UnsupportedError:
-        assert fp32 and factor  # only a chain can scale such a term, and where none fits the planner cuts
+        assert fp32 and term  # only a chain can add some of these up, and where none fits the planner cuts
         choices = {}
     pins = {name: value for name, value in choices.items() if name not in ("staging", "stages")}
     return program, arrays, options | {"plan": pins, "out_layout": layout()}
