@@ -1,6 +1,7 @@
 """Checks and times training steps beside eager PyTorch and torch.compile, with the memory that each takes."""
 
 import argparse
+import gc
 import json
 import statistics
 import sys
@@ -34,6 +35,7 @@ def errors(gradients: Sequence[torch.Tensor], exact: Sequence[torch.Tensor]) -> 
 def megabytes(run: Callable[[], Any]) -> float:
     """The peak of a second run, beyond what is allocated before it."""
     run()
+    gc.collect()  # or an earlier step's garbage, freed meanwhile, would hide a part of the peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()
