@@ -36,7 +36,7 @@ RANKING = 3  # how much more an error counts between two plans of one shape than
 CHOOSING = 15  # how much more the loss from choosing the wrong plan counts
 TIE = 0.015  # between two modelled times
 # Toward the present costs, so that one moves only on clear evidence. Otherwise each fit would flip some near ties.
-PULL = 30
+PULL = 1 / 1200  # for each timing
 EMPHASIS = 6  # on the benchmark's own workloads, which are common shapes
 NAMED = [*WORKLOADS, *families.WORKLOADS]
 STEP = 1e-4
@@ -84,9 +84,10 @@ def expected_loss(shape: Shape, errors: Any) -> Any:
 def fit(shapes: Sequence[Shape], present: Costs, evaluations: int = 30) -> Costs:
     """Least squares on the logarithms of costs and times, with less weight on a plan the slower it is."""
     names, start = list(asdict(present)), np.log(list(asdict(present).values()))
+    pull = PULL * sum(shape.clocks.size for shape in shapes)
 
     def residuals(sets: Any) -> Any:
-        cost, parts = Costs(**dict(zip(names, np.exp(sets).T[:, :, None], strict=True))), [PULL * (sets - start)]
+        cost, parts = Costs(**dict(zip(names, np.exp(sets).T[:, :, None], strict=True))), [pull * (sets - start)]
         for shape in shapes:
             errors, weights = log_errors(shape, cost, len(sets)), (shape.clocks.min(0) / shape.clocks) ** 2
             shared = (errors * weights).sum(1, keepdims=True) / weights.sum(0)
