@@ -7,7 +7,6 @@ from functools import reduce
 
 import pytest
 import torch
-from torch import distributed, multiprocessing
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -15,6 +14,7 @@ import gemmweave as gw
 from gemmweave.api import training
 from gemmweave.transforms.saving import Saving
 from tests.support.harness import capturing
+from tests.support.ranks import on_each_rank
 
 X, A, B = [[1, 2], [3, -1]], [[1, 0], [1, 1]], [[2, 1]]
 DX, DA, DB = [[3, 1], [3, 1]], [[8, 2], [4, 1]], [[4, 5]]
@@ -317,16 +317,14 @@ class Layers(torch.nn.Module):
         return self.fused(x, self.a, self.b)
 
 
-def one_rank(rank, path):
-    distributed.init_process_group("gloo", store=distributed.FileStore(str(path), 2), rank=rank, world_size=2)
+def check_the_average(rank):
     model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(Layers()))
     model(torch.tensor(X[rank : rank + 1]).half()).sum().backward()
     assert grads(model.module.a) == [[[4, 1], [2, 0.5]]]
-    distributed.destroy_process_group()
 
 
 def test_two_processes_average_their_gradients(tmp_path):
-    multiprocessing.spawn(one_rank, args=(tmp_path / "store",), nprocs=2)
+    on_each_rank(check_the_average, tmp_path)
 
 
 # The cross-entropy.

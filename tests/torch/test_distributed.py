@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch import distributed, multiprocessing, nn
+from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.nn import functional
@@ -10,8 +10,8 @@ from torch.nn import functional
 import gemmweave as gw
 from gemmweave.torch.compiler import gain
 from tests.support.backend import Backend, integers
+from tests.support.ranks import RANKS, on_each_rank
 
-RANKS = 2
 EMULATED = {"device": "emulator"}
 
 
@@ -72,18 +72,16 @@ def check_columns_on_each_rank(mesh):
     torch.testing.assert_close(got, [alone(x), *wanted], rtol=0, atol=0)
 
 
-def one_rank(rank, path):
+def check_every_engine(rank):
     gain.relative_time = lambda program, options: 0
-    distributed.init_process_group("gloo", store=distributed.FileStore(str(path), RANKS), rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     for engine in (data_parallel, sharded):
         for is_compiled in (False, True):
             torch.compiler.reset()
             check_rows_on_each_rank(engine, is_compiled, mesh)
     check_columns_on_each_rank(mesh)
-    distributed.destroy_process_group()
 
 
 @pytest.mark.sample(0)
 def test_ddp_fsdp2_and_tensor_parallelism(tmp_path):
-    multiprocessing.spawn(one_rank, args=(tmp_path / "store",), nprocs=RANKS)
+    on_each_rank(check_every_engine, tmp_path)
