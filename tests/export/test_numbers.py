@@ -10,6 +10,7 @@ from gemmweave.ir.dtypes import E8M0, TF32
 from gemmweave.ir.tolerance import estimates
 from tests.support import scaling
 from tests.support.harness import Data, graph_of, poisoned
+from tests.support.programs import relu_chain
 from tests.support.projects import build, emulated_sample, needs_nvcc, needs_onednn, run
 from tests.support.scaling import ROWS, TILES, fake_quantized, uneven
 
@@ -137,6 +138,7 @@ def test_the_sample_of_an_fp32_config_passes_at_any_first_k(tmp_path, place, tf3
 
 ALLOWANCES = """
 #include <cstdio>
+#include "sample/check.hpp"
 #include "sample/reference.hpp"
 
 int main() {
@@ -150,8 +152,9 @@ int main() {
     for (int64_t i = 0; i < rows * cols && std::scanf("%%a", &number) == 1; ++i) store(type, data, i, number);
     all.push_back(Port::of(Port::weight, type, data, 0, {}, cols, 1, rows, cols));
   }
+  all.resize(all.size() + 2, all[0]);  // for the results, of which only the type is read
   reference::Ports ports = {all.data(), 0, false};
-  reference::program(ports);
+  probed(reference::program, ports);
   for (const auto& [index, result] : ports.stored) {
     for (const auto [value, slack] : result.elements) std::printf("%%.17g %%.17g\\n", value, slack);
   }
@@ -161,6 +164,11 @@ int main() {
 
 def requantized(x, x_scales, w, w_scales):
     return gw.quantize(scaling.product(x, x_scales, w, w_scales), "e4m3", ROWS)
+
+
+def tied(data):
+    w = data.weight(256, 8)
+    return relu_chain, data.normal(3, 8), data.weight(8, 8), w, w.T.copy()
 
 
 MLP = mlp, FP32.normal(3, 70), FP32.weight(48, 70), FP32.weight(24, 48)
@@ -173,8 +181,10 @@ MLP = mlp, FP32.normal(3, 70), FP32.weight(48, 70), FP32.weight(24, 48)
         sweep(MLP, {}),
         (MLP, {"tf32": True}),
         ((requantized, *uneven(BF16, 3, 208, block=ROWS), *W), {"fast_accum": True}),
+        (tied(BF16), {}),
+        sweep(tied(FP32), {"tf32": True}),
     ],
-    ids=["split", "tf32", "block scales"],
+    ids=["split", "tf32", "block scales", "tied", "tied in tf32"],
 )
 def test_the_samples_allowance_is_pythons(tmp_path, program, options):
     function, *arrays = program
@@ -188,7 +198,8 @@ def test_the_samples_allowance_is_pythons(tmp_path, program, options):
     (tmp_path / "numbers").write_text(" ".join(float(number).hex() for each in loaded for number in each.flat))
     run("c++", "-std=c++17", "-pthread", "allowances.cpp", "-o", "allowances", cwd=tmp_path)
     got = np.loadtxt(run("sh", "-c", "./allowances < numbers", cwd=tmp_path).splitlines())
-    wanted = [np.stack(each, -1).reshape(-1, 2) for each in estimates(graph, arrays, fused._options.precision)]
+    found = estimates(graph, arrays, fused._options.precision, probed=True)
+    wanted = [np.stack(each, -1).reshape(-1, 2) for each in found]
     np.testing.assert_allclose(got, np.concatenate(wanted), rtol=1e-6)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from gemmweave.errors import UnsupportedError
 from gemmweave.ir.accuracy import Accuracy, Precision
 from gemmweave.ir.composites import ROW_REDUCTIONS, Composite
-from gemmweave.ir.dtypes import E8M0, FP32, INTEGERS, UINT8
+from gemmweave.ir.dtypes import E8M0, FP32, INTEGERS, TF32, UINT8
 from gemmweave.ir.formula import bare
 from gemmweave.ir.graph import Graph, group_count
 from gemmweave.ir.meaning import multiplies_fp32
@@ -34,6 +34,7 @@ from gemmweave.ir.nodes import (
     Weight,
 )
 from gemmweave.ir.ops import Op
+from gemmweave.ir.probes import nudged_products
 from gemmweave.ir.routing import Gathered, GroupOuterSum, GroupWeight, Routed
 from gemmweave.ir.scaling import BlockCodes, BlockScales, Dequantized, Quantized, Rescaled, ScaledContract
 from gemmweave.ir.shaping import Concat
@@ -43,7 +44,7 @@ LONGEST_INLINE = 80
 _TAKEN = """
 program ports kept matmul rounded layer_norm rms_norm infinity not_a_number
 row_sums column_sums weight_sums outer_sum absmax packbits unpackbits route gathered of_group
-group amax as_tf32 block_scales block_codes scaled dequantized divided
+group amax as_tf32 format_of tf32_format block_scales block_codes scaled dequantized divided
 """
 
 
@@ -117,6 +118,7 @@ class Statements:
         ops = dict.fromkeys(node.op for node in graph.nodes if isinstance(node, Apply))
         self.operations = list(map(_operation, ops))
         self._graph, self._precision, self._recorded, self._for_cuda = graph, precision, recorded, for_cuda
+        self._nudged = {} if recorded else nudged_products(graph, precision)
         names, texts = Names(), dict[Node, str]()
         for word in (*_TAKEN.split(), *(op.name for op in ops if op.name.isidentifier())):
             names.give(word, word)
@@ -191,11 +193,13 @@ class Statements:
 
     def _product(self, node: Contract | OuterSum, inputs: list[str]) -> str:
         left, right = inputs[:2]
-        if isinstance(node, ScaledContract):
-            sides = zip(inputs[:2], inputs[2:], node.block_rows, strict=True)
-            left, right = (f"scaled({codes}, {scales}, {rows})" if rows else codes for codes, scales, rows in sides)
         if self._precision.tf32 and multiplies_fp32(node):
             left, right = f"as_tf32({left})", f"as_tf32({right})"
+        if dtype := self._nudged.get(node):
+            left = f"ports.nudged({left}, {'tf32_format' if dtype is TF32 else f'format_of(Type::{dtype})'})"
+        if isinstance(node, ScaledContract):
+            sides = zip((left, right), inputs[2:], node.block_rows, strict=True)
+            left, right = (f"scaled({codes}, {scales}, {rows})" if rows else codes for codes, scales, rows in sides)
         kind = self._accumulation(node)
         accumulation = f", Accumulation::{kind}" if kind and not self._recorded else ""
         if isinstance(node, OuterSum):

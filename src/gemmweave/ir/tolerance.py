@@ -13,16 +13,16 @@ from typing import Any
 
 import numpy as np
 
-from gemmweave.ir.accuracy import ARITHMETIC, FULL_PRECISION, Estimate, Precision
+from gemmweave.ir.accuracy import ARITHMETIC, FULL_PRECISION, Estimate, Precision, spacing
 from gemmweave.ir.composites import ROW_REDUCTIONS, Composite
 from gemmweave.ir.dtypes import BOOL, TF32, UINT8, DType, Numbers
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.meaning import as_stored, compute, interpret, multiplies_fp32, operands_of, product, row_count
 from gemmweave.ir.nodes import ABSMAX, SUM, Apply, Cast, Contract, Node, OuterSum, Reduce
+from gemmweave.ir.probes import probed_slacks
 from gemmweave.ir.scaling import BlockCodes, BlockScales, Rescaled, ScaledContract, block_absmax, scales_for, spread
 
 SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once in each step of K
-TF32_STEP = 2.0**-10
 FP8_BLOCK = 2.0**-9  # FP8 ones cut each term to 14 bits of the largest; this is for 128 terms
 
 
@@ -41,13 +41,17 @@ class Verdict:
 def judge(
     graph: Graph, arguments: Sequence[Any], results: Sequence[Numbers], precision: Precision = FULL_PRECISION
 ) -> Verdict:
-    triples = zip(results, estimates(graph, arguments, precision), graph.outputs, strict=True)
-    return sum((compare(result, expected, output.dtype) for result, expected, output in triples), Verdict())
+    def verdict(probed: bool) -> Verdict:
+        triples = zip(results, estimates(graph, arguments, precision, probed), graph.outputs, strict=True)
+        return sum((compare(result, expected, output.dtype) for result, expected, output in triples), Verdict())
+
+    quick = verdict(probed=False)
+    return verdict(probed=True) if quick.mismatches else quick
 
 
 @np.errstate(all="ignore")
-def estimates(graph: Graph, arguments: Sequence[Any], precision: Precision) -> list[Estimate]:
-    """An estimate of each output of a lowered graph."""
+def estimates(graph: Graph, arguments: Sequence[Any], precision: Precision, probed: bool = False) -> list[Estimate]:
+    """An estimate of each output of a lowered graph. Probes are slow, and no slack is smaller for them."""
     rows = row_count(graph, arguments)
 
     def estimate(node: Node, inputs: list[Estimate]) -> Estimate:
@@ -56,7 +60,11 @@ def estimates(graph: Graph, arguments: Sequence[Any], precision: Precision) -> l
         value = compute(node, [each.value for each in inputs], arguments, np.float64, rows)
         return Estimate(value, _slack(node, value, inputs, arguments, precision.fast_accum))
 
-    return [_as_stored(output, each) for output, each in interpret(graph, estimate)]
+    found = [each for _, each in interpret(graph, estimate)]
+    if probed:
+        pairs = zip(found, probed_slacks(graph, arguments, precision), strict=True)
+        found = [each._replace(slack=np.maximum(each.slack, slack)) for each, slack in pairs]
+    return list(map(_as_stored, graph.outputs, found))
 
 
 @np.errstate(all="ignore")
@@ -68,7 +76,7 @@ def repeated_sum(output: Output, period: Estimate, times: int, rest: Estimate, d
 
 def _as_tf32(operand: Estimate) -> Estimate:
     value = TF32.round(operand.value).astype(np.float64)
-    return Estimate(value, np.where(operand.slack > 0, operand.slack + TF32_STEP * np.abs(value), 0))
+    return Estimate(value, np.where(operand.slack > 0, operand.slack + spacing(value, TF32), 0))
 
 
 def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequence[Any], fast_accum: bool) -> Any:
@@ -81,7 +89,7 @@ def _slack(node: Node, value: Numbers, inputs: list[Estimate], arguments: Sequen
             before = inputs[0]
             if node.dtype is BOOL:
                 return _may_flip(before).astype(np.float64)
-            return np.where(before.slack > 0, before.slack + _spacing(value, node.dtype), 0)
+            return np.where(before.slack > 0, before.slack + spacing(value, node.dtype), 0)
         case Contract():
             scaled, weight = operands_of(node, [each.value for each in inputs])
             left, times = inputs[0]._replace(value=scaled), partial(product, node, arguments=arguments)
@@ -139,13 +147,6 @@ def _sensitivity(node: Apply, value: Numbers, inputs: list[Estimate], moved: int
         operands = [each.value + sign * each.slack if at == moved else each.value for at, each in enumerate(inputs)]
         changes.append(np.abs(node.op.numpy(*operands) - value))
     return np.fmax(np.fmax(*changes), 0)
-
-
-def _spacing(value: Numbers, dtype: DType) -> Any:
-    """An upper bound on the gap between `value` and its neighbours in `dtype`."""
-    if not dtype.is_float:
-        return 1
-    return np.maximum(float(dtype.limits.eps) * np.abs(value), float(dtype.limits.smallest_subnormal))
 
 
 def _as_stored(output: Output, estimate: Estimate) -> Estimate:

@@ -137,13 +137,20 @@ class Data:
 
     @cached_property
     def expected(self) -> list[Estimate]:
+        return self._estimates(probed=False)
+
+    @cached_property
+    def _probed(self) -> list[Estimate]:
+        return self._estimates(probed=True)
+
+    def _estimates(self, probed: bool) -> list[Estimate]:
         """An estimate of each output: of its first period, if it has rows."""
-        first = estimates(self.graph, self._first_rows(self._period), self._precision)
+        first = estimates(self.graph, self._first_rows(self._period), self._precision, probed)
         rows = max((self._values[index].shape[axis] for index, axis in self._row_axes.items()), default=0)
         if not self._sums or rows <= self._period:
             return first
         times = (rows - 1) // self._period
-        rest = estimates(self.graph, self._first_rows(rows - times * self._period), self._precision)
+        rest = estimates(self.graph, self._first_rows(rows - times * self._period), self._precision, probed)
         shapes = {index: each.shape for index, each in enumerate(self._values) if isinstance(each, Blank)}
         return [
             repeated_sum(y, own, times, other, depth=math.prod(concrete(y.leading, shapes))) if y in self._sums else own
@@ -171,7 +178,10 @@ class Data:
 
     def is_right(self, memories: Sequence[Numbers]) -> bool:
         """Whether the outputs in these memories are right."""
-        for output, out, memory, expected in zip(self.graph.outputs, self.outs, memories, self.expected, strict=True):
+        return self._matches(memories, self.expected) or self._matches(memories, self._probed)
+
+    def _matches(self, memories: Sequence[Numbers], wanted: Sequence[Estimate]) -> bool:
+        for output, out, memory, expected in zip(self.graph.outputs, self.outs, memories, wanted, strict=True):
             result, axis = out.view(memory), _row_axis(output)
             periods = _distinct_periods(result, axis, self._period) if self._row_axes and axis else [result]
             if any(compare(each, expected, output.dtype).mismatches for each in periods):

@@ -73,9 +73,31 @@ struct Verdict {
   }
 };
 
-// Judges every element of the outputs of a call on host memory.
+// Runs the program, and measures how far roundings move its results through two or more matmuls. A slack adds their
+// errors as if they were independent, but where a weight is followed by its own transpose they all pull the same way.
+template <class Program>
+void probed(Program program, reference::Ports& ports) {
+  std::vector<reference::Ports> moved;
+  for (int probe = 0; probe < reference::probes; ++probe) {
+    program(moved.emplace_back(reference::Ports{ports.all, ports.batch, ports.repeats, probe}));
+  }
+  program(ports);
+  for (size_t output = 0; output < ports.stored.size(); ++output) {
+    auto& [index, result] = ports.stored[output];
+    if (ports.all[index].type == Type::uint8) continue;  // its slack is a mask
+    for (size_t i = 0; i < result.elements.size(); ++i) {
+      double squares = 0;
+      for (const reference::Ports& each : moved) {
+        const double by = each.stored[output].second.elements[i].value - result.elements[i].value;
+        if (std::isfinite(by)) squares += by * by;
+      }
+      result.elements[i].slack = larger(result.elements[i].slack, 1.5 * std::sqrt(squares / reference::probes));
+    }
+  }
+}
+
 template <size_t N, class Program>
-Verdict verdict_on(const Call<N>& call, bool repeats, Program program) {
+Verdict compared(const Call<N>& call, bool repeats, Program program) {
   Verdict verdict;
   std::map<int, reference::Value> gathered;  // from all batches
   call.for_each_launch([&](const auto& all) {
@@ -101,6 +123,13 @@ Verdict verdict_on(const Call<N>& call, bool repeats, Program program) {
   const auto first = call.ports_at(0);
   for (const auto& [index, value] : gathered) verdict.judge({first.data(), 0, repeats}, first[index], value);
   return verdict;
+}
+
+// Judges every element of the outputs of a call on host memory. Probes are slow, and no slack is smaller for them.
+template <size_t N, class Program>
+Verdict verdict_on(const Call<N>& call, bool repeats, Program program) {
+  const Verdict quick = compared(call, repeats, program);
+  return quick.mismatches ? compared(call, repeats, [&](reference::Ports& ports) { probed(program, ports); }) : quick;
 }
 
 }  // namespace

@@ -39,8 +39,9 @@ struct Value {
   const Estimate& at(int64_t row, int64_t col) const { return elements[row % rows * cols + (cols == 1 ? 0 : col)]; }
 };
 
-inline double spacing(double value, Type type) {
-  const Format format = format_of(type);
+constexpr Format tf32_format = {4, 10, 127, 0x1.FFCp127f};
+
+inline double spacing(double value, Format format) {
   return std::ldexp(std::max(std::fabs(value), std::ldexp(1.0, 1 - format.bias)), -format.fraction_bits);
 }
 
@@ -84,16 +85,15 @@ Value apply(Accuracy own, Function function, const Values&... operands) {
 inline Value rounded(Value x, Type type) {
   for (Estimate& each : x.elements) {
     each.value = nearest(each.value, type);
-    if (each.slack > 0) each.slack += spacing(each.value, type);
+    if (each.slack > 0) each.slack += spacing(each.value, format_of(type));
   }
   return x;
 }
 
 inline Value as_tf32(Value x) {
-  constexpr Format tf32 = {4, 10, 127, 0x1.FFCp127f};
   for (Estimate& each : x.elements) {
-    each.value = nearest(each.value, tf32);
-    if (each.slack > 0) each.slack += 0x1p-10 * std::fabs(each.value);
+    each.value = nearest(each.value, tf32_format);
+    if (each.slack > 0) each.slack += spacing(each.value, tf32_format);
   }
   return x;
 }
@@ -250,11 +250,14 @@ inline Value absmax(const Value& x) {
   return result;
 }
 
+constexpr int probes = 32;
+
 // One batch of the call, as the program reads and writes it.
 struct Ports {
   const Port* all;
   int64_t batch;
   bool repeats;
+  int probe = -1;  // see `probed` in check.hpp
   std::vector<std::pair<int, Value>> stored = {};
 
   Value load(int index) const {
@@ -273,6 +276,15 @@ struct Ports {
     Value value(1, numbers.size());
     for (size_t col = 0; col < numbers.size(); ++col) value.at(0, col).value = numbers[col];
     return value;
+  }
+
+  // In a probe, a rounded value is a step off: up or down, by a hash of its column.
+  Value nudged(Value x, Format format) const {
+    for (int64_t i = 0; i < x.rows * x.cols && probe >= 0; ++i) {
+      const uint64_t key = i % x.cols * probes + probe + 1;
+      x.elements[i].value += (key * key * 0x9E3779B97F4A7C15u >> 63 ? -1 : 1) * spacing(x.elements[i].value, format);
+    }
+    return x;
   }
 
   void store(int index, Value value) { stored.emplace_back(index, std::move(value)); }
