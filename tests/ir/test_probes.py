@@ -7,6 +7,7 @@ import gemmweave as gw
 from gemmweave.ir.accuracy import Precision, spacing
 from gemmweave.ir.dtypes import BF16, FP16, TF32
 from gemmweave.ir.tolerance import compare, estimates, judge
+from gemmweave.tune import data as tuner_data
 from tests.support.harness import Data, graph_of, wide
 from tests.support.programs import chain_arrays, relu_chain
 
@@ -45,6 +46,19 @@ def test_any_rounding_may_fall_the_other_way(program, dtype):
     wrong = right.copy()
     wrong[33, 7] += 4 * spacing(np.abs(wide(right[33])).max(), dtype)
     assert judge(graph, arguments, [wrong], precision).mismatches == 1
+
+
+def test_the_tuner_probes_too():
+    fused, values = gw.fuse(tied), [gw.Spec(shape, "fp16") for shape in ((200, 24), (16, 24), (1024, 16))]
+    call = fused._calls(fused._traces.find(values), values)[0]
+    blanks, (out,) = ([tuner_data.Blank.of(each) for each in own] for own in (call.values, call.outs))
+    data, memory = tuner_data.Data(call.graph, blanks, [out], Precision(), scale=1), out.new_memory()
+    result = out.view(memory)
+    result[...] = with_one_rounding_the_other_way(*data.arguments(), FP16)
+    (quick,) = data.expected
+    assert compare(result[: len(quick.value)], quick, FP16).mismatches > 0 and data.is_right([memory])
+    result[150, 7] += 4 * spacing(np.abs(wide(result[150])).max(), FP16)
+    assert not data.is_right([memory])
 
 
 @pytest.mark.parametrize("seed", range(3))
