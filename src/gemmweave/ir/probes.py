@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmweave.ir.accuracy import Precision, spacing
+from gemmweave.ir.accuracy import Estimate, Precision, spacing
 from gemmweave.ir.dtypes import TF32, DType, Numbers
 from gemmweave.ir.graph import Graph
 from gemmweave.ir.meaning import compute, interpret, multiplies_fp32, row_count
@@ -32,26 +32,27 @@ def nudged_products(graph: Graph, precision: Precision) -> dict[Node, DType]:
     }
 
 
-def probed_slacks(graph: Graph, arguments: Sequence[Any], precision: Precision) -> list[Any]:
-    """For each output, the slack that the root mean square of its movement in all probes calls for."""
+def widened(found: list[Estimate], graph: Graph, arguments: Sequence[Any], precision: Precision) -> list[Estimate]:
+    """The outputs' estimates, with at least the slack that the root mean square of their movement calls for."""
     rows, nudged = row_count(graph, arguments), nudged_products(graph, precision)
+    if not nudged:
+        return found
 
-    def value_of(probe: int | None, node: Node, inputs: list[Numbers]) -> Numbers:
+    def value_of(probe: int, node: Node, inputs: list[Numbers]) -> Numbers:
         if precision.tf32 and multiplies_fp32(node):
             inputs[:2] = (TF32.round(each).astype(np.float64) for each in inputs[:2])
-        if probe is not None and node in nudged:
+        if node in nudged:
             inputs[0] = inputs[0] + _signs(probe, inputs[0].shape[-1]) * spacing(inputs[0], nudged[node])
         return compute(node, inputs, arguments, np.float64, rows)
 
-    def results(probe: int | None) -> list[Numbers]:
-        return [value for _, value in interpret(graph, partial(value_of, probe))]
-
-    unmoved = results(None)
-    squares = [np.zeros(each.shape) for each in unmoved]
-    for probe in range(PROBES if nudged else 0):
-        for total, moved, value in zip(squares, results(probe), unmoved, strict=True):
-            total += np.nan_to_num((moved - value) ** 2, posinf=0)  # an overflow must not excuse every result
-    return [MARGIN * np.sqrt(each / PROBES) for each in squares]
+    squares = [np.zeros(each.value.shape) for each in found]
+    for probe in range(PROBES):
+        for total, (_, moved), each in zip(squares, interpret(graph, partial(value_of, probe)), found, strict=True):
+            total += np.nan_to_num((moved - each.value) ** 2, posinf=0)  # an overflow must not excuse every result
+    return [
+        Estimate(each.value, np.maximum(each.slack, MARGIN * np.sqrt(total / PROBES)))
+        for each, total in zip(found, squares, strict=True)
+    ]
 
 
 def _signs(probe: int, columns: int) -> Numbers:

@@ -19,7 +19,7 @@ from gemmweave.ir.dtypes import BOOL, TF32, UINT8, DType, Numbers
 from gemmweave.ir.graph import Graph, Output
 from gemmweave.ir.meaning import as_stored, compute, interpret, multiplies_fp32, operands_of, product, row_count
 from gemmweave.ir.nodes import ABSMAX, SUM, Apply, Cast, Contract, Node, OuterSum, Reduce
-from gemmweave.ir.probes import probed_slacks
+from gemmweave.ir.probes import widened
 from gemmweave.ir.scaling import BlockCodes, BlockScales, Rescaled, ScaledContract, block_absmax, scales_for, spread
 
 SUM_STEP = 2.0**-23  # tensor cores truncate their running sum once in each step of K
@@ -62,8 +62,7 @@ def estimates(graph: Graph, arguments: Sequence[Any], precision: Precision, prob
 
     found = [each for _, each in interpret(graph, estimate)]
     if probed:
-        pairs = zip(found, probed_slacks(graph, arguments, precision), strict=True)
-        found = [each._replace(slack=np.maximum(each.slack, slack)) for each, slack in pairs]
+        found = widened(found, graph, arguments, precision)
     return list(map(_as_stored, graph.outputs, found))
 
 
