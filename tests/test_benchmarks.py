@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gemmweave as gw
-from benchmarks import collect, families, fit, forms, sweep
+from benchmarks import collect, families, fit, forms, profiles, sweep
 from benchmarks.workloads import WORKLOADS, select
 from gemmweave.emulator import emulator
 from gemmweave.kernels.families import FAMILIES, family_of
@@ -129,3 +129,18 @@ def test_the_three_spellings_of_an_expert_layer_agree(torch):
     for function in (gw.fuse(experts.fused), experts.by_grouped_mm):
         assert (function(x, gate_up, down, ids, weights) - wanted).norm() < 0.02 * wanted.norm()
     assert [each.description for each in experts.steps(8, 1)] != [each.description for each in experts.steps(8, 2)]
+
+
+def test_a_profile_gives_each_launch_to_the_row_whose_marker_came_last():
+    marker = "at::<unnamed>::spin_kernel(long)"
+    launches = [(marker, "1,664"), ("gemm_a", "715,040"), ("gemm_a", "7,616"), (marker, "1,696"), ("chain_b", "900")]
+    lines = ["==PROF== Connected to process 1", '"ID","Kernel Name","Metric Name","Metric Value"']
+    for number, (kernel, time) in enumerate(launches):
+        busy = {metric: 10 * number + place + 0.2 for place, metric in enumerate(profiles.UNITS.values())}
+        found = {profiles.NANOSECONDS: time, profiles.HERTZ: "1,526,213,557.88", **busy}
+        lines += [f'"{number}","{kernel}","{metric}","{value}"' for metric, value in sorted(found.items())]
+    assert list(profiles.table(["first", "second"], "\n".join(lines)))[1:] == [
+        "| first | gemm_a | 715.0 | 1.53 | 10% | 11% | 12% | 13% | 14% |",
+        "| first | gemm_a | 7.6 | 1.53 | 20% | 21% | 22% | 23% | 24% |",
+        "| second | chain_b | 0.9 | 1.53 | 40% | 41% | 42% | 43% | 44% |",
+    ]
