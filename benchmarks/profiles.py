@@ -26,7 +26,7 @@ UNITS = {
     title: f"{counter}.avg.pct_of_peak_sustained_elapsed"
     for title, counter in {
         "Tensor cores": "sm__pipe_tensor_cycles_active",
-        "Issue": "sm__issue_active",
+        "Warp schedulers": "sm__issue_active",
         "Special functions": "sm__inst_executed_pipe_xu",
         "L2": "lts__throughput",
         "Memory": "gpu__dram_throughput",
